@@ -1,0 +1,127 @@
+"""Finds a model's files, downloading them if need be, and reads what needs no tensor library."""
+
+import json
+import math
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import errors as hub_errors
+from safetensors import SafetensorError, safe_open
+
+from chiasm.errors import StartupError
+from chiasm.families import FAMILIES, Family
+
+_WANTED_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "model*.safetensors"]
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    file: Path
+    elements: int
+    is_bfloat16: bool
+
+
+class Checkpoint:
+    def __init__(self, name: str, folder: Path) -> None:
+        self.name = name
+        self.folder = folder
+        if not (folder / "config.json").is_file():
+            raise StartupError(f"{name} has no config.json, so it is not a model in the Hugging Face layout.")
+        self.config = self.read_json("config.json")
+        self.family = _family(name, self.config)
+
+    @classmethod
+    def open(cls, name: str, revision: str | None = None) -> "Checkpoint":
+        folder = Path(name).expanduser()
+        if folder.is_dir():
+            if revision:
+                raise StartupError(f"--revision applies to models on the Hub, and {name} is a folder.")
+            return cls(name, folder.absolute())
+        if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+            raise StartupError(f"The model {name!r} is neither a folder nor a Hub name such as owner/model.")
+        # The config comes first, so that an unsupported model is refused before its weights are fetched.
+        commit = cls(name, _download(name, revision, ["config.json"])).folder.name
+        return cls(name, _download(name, commit, _WANTED_FILES))
+
+    def read_json(self, file_name: str) -> dict[str, Any]:
+        """The file's object, or an empty one if the checkpoint has no such file."""
+        path = self.folder / file_name
+        try:
+            content = json.loads(path.read_bytes()) if path.is_file() else {}
+        except (OSError, ValueError) as error:
+            raise StartupError(f"Cannot read {path}: {error}") from error
+        if not isinstance(content, dict):
+            raise StartupError(f"{path} must hold a JSON object.")
+        return content
+
+    @property
+    def text_config(self) -> dict[str, Any]:
+        config: dict[str, Any] = self.config.get("text_config", self.config)
+        return config
+
+    @property
+    def published_dtype(self) -> str | None:
+        return self.config.get("dtype") or self.config.get("torch_dtype")
+
+    @cached_property
+    def weight_files(self) -> list[Path]:
+        shards = self.read_json("model.safetensors.index.json").get("weight_map", {}).values()
+        files = [self.folder / name for name in sorted(set(shards)) or ["model.safetensors"]]
+        for file in files:
+            if not file.is_file():
+                raise StartupError(f"{self.name} lacks {file.name}. Chiasm reads weights in safetensors form only.")
+        return files
+
+    @cached_property
+    def tensors(self) -> dict[str, TensorInfo]:
+        tensors = {}
+        for file in self.weight_files:
+            try:
+                with safe_open(file, "numpy") as weights:
+                    for name in weights.keys():  # noqa: SIM118 (not a dict)
+                        view = weights.get_slice(name)
+                        tensors[name] = TensorInfo(file, math.prod(view.get_shape()), view.get_dtype() == "BF16")
+            except (OSError, SafetensorError) as error:
+                raise StartupError(f"{file} is damaged or incomplete: {error}") from error
+        return tensors
+
+    def weight_bytes(self, *, language: bool, dtype: str, widened_on_use: bool = True) -> int:
+        """The memory that the language model, or else the vision side, takes once loaded."""
+        return sum(
+            tensor.elements * (4 if dtype == "float32" and not (tensor.is_bfloat16 and widened_on_use) else 2)
+            for name, tensor in self.tensors.items()
+            if name.startswith((self.family.body_prefix, f"{self.family.head}.")) == language
+        )
+
+
+def _family(name: str, config: dict[str, Any]) -> Family:
+    model_type = str(config.get("model_type"))
+    if model_type not in FAMILIES:
+        raise StartupError(
+            f"{name} has the architecture {model_type!r}, which Chiasm does not support. "
+            f"Supported: {', '.join(sorted(FAMILIES))}."
+        )
+    if quantization := config.get("quantization_config"):
+        scheme = quantization.get("quant_method", "an unnamed scheme")
+        raise StartupError(f"{name} is quantized with {scheme}, which Chiasm does not support.")
+    return FAMILIES[model_type]
+
+
+def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+    try:
+        folder = huggingface_hub.snapshot_download(
+            name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]
+        )
+    except hub_errors.RevisionNotFoundError as error:
+        raise StartupError(f"{name} has no revision {revision!r} on the Hub.") from error
+    except (OSError, ValueError, hub_errors.HfHubHTTPError) as error:
+        reason = next(filter(None, str(error.__cause__ or error).splitlines()), type(error).__name__).rstrip(".")
+        raise StartupError(
+            f"The model {name!r} is not a folder, and could not be fetched from the Hugging Face Hub ({reason}). "
+            "Check the name and the network; a private or gated model needs HF_TOKEN."
+        ) from error
+    return Path(folder)

@@ -1,0 +1,34 @@
+"""The few kinds of failure. `chiasm.rpc` maps them to gRPC status, and the gateway to HTTP status."""
+
+
+class ChiasmError(Exception):
+    """Its message is meant for the user. Raised as it is, it stands for a fault of ours."""
+
+    def __init__(self, message: str, *, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+        self.code = code
+
+
+class InvalidRequestError(ChiasmError):
+    """Sending the same request again cannot help."""
+
+
+class NotFoundError(ChiasmError):
+    """An unknown model, or media named by a digest whose bytes are not here."""
+
+
+class MismatchError(ChiasmError):
+    """An encoder and a decoder with different fingerprints."""
+
+
+class UnavailableError(ChiasmError):
+    """No replica can take the request now."""
+
+
+class DeadlineError(ChiasmError):
+    """The time allowed for the request ran out."""
+
+
+class StartupError(ChiasmError):
+    """A service cannot start. The message says what to change."""

@@ -1,0 +1,84 @@
+"""What this process may use: memory, cores and ports. A container's limits count."""
+
+import math
+import os
+import socket
+from pathlib import Path
+
+import psutil
+
+from chiasm.errors import StartupError
+
+MIB = 2**20
+GIB = 2**30
+
+# Measured: torch, the kernel compiler and working memory, before any weights.
+RUNTIME_BYTES = 450 * MIB
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def free_memory() -> int:
+    free = [psutil.virtual_memory().available]
+    for folder in _cgroup_folders():
+        limit, statistics = _words(folder / "memory.max"), _words(folder / "memory.stat")
+        if limit and limit[0].isdecimal() and "anon" in statistics:
+            # Only anonymous memory counts as used: the system gives up cached files on demand.
+            free.append(int(limit[0]) - int(statistics[statistics.index("anon") + 1]))
+    return max(0, min(free))
+
+
+def require_memory(needed: int, free: int, purpose: str, remedy: str) -> None:
+    if needed > free:
+        raise StartupError(
+            f"Not enough memory: {needed / GIB:.1f} GiB is needed for {purpose}, and {free / GIB:.1f} GiB is free. "
+            f"{remedy}"
+        )
+
+
+def usable_cores() -> int:
+    cores = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    if hasattr(os, "sched_getaffinity"):
+        cores.append(len(os.sched_getaffinity(0)))
+    for folder in _cgroup_folders():
+        quota = _words(folder / "cpu.max")
+        if quota and quota[0].isdecimal():
+            cores.append(math.ceil(int(quota[0]) / int(quota[1])))
+    return min(cores)
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def require_port(host: str, port: int) -> None:
+    """Fail now, and not after a long download or load."""
+    try:
+        family = socket.getaddrinfo(host or None, port, flags=socket.AI_PASSIVE)[0][0]
+        socket.create_server((host, port), family=family).close()
+    except OSError as error:
+        reason = error.strerror if isinstance(error, socket.gaierror) else os.strerror(error.errno or 0)
+        raise StartupError(
+            f"Cannot listen on {join_address(host, port)}: {reason}. Choose another --port or --host."
+        ) from error
+
+
+def free_ports(count: int) -> list[int]:
+    listeners = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
+    ports = [listener.getsockname()[1] for listener in listeners]
+    for listener in listeners:
+        listener.close()
+    return ports
+
+
+def _cgroup_folders() -> list[Path]:
+    """This process's cgroup (version 2) and those above it, each of which may set a limit."""
+    own = next((word[4:] for word in _words(Path("/proc/self/cgroup")) if word.startswith("0::/")), "")
+    return [_CGROUP / folder for folder in (Path(own), *Path(own).parents)]
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []

@@ -1,0 +1,90 @@
+"""gRPC serving and dialling, and the one mapping between Chiasm's errors and gRPC status."""
+
+import logging
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from typing import Any, TypeAlias
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from chiasm import errors
+from chiasm.machine import MIB, join_address
+
+log = logging.getLogger(__name__)
+
+Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
+
+# Far above gRPC's default, so that any client can send a large photo in one call.
+_MAX_MESSAGE_BYTES = 256 * MIB
+_MAX_DETAIL_CHARACTERS = 600  # a status travels in trailers of 8 KiB, where a character may take 12 bytes
+_DRAIN_SECONDS = 2
+
+CHANNEL_OPTIONS = [
+    ("grpc.max_receive_message_length", _MAX_MESSAGE_BYTES),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 250),
+    ("grpc.enable_http_proxy", 0),  # a proxy set for the Hub is not meant for peers
+]
+
+_STATUS: dict[type[errors.ChiasmError], grpc.StatusCode] = {
+    errors.InvalidRequestError: grpc.StatusCode.INVALID_ARGUMENT,
+    errors.NotFoundError: grpc.StatusCode.NOT_FOUND,
+    errors.MismatchError: grpc.StatusCode.FAILED_PRECONDITION,
+    errors.UnavailableError: grpc.StatusCode.UNAVAILABLE,
+    errors.DeadlineError: grpc.StatusCode.DEADLINE_EXCEEDED,
+}
+_ERROR = {status: kind for kind, status in _STATUS.items()} | {
+    grpc.StatusCode.CANCELLED: errors.UnavailableError  # the server shut down during the call
+}
+
+
+def error_from_status(error: Any) -> errors.ChiasmError:
+    """Takes a `grpc.RpcError`, blocking or asyncio."""
+    trailers = {key: value for key, value in error.trailing_metadata() or ()}  # noqa: C416 (no mapping in asyncio)
+    kind = _ERROR.get(error.code(), errors.ChiasmError)
+    return kind(
+        error.details() or error.code().name, param=trailers.get("chiasm-param"), code=trailers.get("chiasm-code")
+    )
+
+
+@asynccontextmanager
+async def errors_as_status(context: Context, request_id: str = "") -> AsyncIterator[None]:
+    try:
+        yield
+    except errors.ChiasmError as error:
+        trailers = (("chiasm-param", error.param), ("chiasm-code", error.code))
+        await context.abort(
+            _STATUS.get(type(error), grpc.StatusCode.INTERNAL),
+            str(error)[:_MAX_DETAIL_CHARACTERS],
+            tuple((key, value) for key, value in trailers if value),
+        )
+    except Exception as error:
+        log.exception("Request %r failed", request_id)
+        await context.abort(grpc.StatusCode.INTERNAL, f"{type(error).__name__}: {error}"[:_MAX_DETAIL_CHARACTERS])
+
+
+@asynccontextmanager
+async def serving(name: str, register: Callable[[grpc.aio.Server], None], host: str, port: int) -> AsyncIterator[None]:
+    """Serve one service, with standard health and reflection, for as long as the block runs."""
+    server = grpc.aio.server(
+        options=[("grpc.max_receive_message_length", _MAX_MESSAGE_BYTES), ("grpc.so_reuseport", 0)]
+    )
+    register(server)
+    checks = health.aio.HealthServicer()
+    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+    await checks.set(name, health_pb2.HealthCheckResponse.SERVING)
+    reflection.enable_server_reflection([name, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+    address = join_address(host, port)
+    try:
+        server.add_insecure_port(address)
+    except RuntimeError as error:
+        raise errors.StartupError(f"Cannot listen on {address}. Choose another --port or --host.") from error
+    await server.start()
+    log.info("Serving %s on %s", name, address)
+    try:
+        yield
+    finally:
+        await checks.enter_graceful_shutdown()
+        await server.stop(_DRAIN_SECONDS)

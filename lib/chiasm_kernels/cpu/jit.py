@@ -1,0 +1,67 @@
+"""How the CPU kernels are compiled, and what the processor offers them."""
+
+import hashlib
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeAlias, TypeVar, cast
+
+import numba
+import numpy as np
+import torch
+from llvmlite import binding
+from numpy.typing import NDArray
+
+Floats: TypeAlias = NDArray[np.float32]
+Indices: TypeAlias = NDArray[np.int32]
+Stored: TypeAlias = NDArray[Any]  # float32, or bfloat16 bits as uint16
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# Numba's own override wins, so that the code shaped for one processor can be tested on another.
+_FEATURES = (numba.config.CPU_FEATURES or binding.get_host_cpu_features().flatten()).split(",")
+HAS_AVX512 = "+avx512f" in _FEATURES
+HAS_BFLOAT16_PRODUCTS = "+avx512bf16" in _FEATURES
+
+# Infinities keep their meaning: masked logits rely on them.
+_FAST_MATH = {"reassoc", "contract", "nsz", "arcp"}
+
+
+def _cache_directory() -> str:
+    """Named after all the kernels' sources: Numba itself misses a change to a helper in another file."""
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()[:16]
+    user_caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+    return str(Path(numba.config.CACHE_DIR or user_caches / "chiasm" / "kernels") / digest)
+
+
+numba.config.CACHE_DIR = _cache_directory()
+
+
+def _compiler(**options: bool) -> Callable[[_Function], _Function]:
+    # No kernel allocates, so array views need no reference counts (_nrt).
+    decorator = numba.njit(fastmath=_FAST_MATH, error_model="numpy", no_cfunc_wrapper=True, _nrt=False, **options)
+    return cast(Callable[[_Function], _Function], decorator)
+
+
+def kernel(function: _Function) -> _Function:
+    """Short work on one thread. It keeps the GIL, which would cost more to win back than the work takes."""
+    return _compiler(cache=True)(function)
+
+
+def threaded_kernel(function: _Function) -> _Function:
+    """Releases the GIL, and hands its work to `team.on_every_thread`."""
+    return _compiler(cache=True, nogil=True)(function)
+
+
+def helper(function: _Function) -> _Function:
+    """A function that only kernels call."""
+    return _compiler(no_cpython_wrapper=True)(function)
+
+
+def as_stored(tensor: torch.Tensor) -> Stored:
+    return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple

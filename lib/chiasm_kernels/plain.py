@@ -1,0 +1,173 @@
+"""Every operation in ordinary torch: the reference for the tuned kernels, and the path on CUDA."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+
+@dataclass(frozen=True)
+class PagedBatch:
+    """Where the rows of one step belong. Rows are grouped by sequence; all tensors are int32."""
+
+    row_starts: Tensor  # [sequences + 1]
+    context_lengths: Tensor  # [sequences], counting this step's rows
+    block_tables: Tensor  # [sequences, most blocks]
+    slots: Tensor  # [rows], block * block_size + offset
+
+
+@dataclass(frozen=True)
+class Draws:
+    """How to pick a token from each row of logits. All tensors are [rows]."""
+
+    temperature: Tensor  # 0 is greedy
+    top_k: Tensor  # int64; 0 keeps all
+    top_p: Tensor
+    min_p: Tensor
+    keys: Tensor  # int64; a draw's only source of randomness
+
+
+@dataclass(frozen=True)
+class CacheShape:
+    block_size: int
+    kv_heads: int
+    head_dim: int
+
+
+class Linear:
+    """x @ weight.T + bias, multiplied in the weight's dtype and returned in x's."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self._weight = weight
+        self._bias = bias
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return functional.linear(x.to(self._weight.dtype), self._weight, self._bias).to(x.dtype)
+
+    def add_to(self, residual: Tensor, x: Tensor) -> None:
+        residual += self(x)
+
+
+class LayerCache:
+    """One layer's paged keys and values."""
+
+    def __init__(self, keys: Tensor, values: Tensor) -> None:
+        self._keys = keys  # [blocks, block_size, kv_heads, head_dim]
+        self._values = values
+
+    def attend(self, qkv: Tensor, cos: Tensor, sin: Tensor, batch: PagedBatch) -> Tensor:
+        """Rotate queries and keys, store keys and values, then attend causally.
+
+        qkv is [rows, heads + 2 * kv_heads, head_dim] and may be overwritten. cos and sin are float32
+        [rows, pairs], and turn dimension i with i + pairs. The result is [rows, heads * head_dim].
+        All rows are stored before any attends, so a sequence may read a block that another is filling.
+        """
+        kv_heads = self._keys.shape[2]
+        queries, keys, values = qkv.split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
+        queries = _rotate(queries, cos, sin)
+        self._keys.flatten(0, 1)[batch.slots] = _rotate(keys, cos, sin)
+        self._values.flatten(0, 1)[batch.slots] = values
+
+        results = []
+        chunks = queries.split(batch.row_starts.diff().tolist())
+        for chunk, table, length in zip(chunks, batch.block_tables, batch.context_lengths.tolist(), strict=True):
+            visible = torch.ones(len(chunk), length, dtype=torch.bool, device=qkv.device)
+            attended = functional.scaled_dot_product_attention(
+                chunk.transpose(0, 1),
+                self._keys[table].flatten(0, 1)[:length].transpose(0, 1),
+                self._values[table].flatten(0, 1)[:length].transpose(0, 1),
+                attn_mask=visible.tril(length - len(chunk)),
+                enable_gqa=True,
+            )
+            results.append(attended.transpose(0, 1).flatten(1))
+        return torch.cat(results)
+
+
+class Kernels:
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = dtype
+        self.dtype_name = str(dtype).removeprefix("torch.")
+        self.activation_dtype = dtype
+
+    def activations(self, tensor: Tensor) -> Tensor:
+        """A contiguous copy of an input or a small weight, in the form that the operations take."""
+        return tensor.to(self.device, self.activation_dtype, copy=True, memory_format=torch.contiguous_format)
+
+    def storage_dtype(self, published: torch.dtype) -> torch.dtype:
+        """The dtype in which a matrix from a checkpoint is kept."""
+        return self.dtype
+
+    def linear(self, weight: Tensor, bias: Tensor | None = None, *, many_rows: bool = False) -> Linear:
+        """`many_rows` promises hundreds of rows in every call, as in a vision tower."""
+        if bias is not None:
+            bias = bias.to(self.device, self.dtype, copy=True)
+        return Linear(weight.to(self.device, self.dtype, copy=True), bias)
+
+    def cache_block_bytes(self, shape: CacheShape) -> int:
+        return 2 * shape.block_size * shape.kv_heads * shape.head_dim * self.dtype.itemsize
+
+    def layer_cache(self, blocks: int, shape: CacheShape) -> LayerCache:
+        size = (2, blocks, shape.block_size, shape.kv_heads, shape.head_dim)
+        return LayerCache(*torch.empty(size, dtype=self.dtype, device=self.device))
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return functional.rms_norm(x.float(), weight.shape, eps=eps).to(x.dtype) * weight
+
+    def swiglu(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, dim=-1)
+        return functional.silu(gate) * up
+
+    def gelu_tanh(self, x: Tensor) -> Tensor:
+        """May overwrite x."""
+        return functional.gelu(x, approximate="tanh")
+
+    def full_attention(self, qkv: Tensor) -> Tensor:
+        """Unmasked attention within each item: [items, rows, 3, heads, dim] to [items * rows, heads * dim]."""
+        attended = functional.scaled_dot_product_attention(*qkv.permute(2, 0, 3, 1, 4))
+        return attended.transpose(1, 2).flatten(2).flatten(0, 1)
+
+    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+        """One token for each row of float32 logits, filtered by min_p, then top_k, then top_p.
+
+        The logits may be overwritten.
+
+        Tokens race: each gets an exponential waiting time from (key, token id), and the best ratio of
+        weight to time wins. Unlike a walk along the cumulative sum, rounding only matters at a near-tie.
+        """
+        if not draws.temperature.any():
+            return logits.argmax(dim=-1)
+        shifted = logits - logits.amax(dim=-1, keepdim=True)
+        weights = (shifted / draws.temperature.clamp(min=1e-30)[:, None]).exp()
+        weights *= weights >= draws.min_p[:, None]
+
+        vocabulary = logits.shape[1]
+        ranked = weights.sort(dim=-1, descending=True).values
+        last_rank = torch.where(draws.top_k > 0, draws.top_k, vocabulary).clamp(max=vocabulary) - 1
+        ranked *= ranked >= ranked.gather(1, last_rank[:, None])
+        mass = ranked.double().cumsum(dim=-1)
+        nucleus_end = (mass < draws.top_p[:, None] * mass[:, -1:]).sum(dim=-1)
+        weights *= weights >= ranked.gather(1, torch.minimum(last_rank, nucleus_end)[:, None])
+
+        waits = -torch.log1p(-_uniform(draws.keys, vocabulary))
+        return torch.where(draws.temperature > 0, (weights / waits).argmax(dim=-1), logits.argmax(dim=-1))
+
+
+def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    pairs = cos.shape[1]
+    first, second, rest = heads.float().split([pairs, pairs, heads.shape[2] - 2 * pairs], dim=-1)
+    cos, sin = cos[:, None], sin[:, None]
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1).to(heads.dtype)
+
+
+# SplitMix64's constants, as signed integers because torch has no unsigned arithmetic.
+SPLITMIX = (0x9E3779B97F4A7C15 - 2**64, 0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64)
+
+
+def _uniform(keys: Tensor, count: int) -> Tensor:
+    """[keys, count] float64 numbers in (0, 1)."""
+    state = keys[:, None] + torch.arange(count, device=keys.device) * SPLITMIX[0]
+    state = (state ^ ((state >> 30) & (2**34 - 1))) * SPLITMIX[1]
+    state = (state ^ ((state >> 27) & (2**37 - 1))) * SPLITMIX[2]
+    return (((state >> 24) & (2**40 - 1)).double() + 0.5) / 2**40

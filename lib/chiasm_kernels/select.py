@@ -1,0 +1,48 @@
+"""Chooses the device, the dtype and the kernels for this machine."""
+
+import logging
+
+import torch
+
+from chiasm import machine
+from chiasm.checkpoint import Checkpoint
+from chiasm_kernels.plain import Kernels
+
+
+def prepare_kernels(checkpoint: Checkpoint, dtype_name: str, *, language: bool) -> Kernels:
+    """The kernels for one half of a model, once it is known to fit."""
+    # Only the model's thread may own an OpenMP team: with two teams, neither spins and both are slow to wake.
+    torch.set_num_threads(1)
+    kernels = select_kernels(dtype_name, checkpoint.published_dtype)
+    keeps_bfloat16 = kernels.storage_dtype(torch.bfloat16) == torch.bfloat16
+    machine.require_memory(
+        checkpoint.weight_bytes(language=language, dtype=kernels.dtype_name, widened_on_use=keeps_bfloat16),
+        free_memory(kernels.device),
+        "the language model" if language else "the vision tower",
+        "Free some, or serve a smaller model.",
+    )
+    return kernels
+
+
+def free_memory(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else machine.free_memory()
+
+
+def select_kernels(dtype_name: str, published_dtype_name: str | None) -> Kernels:
+    """`auto` is the fastest dtype here; on a GPU, a checkpoint published in float16 stays in it."""
+    dtype = None if dtype_name == "auto" else getattr(torch, dtype_name)
+    if torch.cuda.is_available():
+        half = published_dtype_name == "float16" or not torch.cuda.is_bf16_supported(including_emulation=False)
+        return Kernels(torch.device("cuda"), dtype or (torch.float16 if half else torch.bfloat16))
+    if dtype == torch.float16:
+        return Kernels(torch.device("cpu"), dtype)
+
+    # Imported here, so that a GPU process does not load the CPU compiler.
+    from chiasm_kernels.cpu import CpuKernels
+    from chiasm_kernels.cpu.jit import HAS_BFLOAT16_PRODUCTS
+    from chiasm_kernels.cpu.team import HAS_OPENMP
+
+    if not HAS_OPENMP:
+        logging.getLogger(__name__).warning("This torch has no OpenMP runtime, so the slower plain kernels run")
+        return Kernels(torch.device("cpu"), dtype or torch.float32)
+    return CpuKernels(dtype or (torch.bfloat16 if HAS_BFLOAT16_PRODUCTS else torch.float32))

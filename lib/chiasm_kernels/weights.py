@@ -1,0 +1,55 @@
+"""Reads a checkpoint's tensors by name."""
+
+import logging
+from collections.abc import Iterator
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from chiasm.checkpoint import Checkpoint
+from chiasm.errors import StartupError
+
+log = logging.getLogger(__name__)
+
+
+class Weights:
+    """The tensors under one prefix. They are views of the file: copy what is to be kept."""
+
+    def __init__(self, checkpoint: Checkpoint, prefix: str = "") -> None:
+        self._checkpoint = checkpoint
+        self._prefix = prefix
+
+    def __truediv__(self, name: str) -> "Weights":
+        return Weights(self._checkpoint, f"{self._prefix}{name}.")
+
+    def __contains__(self, name: str) -> bool:
+        return self._prefix + name in self._checkpoint.tensors
+
+    def get(self, name: str, *shape: int) -> Tensor:
+        """The shape is always checked, because the kernels trust it."""
+        full_name = self._prefix + name
+        if name not in self:
+            raise StartupError(f"{self._checkpoint.name} lacks the weight {full_name}.")
+        # A mapping for each tensor, which goes when it does: loading never holds a second copy of the model.
+        with safe_open(self._checkpoint.tensors[full_name].file, "pt") as file:
+            tensor: Tensor = file.get_tensor(full_name)
+        if tensor.shape != shape:
+            raise StartupError(
+                f"The weight {full_name} has the shape {list(tensor.shape)}, but config.json implies {list(shape)}."
+            )
+        return tensor
+
+    def layers(self, name: str, count: int) -> Iterator["Weights"]:
+        """The numbered layers under `name`, with progress in the log."""
+        for index in range(count):
+            yield self / f"{name}.{index}"
+            if (index + 1) * 4 // count > index * 4 // count:
+                log.info("Loaded %d of %d layers", index + 1, count)
+
+
+def stack(parts: list[Weights], widths: list[int], inputs: int) -> tuple[Tensor, Tensor | None]:
+    """The weight and bias of one product that does the work of several projections of the same input."""
+    sized = list(zip(parts, widths, strict=True))
+    weight = torch.cat([part.get("weight", width, inputs) for part, width in sized])
+    return weight, torch.cat([part.get("bias", width) for part, width in sized]) if "bias" in parts[0] else None
