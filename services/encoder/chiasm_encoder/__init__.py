@@ -1,0 +1,1 @@
+"""The encoder service: decodes pictures, lays them out in tokens and runs the vision tower."""

@@ -1,0 +1,54 @@
+"""Puts an encoder together."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
+
+from chiasm import rpc
+from chiasm.checkpoint import Checkpoint
+from chiasm.fingerprint import take_fingerprint
+from chiasm.machine import MIB
+from chiasm.settings import EncoderSettings
+from chiasm.v1.encoder_pb2 import EncoderDescribeResponse
+from chiasm.v1.encoder_pb2_grpc import add_EncoderServicer_to_server
+from chiasm_encoder.cache import ByteCache
+from chiasm_encoder.families import load_vision_model
+from chiasm_encoder.service import EncoderService
+from chiasm_encoder.tile_queue import TileQueue
+from chiasm_encoder.workers import Workers
+from chiasm_kernels.select import prepare_kernels
+
+log = logging.getLogger(__name__)
+
+
+@asynccontextmanager
+async def running(settings: EncoderSettings) -> AsyncIterator[None]:
+    checkpoint = Checkpoint.open(settings.model, settings.revision)
+    kernels = prepare_kernels(checkpoint, settings.dtype, language=False)
+    log.info("Loading the vision tower at %s on %s", kernels.dtype_name, kernels.device)
+    model = load_vision_model(checkpoint, kernels)
+    workers = Workers(model, kernels.dtype)
+    log.info("Warming the kernels")
+    await workers.warm_up()
+
+    # One tile already fills a CPU, where a larger batch would only delay the first.
+    on_cpu = kernels.device.type == "cpu"
+    max_batch = settings.max_batch_tiles or (4 if on_cpu else 16)
+    cache = ByteCache(settings.embedding_cache_mib * MIB)
+    queue = TileQueue(workers.embed, cache, min_batch=1 if on_cpu else max_batch, max_batch=max_batch)
+    description = EncoderDescribeResponse(
+        model=settings.model,
+        fingerprint=take_fingerprint(checkpoint, settings),
+        hidden_size=model.hidden_size,
+        dtype=kernels.dtype_name,
+        device=str(kernels.device),
+    )
+    register = partial(add_EncoderServicer_to_server, EncoderService(settings, description, model, workers, queue))
+    batching = asyncio.create_task(queue.run())
+    try:
+        async with rpc.serving("chiasm.v1.Encoder", register, settings.host, settings.port):
+            yield
+    finally:
+        batching.cancel()
