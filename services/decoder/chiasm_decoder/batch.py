@@ -1,0 +1,45 @@
+"""Turns a step's chunks into the tensors that the model takes."""
+
+from array import array
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from chiasm_decoder.model.language_model import ModelInput
+from chiasm_decoder.scheduler import Chunk
+from chiasm_kernels.plain import PagedBatch
+
+
+def build_input(chunks: list[Chunk], block_size: int, device: torch.device) -> ModelInput:
+    tokens = array("i")
+    embeddings = []
+    tables = np.zeros((len(chunks), max(len(chunk.sequence.blocks) for chunk in chunks)), np.int32)
+    for table, (sequence, start, end, _) in zip(tables, chunks, strict=True):
+        table[: len(sequence.blocks)] = sequence.blocks
+        if start < sequence.prompt_length:
+            for span in sequence.request.prompt.spans_within(start, end):
+                dtype, data = sequence.request.embeddings[span.unit]
+                rows = torch.frombuffer(data, dtype=getattr(torch, dtype)).view(span.end - span.start, -1)
+                first = max(start, span.start)
+                embeddings.append((len(tokens) + first - start, rows[first - span.start : end - span.start]))
+        tokens += sequence.tokens[start:end]
+
+    starts, ends, samples = np.array([chunk[1:] for chunk in chunks]).T
+    row_starts = np.concatenate([[0], np.cumsum(ends - starts)])
+    owners = np.repeat(np.arange(len(chunks)), ends - starts)
+    positions = np.arange(len(tokens)) + (starts - row_starts[:-1])[owners]
+    slots = tables[owners, positions // block_size] * block_size + positions % block_size
+
+    def tensor(values: "NDArray[Any] | array[int]") -> Tensor:
+        return torch.from_numpy(np.array(values, np.int32)).to(device)
+
+    return ModelInput(
+        token_ids=tensor(tokens),
+        positions=tensor(positions),
+        embeddings=embeddings,
+        paged=PagedBatch(tensor(row_starts), tensor(ends), tensor(tables), tensor(slots)),
+        sampled_rows=tensor(row_starts[1:][samples > 0] - 1),
+    )

@@ -1,0 +1,46 @@
+"""How long a context and how large a KV cache this decoder offers, from arithmetic alone."""
+
+import logging
+from typing import NamedTuple
+
+from chiasm.errors import StartupError
+from chiasm.machine import GIB, require_memory
+from chiasm.settings import DecoderOptions
+
+log = logging.getLogger(__name__)
+
+_CPU_CACHE_CEILING = 4 * GIB
+
+
+class Budget(NamedTuple):
+    context: int  # tokens; one sequence of this length always fits
+    blocks: int
+
+
+def plan_budget(
+    options: DecoderOptions, model_context: int, block_bytes: int, free: int, gpu_total: int | None
+) -> Budget:
+    """`free` is the memory left once the weights are loaded."""
+    context, block_size = options.max_model_len or model_context, options.block_size
+    if context > model_context:
+        raise StartupError(f"--max-model-len is {context}, and the model was made for at most {model_context} tokens.")
+    if options.kv_cache_tokens:
+        blocks = -(-options.kv_cache_tokens // block_size)
+        require_memory(blocks * block_bytes, free, "the KV cache", "Lower --kv-cache-tokens.")
+        if blocks * block_size < context and options.max_model_len:
+            raise StartupError(
+                f"--kv-cache-tokens {options.kv_cache_tokens} cannot hold one request of --max-model-len {context}."
+            )
+        if blocks * block_size < context:
+            context = blocks * block_size
+            log.warning("The context is %d tokens, which is all that --kv-cache-tokens holds", context)
+        return Budget(context, blocks)
+
+    needed = -(-context // block_size) * block_bytes
+    purpose = f"the KV cache of one context of {context} tokens"
+    if gpu_total is None:
+        require_memory(needed, free, purpose, "Lower --max-model-len.")
+        return Budget(context, max(needed, min(free // 4, _CPU_CACHE_CEILING)) // block_bytes)
+    allowed = max(0, free - int(gpu_total * (1 - options.gpu_memory_utilization)))
+    require_memory(needed, allowed, purpose, "Lower --max-model-len, or raise --gpu-memory-utilization.")
+    return Budget(context, allowed // block_bytes)

@@ -1,0 +1,172 @@
+"""The decoder's side of the encoders: which one gets which unit, and what happens when one fails."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, TypeAlias, TypeVar
+
+import grpc
+
+from chiasm.errors import ChiasmError, InvalidRequestError, MismatchError, NotFoundError, UnavailableError
+from chiasm.fingerprint import require_match
+from chiasm.media import digest_of
+from chiasm.peers import PROBE_TIMEOUT, Peer, PeerPool, by_affinity
+from chiasm.rpc import error_from_status
+from chiasm.v1 import encoder_pb2 as wire
+from chiasm.v1.common_pb2 import Fingerprint, Media
+from chiasm.v1.encoder_pb2_grpc import EncoderStub
+from chiasm_decoder.sequence import Embedding, Unit
+
+_ATTEMPTS = 3  # a picture that kills encoders must not go on to kill them all
+
+_Encoder: TypeAlias = Peer[Any, wire.EncoderDescribeResponse]
+_Result = TypeVar("_Result")
+Deliver: TypeAlias = Callable[[Unit, Embedding], None]
+
+
+@dataclass(frozen=True)
+class Picture:
+    place: str  # in the request, for errors
+    media: Media  # with its bytes, so that any encoder can be asked until the request ends
+    plan: wire.PlanResponse
+
+    @cached_property
+    def slots(self) -> dict[Unit, int]:
+        counts = [segment.slots for segment in self.plan.layout if segment.slots]
+        return {Unit(self.plan.digest, self.media.detail, number): count for number, count in enumerate(counts)}
+
+
+class Encoders:
+    """Deadlines are times on the `time.monotonic` clock."""
+
+    def __init__(self, addresses: list[str], fingerprint: Fingerprint) -> None:
+        self._fingerprint = fingerprint
+        self.pool = PeerPool("encoder", addresses, EncoderStub, self._probe)
+
+    def problem(self) -> str:
+        try:
+            self.pool.ready()
+        except ChiasmError as error:
+            return str(error)
+        return ""
+
+    async def plan(self, media: Mapping[str, Media], deadline: float | None) -> list[Picture]:
+        """`media` is keyed by place in the request."""
+        return await _all(self._plan(place, item, deadline) for place, item in media.items())
+
+    async def encode(self, picture: Picture, units: Iterable[Unit], deliver: Deliver, deadline: float | None) -> None:
+        """Delivers each unit as it arrives."""
+        await self._encode(picture, list(units), deliver, deadline, _ATTEMPTS)
+
+    async def _probe(self, stub: Any) -> wire.EncoderDescribeResponse:
+        description: wire.EncoderDescribeResponse
+        description = await stub.Describe(wire.EncoderDescribeRequest(), timeout=PROBE_TIMEOUT)
+        require_match(self._fingerprint, description.fingerprint)
+        return description
+
+    async def _plan(self, place: str, media: Media, deadline: float | None) -> Picture:
+        if not media.data:
+            raise InvalidRequestError("The image is empty.", param=place)
+        media.digest = await digest_of(media.data, media.digest)
+
+        async def ask(stub: Any, sent: Media) -> wire.PlanResponse:
+            request = wire.PlanRequest(media=sent, fingerprint=self._fingerprint)
+            plan: wire.PlanResponse = await stub.Plan(request, timeout=_seconds_until(deadline))
+            return plan
+
+        attempts = _ATTEMPTS
+        while True:
+            encoder = by_affinity(_key(media.digest, 0), self.pool.ready())[0]
+            try:
+                return Picture(place, media, await self._call(encoder, place, media, ask))
+            except (UnavailableError, MismatchError):
+                if not (attempts := attempts - 1):
+                    raise
+
+    async def _encode(
+        self, picture: Picture, units: list[Unit], deliver: Deliver, deadline: float | None, attempts: int
+    ) -> None:
+        async def ask(missing: dict[int, Unit], stub: Any, sent: Media) -> None:
+            request = wire.EncodeRequest(media=sent, fingerprint=self._fingerprint, units=list(missing))
+            call = stub.Encode(request, timeout=_seconds_until(deadline))
+            try:
+                data = bytearray()
+                async for chunk in call:
+                    data += chunk.data
+                    if chunk.first_row + chunk.rows == picture.slots[missing[chunk.unit]]:
+                        deliver(missing.pop(chunk.unit), Embedding(chunk.dtype, data))
+                        data = bytearray()
+            finally:
+                call.cancel()
+            if missing:
+                raise ChiasmError(f"An encoder ended its stream without the units {list(missing)}.")
+
+        async def pull(encoder: _Encoder, share: list[Unit]) -> None:
+            missing = {unit.number: unit for unit in share}
+            try:
+                await self._call(encoder, picture.place, picture.media, partial(ask, missing))
+            except (UnavailableError, MismatchError):
+                if attempts == 1:
+                    raise
+                await self._encode(picture, list(missing.values()), deliver, deadline, attempts - 1)
+
+        owners = _spread(picture, self.pool.ready())
+        shares: dict[_Encoder, list[Unit]] = {}
+        for unit in units:
+            shares.setdefault(owners[unit], []).append(unit)
+        await _all(pull(encoder, share) for encoder, share in shares.items())
+
+    async def _call(
+        self, encoder: _Encoder, place: str, media: Media, ask: Callable[[Any, Media], Awaitable[_Result]]
+    ) -> _Result:
+        """Names the file by its digest, and sends its bytes only if the encoder lacks them."""
+        encoder.in_flight += 1
+        try:
+            for sent in (Media(digest=media.digest, detail=media.detail), media):
+                try:
+                    return await ask(encoder.stub, sent)
+                except grpc.RpcError as status:
+                    error = error_from_status(status)
+                if not isinstance(error, NotFoundError):
+                    break
+        finally:
+            encoder.in_flight -= 1
+        if isinstance(error, UnavailableError | MismatchError):
+            self.pool.set_problem(encoder, error)
+        if isinstance(error, InvalidRequestError):
+            raise InvalidRequestError(f"{place}: {error}", param=place, code="invalid_image")
+        raise error
+
+
+def _spread(picture: Picture, encoders: list[_Encoder]) -> dict[Unit, _Encoder]:
+    """Even shares by rendezvous hash. All units count, wanted or not, so that a repeat finds each cache."""
+    most = -(-len(picture.slots) // len(encoders))
+    given: Counter[_Encoder] = Counter()
+    owners = {}
+    for unit in picture.slots:
+        owners[unit] = next(
+            each for each in by_affinity(_key(unit.digest, unit.number), encoders) if given[each] < most
+        )
+        given[owners[unit]] += 1
+    return owners
+
+
+def _key(digest: str, number: int) -> bytes:
+    return f"{digest}/{number}".encode()
+
+
+def _seconds_until(deadline: float | None) -> float | None:
+    return None if deadline is None else deadline - time.monotonic()
+
+
+async def _all(work: Iterable[Coroutine[Any, Any, _Result]]) -> list[_Result]:
+    """Like `asyncio.gather`, but the first failure cancels the rest."""
+    tasks = [asyncio.create_task(each) for each in work]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()

@@ -1,0 +1,136 @@
+"""The step loop. It has a thread of its own, and never waits for gRPC, Jinja or the tokenizer."""
+
+import asyncio
+import logging
+import queue
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Protocol
+
+import torch
+
+from chiasm.cores import CoreShare
+from chiasm.errors import ChiasmError
+from chiasm_decoder.batch import build_input
+from chiasm_decoder.model.language_model import LanguageModel
+from chiasm_decoder.sampler import Sampled, sample
+from chiasm_decoder.scheduler import Chunk, Scheduler, Step
+from chiasm_decoder.sequence import Embedding, Options, Prompt, Request, Sequence, Unit
+
+log = logging.getLogger(__name__)
+
+# What prompts may add to a step while other streams are decoding, and so to the pause between their tokens.
+_PREFILL_SECONDS = 0.07
+_MIN_PREFILL_TOKENS = 12
+
+
+class Listener(Protocol):
+    """A request's other half. It is called on the event loop."""
+
+    def fetch(self, units: list[Unit]) -> None: ...
+
+    def receive(self, choice: int, sampled: Sampled, cached_tokens: int) -> None: ...
+
+    def fail(self, error: Exception) -> None: ...
+
+
+class Engine:
+    """`run` is the thread's body. The other public methods are for the event loop, and act between steps."""
+
+    def __init__(self, model: LanguageModel, scheduler: Scheduler, block_size: int) -> None:
+        self.scheduler = scheduler
+        self.generated_tokens = 0
+        self._model = model
+        self._block_size = block_size
+        self._loop = asyncio.get_running_loop()
+        self._cores = CoreShare.join(torch.set_num_threads)
+        self._commands: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._events: list[Callable[[], None]] = []
+        self._requests: dict[Request, tuple[Listener, list[Sequence]]] = {}
+        self._prefill_budget = _MIN_PREFILL_TOKENS
+        self._is_stopping = False
+
+    def add(self, request: Request, listener: Listener) -> None:
+        self._commands.put(lambda: self._requests.update({request: (listener, self.scheduler.add(request))}))
+
+    def supply(self, request: Request, unit: Unit, embedding: Embedding) -> None:
+        self._commands.put(lambda: request.embeddings.update({unit: embedding}))
+
+    def end_choice(self, request: Request, choice: int) -> None:
+        self._commands.put(lambda: self.scheduler.remove(self._requests[request][1][choice]))
+
+    def remove(self, request: Request) -> None:
+        """Must be the last call for every request that was added."""
+        self._commands.put(lambda: [self.scheduler.remove(each) for each in self._requests.pop(request)[1]])
+
+    def stop(self) -> None:
+        self._commands.put(partial(setattr, self, "_is_stopping", True))
+
+    @torch.inference_mode()
+    def warm_up(self) -> None:
+        """Run every kernel once. Call it on the thread that will `run`, before the scheduler gives out blocks."""
+        sequence = Sequence(Request(Prompt([0]), Options(max_tokens=1, top_logprobs=1)), 0, self._block_size)
+        sequence.blocks = [0]
+        self._compute([Chunk(sequence, 0, 1, samples=True)])
+
+    @torch.inference_mode()
+    def run(self) -> None:
+        while not self._is_stopping:
+            self._commands.get()()
+            with self._cores.working():
+                while not self._is_stopping and self._take_step():
+                    pass
+
+    def _take_step(self) -> bool:
+        while not self._commands.empty():
+            self._commands.get()()
+        step = self.scheduler.schedule(self._prefill_budget)
+        for request, units in step.wanted.items():
+            self._events.append(partial(self._requests[request][0].fetch, units))
+        self._hand_over()
+        if not step.chunks:
+            return False
+        started = time.perf_counter()
+        try:
+            results = self._compute(step.chunks)
+        except Exception as error:
+            self._fail(step, error)
+        else:
+            self._pace(step, time.perf_counter() - started)
+            for sequence, sampled in results:
+                self._advance(sequence, sampled)
+        return True
+
+    def _compute(self, chunks: list[Chunk]) -> list[tuple[Sequence, Sampled]]:
+        kernels = self._model.kernels
+        logits = self._model.forward(build_input(chunks, self._block_size, kernels.device), self._cores.rebalance)
+        sampling = [chunk.sequence for chunk in chunks if chunk.samples]
+        return list(zip(sampling, sample(kernels, logits, sampling), strict=True)) if sampling else []
+
+    def _pace(self, step: Step, seconds: float) -> None:
+        # A smaller step is bound by reading the weights, and says nothing of the cost of one more token.
+        if step.tokens >= _MIN_PREFILL_TOKENS:
+            self._prefill_budget = max(_MIN_PREFILL_TOKENS, int(step.tokens * _PREFILL_SECONDS / seconds))
+
+    def _advance(self, sequence: Sequence, sampled: Sampled) -> None:
+        sequence.tokens.append(sampled.token_id)
+        self.generated_tokens += 1
+        options, (listener, _) = sequence.request.options, self._requests[sequence.request]
+        self._events.append(partial(listener.receive, sequence.choice, sampled, sequence.cached_tokens))
+        if sampled.token_id in options.stop_token_ids or sequence.generated == options.max_tokens:
+            self.scheduler.remove(sequence)
+
+    def _fail(self, step: Step, error: Exception) -> None:
+        log.error("A step of %d tokens failed", step.tokens, exc_info=error)
+        for request in {chunk.sequence.request for chunk in step.chunks}:
+            listener, sequences = self._requests[request]
+            self._events.append(partial(listener.fail, ChiasmError(f"The model failed: {error}")))
+            for sequence in sequences:
+                self.scheduler.remove(sequence)
+        self.scheduler.discard_cache()
+
+    def _hand_over(self) -> None:
+        events, self._events = self._events, []
+        if events:
+            self._loop.call_soon_threadsafe(lambda: [event() for event in events])

@@ -1,0 +1,59 @@
+"""The language model, with its KV cache."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from chiasm.checkpoint import Checkpoint
+from chiasm_decoder.model.config import ModelConfig
+from chiasm_decoder.model.layer import Layer, RmsNorm
+from chiasm_kernels.plain import CacheShape, Kernels, LayerCache, PagedBatch
+from chiasm_kernels.weights import Weights
+
+
+@dataclass(frozen=True)
+class ModelInput:
+    token_ids: Tensor  # [rows]
+    positions: Tensor  # [rows]
+    embeddings: list[tuple[int, Tensor]]  # a first row, and what replaces the token embeddings from there on
+    paged: PagedBatch
+    sampled_rows: Tensor
+
+
+class LanguageModel:
+    def __init__(self, checkpoint: Checkpoint, config: ModelConfig, kernels: Kernels) -> None:
+        self.config = config
+        self.kernels = kernels
+        body, head = (Weights(checkpoint, checkpoint.family.body_prefix), Weights(checkpoint) / checkpoint.family.head)
+        shape = (config.vocabulary, config.hidden_size)
+        table = (body / config.variant.embedding).get("weight", *shape)
+        self._embedding = table.to(kernels.device, kernels.storage_dtype(table.dtype), copy=True)
+        self._layers = [Layer(kernels, layer, config) for layer in body.layers("layers", config.layers)]
+        self._norm = RmsNorm(kernels, body / "norm", config.hidden_size, config.norm_eps)
+        is_tied = config.ties_embeddings and "weight" not in head
+        self._head = kernels.linear(table if is_tied else head.get("weight", *shape))
+        self._frequencies = config.rope_frequencies.to(kernels.device)
+        self._caches: list[LayerCache] = []
+
+    def block_bytes(self, block_size: int) -> int:
+        return len(self._layers) * self.kernels.cache_block_bytes(self._cache_shape(block_size))
+
+    def make_cache(self, blocks: int, block_size: int) -> None:
+        self._caches = [self.kernels.layer_cache(blocks, self._cache_shape(block_size)) for _ in self._layers]
+
+    def forward(self, step: ModelInput, rebalance: Callable[[], None]) -> Tensor:
+        """Float32 logits for the sampled rows. Calls `rebalance` between layers."""
+        rebalance()
+        hidden = self.kernels.activations(self._embedding.index_select(0, step.token_ids))
+        for first_row, rows in step.embeddings:
+            hidden[first_row : first_row + len(rows)] = rows
+        angles = step.positions[:, None] * self._frequencies
+        cos, sin = angles.cos() * self.config.rope_scale, angles.sin() * self.config.rope_scale
+        for layer, cache in zip(self._layers, self._caches, strict=True):
+            layer.update(hidden, cache, cos, sin, step.paged)
+            rebalance()
+        return self._head(self._norm(hidden.index_select(0, step.sampled_rows))).float()
+
+    def _cache_shape(self, block_size: int) -> CacheShape:
+        return CacheShape(block_size, self.config.kv_heads, self.config.head_dim)

@@ -1,0 +1,46 @@
+"""How each family differs from Llama. Biases are not listed: they are used wherever a checkpoint has them."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Variant:
+    config_type: str  # the transformers config that supplies defaults
+
+    # The names of the weights. Several names in one field are stacked into one product.
+    embedding: str = "embed_tokens"
+    attention_norm: str = "input_layernorm"
+    qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+    attention_out: str = "self_attn.o_proj"
+    mlp_norm: str = "post_attention_layernorm"
+    gate_up: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
+    down: str = "mlp.down_proj"
+    head_norms: tuple[str, ...] = ()  # on each head of the queries, and of the keys
+    branch_norms: tuple[str, ...] = ()  # on what attention, and the MLP, add to the residual
+
+    qkv_grouped: bool = False  # rows come by KV head: its queries, its key, its value
+    rotates_neighbours: bool = False  # dimension 2i turns with 2i + 1, and not i with i + pairs
+
+
+VARIANTS = {
+    "llama": Variant("llama"),
+    "qwen2": Variant("qwen2"),
+    "qwen3": Variant("qwen3", head_norms=("self_attn.q_norm", "self_attn.k_norm")),
+    "glm4": Variant(
+        "glm4",
+        gate_up=("mlp.gate_up_proj",),
+        branch_norms=("post_self_attn_layernorm", "post_mlp_layernorm"),
+        rotates_neighbours=True,
+    ),
+    "internlm2": Variant(
+        "llama",
+        embedding="tok_embeddings",
+        attention_norm="attention_norm",
+        qkv=("attention.wqkv",),
+        attention_out="attention.wo",
+        mlp_norm="ffn_norm",
+        gate_up=("feed_forward.w1", "feed_forward.w3"),
+        down="feed_forward.w2",
+        qkv_grouped=True,
+    ),
+}

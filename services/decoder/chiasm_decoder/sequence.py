@@ -1,0 +1,112 @@
+"""A request as the engine sees it: one prompt, and a sequence for each choice."""
+
+import hashlib
+from array import array
+from bisect import bisect_right
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class Unit(NamedTuple):
+    """A part of a picture that is encoded on its own."""
+
+    digest: str
+    detail: int
+    number: int
+
+
+class Span(NamedTuple):
+    """The positions that one unit's rows fill."""
+
+    start: int
+    end: int
+    unit: Unit
+
+
+class Embedding(NamedTuple):
+    dtype: str
+    data: bytearray  # [slots, hidden_size]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    token_ids: list[int]
+    spans: list[Span] = field(default_factory=list)  # in order
+
+    def spans_within(self, start: int, end: int) -> Iterator[Span]:
+        for span in self.spans[bisect_right(self.spans, start, key=lambda span: span.end) :]:
+            if span.start >= end:
+                return
+            yield span
+
+
+@dataclass(frozen=True)
+class Options:
+    """How to sample and when to stop, with every default filled in."""
+
+    max_tokens: int
+    min_tokens: int = 0
+    stop_token_ids: frozenset[int] = frozenset()
+    stop_strings: tuple[str, ...] = ()
+    temperature: float = 1
+    top_k: int = 0
+    top_p: float = 1
+    min_p: float = 0
+    presence_penalty: float = 0
+    frequency_penalty: float = 0
+    repetition_penalty: float = 1
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int = 0
+    top_logprobs: int | None = None
+
+
+class Request:
+    def __init__(self, prompt: Prompt, options: Options, choices: int = 1) -> None:
+        self.prompt = prompt
+        self.options = options
+        self.choices = choices
+        self.asked: set[Unit] = set()
+        self.embeddings: dict[Unit, Embedding] = {}  # kept to the end, for recomputation
+
+
+class Sequence:
+    """`tokens[:computed]` are in the KV cache. `blocks` is empty while it waits, and else covers `computed`."""
+
+    def __init__(self, request: Request, choice: int, block_size: int) -> None:
+        self.request = request
+        self.choice = choice
+        self.tokens = array("i", request.prompt.token_ids)
+        self.prompt_length = len(self.tokens)
+        self.blocks: list[int] = []
+        self.computed = 0
+        self.cached_tokens = 0  # of the prompt, on the way to the first token
+        self._block_size = block_size
+        self._hashes: list[bytes] = []
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.generated > 0 and self.computed == len(self.tokens) - 1
+
+    def ready_until(self, start: int) -> int:
+        """How far it can be computed from `start` with the embeddings that have arrived."""
+        for span in self.request.prompt.spans_within(start, len(self.tokens)):
+            if span.unit not in self.request.embeddings:
+                return max(start, span.start)
+        return len(self.tokens)
+
+    def block_hash(self, index: int) -> bytes:
+        """Names everything up to the end of a full block: the tokens, and the units behind the slots."""
+        while len(self._hashes) <= index:
+            start = len(self._hashes) * self._block_size
+            end = start + self._block_size
+            hashed = hashlib.sha256(self._hashes[-1] if self._hashes else bytes(32))
+            hashed.update(self.tokens[start:end])
+            for span in self.request.prompt.spans_within(start, end):
+                hashed.update(repr(span).encode())
+            self._hashes.append(hashed.digest())
+        return self._hashes[index]
