@@ -1,0 +1,3 @@
+from chiasm_cli.main import main
+
+main()

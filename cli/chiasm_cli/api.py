@@ -1,0 +1,95 @@
+"""The little of OpenAI's API that the client commands need."""
+
+import base64
+import mimetypes
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import aiohttp
+import orjson
+
+from chiasm.errors import ChiasmError, InvalidRequestError, UnavailableError
+from chiasm_cli.commands import ClientSettings
+
+Json: TypeAlias = dict[str, Any]
+
+
+class Api:
+    def __init__(self, session: aiohttp.ClientSession, url: str) -> None:
+        self.model = ""
+        self._session = session
+        self._url = url.rstrip("/").removesuffix("/v1")
+
+    @classmethod
+    @asynccontextmanager
+    async def connect(cls, settings: ClientSettings) -> AsyncIterator["Api"]:
+        async with aiohttp.ClientSession(
+            headers={"Authorization": f"Bearer {settings.api_key}"} if settings.api_key else {},
+            connector=aiohttp.TCPConnector(limit=0),
+            timeout=aiohttp.ClientTimeout(sock_connect=10),  # an answer may take any time
+        ) as session:
+            api = cls(session, settings.url)
+            api.model = settings.model or await api._first_model()
+            yield api
+
+    async def stream_chat(self, messages: list[Json], **options: Any) -> AsyncGenerator[Json, None]:
+        body = {"model": self.model, "messages": messages, "stream": True, **options}
+        has_finished = False
+        async with self._request("POST", "/v1/chat/completions", body) as response:
+            async for line in response.content:
+                data = line.removeprefix(b"data:").strip()
+                if not line.startswith(b"data:") or data == b"[DONE]":
+                    continue
+                chunk = orjson.loads(data)
+                if "error" in chunk:
+                    raise ChiasmError(_error_message(data))
+                has_finished |= any(choice.get("finish_reason") for choice in chunk["choices"])
+                yield chunk
+        if not has_finished:
+            raise UnavailableError("The stream ended before the answer did.")
+
+    async def _first_model(self) -> str:
+        async with self._request("GET", "/v1/models") as response:
+            models = orjson.loads(await response.read())["data"]
+        if not models:
+            raise UnavailableError(f"{self._url} serves no model yet.")
+        return str(models[0]["id"])
+
+    @asynccontextmanager
+    async def _request(self, method: str, path: str, body: Json | None = None) -> AsyncIterator[aiohttp.ClientResponse]:
+        try:
+            async with self._session.request(method, self._url + path, json=body) as response:
+                if not response.ok:
+                    kind = InvalidRequestError if response.status < 500 else UnavailableError
+                    raise kind(f"{_error_message(await response.read())} (HTTP {response.status})")
+                yield response
+        except aiohttp.ClientConnectorError as error:
+            raise UnavailableError(f"Nothing answers at {self._url}. Start `chiasm serve`, or give --url.") from error
+        except aiohttp.ClientError as error:
+            raise UnavailableError(f"The request to {self._url} failed: {error}") from error
+        except (orjson.JSONDecodeError, KeyError) as error:
+            raise ChiasmError(f"{self._url}{path} does not answer as OpenAI's API does.") from error
+
+
+def read_file(path: Path) -> bytes:
+    try:
+        return path.expanduser().read_bytes()
+    except OSError as error:
+        raise InvalidRequestError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def image_part(data: bytes, file_name: str, *, low_detail: bool = False) -> Json:
+    url = f"data:{mimetypes.guess_type(file_name)[0] or 'image/jpeg'};base64,{base64.b64encode(data).decode()}"
+    return {"type": "image_url", "image_url": {"url": url, "detail": "low"} if low_detail else {"url": url}}
+
+
+def text_part(text: str) -> Json:
+    return {"type": "text", "text": text}
+
+
+def _error_message(body: bytes) -> str:
+    with suppress(ValueError, KeyError, TypeError):
+        return str(orjson.loads(body)["error"]["message"])
+    return body[:300].decode(errors="replace")

@@ -1,0 +1,53 @@
+"""The table of commands, and the settings of those that are clients."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import Field, PositiveInt
+
+from chiasm.settings import DecoderSettings, EncoderSettings, GatewaySettings, ServeSettings, Settings
+
+
+class ClientSettings(Settings):
+    url: str = Field(default="http://127.0.0.1:8000", pattern="^https?://", description="The server's base.")
+    model: str | None = Field(default=None, description="The model to ask. Default: the first that the server lists.")
+    api_key: str | None = Field(default=None, description="Sent as a bearer token.")
+
+
+class ChatSettings(ClientSettings):
+    question: str = Field(description="What to ask.")
+    image: list[Path] = Field(default=[], description="A picture to show before the question. May be repeated.")
+    low_detail: bool = Field(default=False, description="One tile for each picture, which is much quicker.")
+    system: str | None = Field(default=None, description="A system message.")
+    temperature: float = Field(default=0, description="0 always takes the most likely token.")
+    max_tokens: PositiveInt | None = Field(default=None, description="The longest answer. Default: the context.")
+
+
+class BenchSettings(ClientSettings):
+    image: Path | None = Field(default=None, description="The picture to send. Default: a made-up one of 600x400.")
+    text_only: bool = Field(default=False, description="Leave out the measures that need a picture.")
+    streams: PositiveInt = Field(default=16, description="How many streams run side by side.")
+    tokens: PositiveInt = Field(default=128, description="The length of each stream's answer.")
+    rounds: PositiveInt = Field(default=3, description="Each figure is the median of this many; the pause, the worst.")
+    output: Path | None = Field(default=None, description="A file that gets the figures as JSON.")
+
+
+@dataclass(frozen=True)
+class Command:
+    summary: str
+    settings: type[Settings]
+    module: str  # imported only when the command runs, so that --help is instant
+    positional: str | None = None
+    is_service: bool = False  # its module has `running(settings)`; any other has `run(settings)`
+
+
+COMMANDS = {
+    "serve": Command(
+        "Run gateway, decoder and encoder on this machine.", ServeSettings, "chiasm_cli.supervisor", "model"
+    ),
+    "gateway": Command("Run the HTTP gateway alone.", GatewaySettings, "chiasm_gateway.main", is_service=True),
+    "decoder": Command("Run one decoder.", DecoderSettings, "chiasm_decoder.main", "model", is_service=True),
+    "encoder": Command("Run one vision encoder.", EncoderSettings, "chiasm_encoder.main", "model", is_service=True),
+    "chat": Command("Ask a question and stream the answer.", ChatSettings, "chiasm_cli.chat", "question"),
+    "bench": Command("Measure any OpenAI-compatible server.", BenchSettings, "chiasm_cli.bench"),
+}

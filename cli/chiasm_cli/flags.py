@@ -1,0 +1,66 @@
+"""Between settings classes and command lines, in both directions."""
+
+import argparse
+import json
+from typing import Any, Literal, TypeVar, get_args, get_origin
+
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+
+from chiasm.errors import StartupError
+from chiasm.settings import Settings
+
+_Settings = TypeVar("_Settings", bound=Settings)
+
+
+def flag_for(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def describe(field: FieldInfo) -> str:
+    choices = f" One of {', '.join(get_args(field.annotation))}." if get_origin(field.annotation) is Literal else ""
+    default = ", ".join(field.default) if isinstance(field.default, list) else field.default
+    shown = "" if field.is_required() or default in (None, "", {}) or default is False else f" Default: {default}."
+    return f"{field.description}{choices}{shown}"
+
+
+def add_flags(parser: argparse.ArgumentParser, kind: type[Settings], positional: str | None) -> None:
+    """The `positional` setting may also be given without its flag."""
+    if positional:
+        parser.add_argument("positional", nargs="?", metavar=positional.upper(), help=f"As {flag_for(positional)}.")
+    for name, field in kind.model_fields.items():
+        how: dict[str, Any] = {"metavar": name.rpartition("_")[2].upper()}
+        if field.annotation is bool:
+            how = {"action": "store_true"}
+        elif get_origin(field.annotation) is list:
+            # Where the positional is required, a flag that took several values would swallow it.
+            greedy = not (positional and kind.model_fields[positional].is_required())
+            how |= {"action": "extend", "nargs": "+"} if greedy else {"action": "append"}
+        parser.add_argument(flag_for(name), default=argparse.SUPPRESS, help=describe(field).replace("%", "%%"), **how)
+
+
+def read_flags(arguments: argparse.Namespace, kind: type[_Settings], positional: str | None) -> _Settings:
+    given = {name: value for name, value in vars(arguments).items() if name in kind.model_fields}
+    value = getattr(arguments, "positional", None)
+    if positional and value is not None and given.setdefault(positional, value) != value:
+        raise StartupError(f"The {positional} is given twice: {value!r} and {given[positional]!r}.")
+    try:
+        return kind.model_validate(given)
+    except ValidationError as error:
+        first = error.errors()[0]
+        name = str(first["loc"][0])
+        if first["type"] == "missing":
+            raise StartupError(f"The {name} is missing.") from error
+        problem = first["msg"].removeprefix("Value error, ")
+        raise StartupError(f"{flag_for(name)} cannot be {given[name]!r}: {problem}.") from error
+
+
+def to_flags(settings: Settings) -> list[str]:
+    """A command line that `read_flags` turns back into the same settings."""
+    flags = []
+    for name, value in settings.model_dump(exclude_defaults=True).items():
+        for item in value if isinstance(value, list) else [value]:
+            # Joined by "=", a value that starts with a dash is still a value.
+            text = item if isinstance(item, str) else json.dumps(item)
+            flags.append(flag_for(name) if item is True else f"{flag_for(name)}={text}")
+    return flags

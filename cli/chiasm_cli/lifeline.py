@@ -1,0 +1,36 @@
+"""A service's end of its socket to `chiasm serve`.
+
+The service says one thing over it: that it is ready, or why it cannot start. It exits when the other end
+closes, so even a supervisor that is killed leaves no process behind.
+"""
+
+import os
+import socket
+import threading
+from contextlib import suppress
+
+VARIABLE = "CHIASM_LIFELINE"  # "descriptor:name"
+READY = b"\n"
+
+
+class Lifeline:
+    def __init__(self, descriptor: int, name: str) -> None:
+        self.name = name
+        self._socket = socket.socket(fileno=descriptor)
+        threading.Thread(target=self._exit_when_cut, daemon=True).start()
+
+    @classmethod
+    def inherit(cls) -> "Lifeline | None":
+        descriptor, _, name = os.environ.pop(VARIABLE, "").partition(":")
+        return cls(int(descriptor), name) if descriptor else None
+
+    def report_ready(self) -> None:
+        self._socket.sendall(READY)
+
+    def report_failure(self, message: str) -> None:
+        self._socket.sendall(message.strip().encode(errors="replace"))
+
+    def _exit_when_cut(self) -> None:
+        with suppress(OSError):
+            self._socket.recv(1)
+        os._exit(1)

@@ -1,0 +1,70 @@
+"""Reads the command line, runs the command, and turns a failure into one message."""
+
+import argparse
+import asyncio
+import importlib
+import logging
+import os
+import signal
+import sys
+from importlib.metadata import version
+from typing import Any
+
+import uvloop
+
+from chiasm.errors import ChiasmError
+from chiasm.machine import require_port
+from chiasm_cli.commands import COMMANDS, Command
+from chiasm_cli.flags import add_flags, read_flags
+from chiasm_cli.lifeline import Lifeline
+
+
+def main() -> None:
+    arguments = _parser().parse_args()
+    command, lifeline = COMMANDS[arguments.command], Lifeline.inherit()
+    _set_up_logging(lifeline.name if lifeline else arguments.command)
+    try:
+        settings = read_flags(arguments, command.settings, command.positional)
+        if command.is_service:
+            uvloop.run(_run_service(command, settings, lifeline))
+        else:
+            uvloop.run(importlib.import_module(command.module).run(settings))
+    except (ChiasmError, MemoryError) as error:
+        message = str(error) if isinstance(error, ChiasmError) else "Not enough memory."
+        if lifeline:
+            lifeline.report_failure(message)
+        else:
+            print(f"chiasm {arguments.command}: {message}", file=sys.stderr)
+        sys.exit(1)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    except BrokenPipeError:  # as after `| head`
+        os._exit(128 + signal.SIGPIPE)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="chiasm", description="Serve vision-language and reasoning models.")
+    parser.add_argument("--version", action="version", version=version("chiasm"))
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, command in COMMANDS.items():
+        subparser = commands.add_parser(name, help=command.summary, description=command.summary, allow_abbrev=False)
+        add_flags(subparser, command.settings, command.positional)
+    return parser
+
+
+def _set_up_logging(name: str) -> None:
+    logging.basicConfig(format=f"%(asctime)s {name:<9} %(message)s", datefmt="%H:%M:%S")
+    for package in ("chiasm", "chiasm_cli", "chiasm_kernels", "chiasm_gateway", "chiasm_decoder", "chiasm_encoder"):
+        logging.getLogger(package).setLevel(logging.INFO)
+
+
+async def _run_service(command: Command, settings: Any, lifeline: Lifeline | None) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # loading blocks the event loop, and leaves nothing to clean up
+    require_port(settings.host, settings.port)
+    async with importlib.import_module(command.module).running(settings):
+        stop = asyncio.Event()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        if lifeline:
+            lifeline.report_ready()
+        await stop.wait()

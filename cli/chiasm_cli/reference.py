@@ -1,0 +1,30 @@
+"""Prints docs/settings.md."""
+
+from chiasm_cli.commands import COMMANDS
+from chiasm_cli.flags import describe, flag_for
+
+_INTRODUCTION = """# Settings
+
+`make docs` writes this page from the declarations that also make the flags. `chiasm serve` takes the flags of
+all three services, and chooses the addresses between them itself.
+"""
+
+
+def reference() -> str:
+    sections = [_INTRODUCTION]
+    served = COMMANDS["serve"].settings.model_fields
+    for name, command in COMMANDS.items():
+        fields = dict(command.settings.model_fields)
+        lines = [f"## chiasm {name}", "", command.summary]
+        if command.is_service:
+            shared = [key for key in fields if key in served and describe(fields[key]) == describe(served[key])]
+            lines[-1] += f" As under `serve`: {', '.join(f'`{flag_for(key)}`' for key in shared)}."
+            fields = {key: field for key, field in fields.items() if key not in shared}
+        lines += ["", "| Flag | Meaning |", "|---|---|"]
+        lines += [f"| `{flag_for(key)}` | {describe(field)} |" for key, field in fields.items()]
+        sections.append("\n".join(lines) + "\n")
+    return "\n".join(sections)
+
+
+if __name__ == "__main__":
+    print(reference(), end="")

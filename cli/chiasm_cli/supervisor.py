@@ -1,0 +1,108 @@
+"""`chiasm serve`: the three services as separate processes on one machine."""
+
+import asyncio
+import json
+import logging
+import shlex
+import signal
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import aiohttp
+
+from chiasm import machine
+from chiasm.checkpoint import Checkpoint
+from chiasm.settings import DecoderSettings, EncoderSettings, GatewaySettings, ServeSettings, Settings
+from chiasm_cli.replica import Replica
+
+log = logging.getLogger(__name__)
+
+_LOOPBACK = "127.0.0.1"
+_WILDCARDS = {"": _LOOPBACK, "0.0.0.0": _LOOPBACK, "::": "::1"}
+
+_Settings = TypeVar("_Settings", bound=Settings)
+
+
+async def run(settings: ServeSettings) -> None:
+    started = time.monotonic()
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # a download blocks the event loop, and can be resumed
+    machine.require_port(settings.host, settings.port)
+    checkpoint = Checkpoint.open(settings.model, settings.revision)
+    encoders = settings.encoders if checkpoint.family.vision and settings.image_limit else 0
+    _require_memory(settings, checkpoint, encoders)
+
+    stop = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup still works
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    with tempfile.TemporaryFile() as seats:
+        seats.truncate(encoders + settings.decoders)
+        replicas = _plan_replicas(settings, checkpoint, encoders, seats.fileno())
+        announcing = asyncio.create_task(_announce(settings, replicas, encoders > 0, started))
+        tasks = [asyncio.create_task(work) for work in (stop.wait(), *(each.keep_running() for each in replicas))]
+        ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        for task in (announcing, *tasks):
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        ended.pop().result()
+
+
+def _require_memory(settings: ServeSettings, checkpoint: Checkpoint, encoders: int) -> None:
+    """Each service checks its own half too, but side by side they would all count the same free memory."""
+    needed = machine.RUNTIME_BYTES * (settings.decoders + encoders)
+    if not Path("/dev/nvidiactl").exists():
+        needed += settings.decoders * checkpoint.weight_bytes(language=True, dtype=settings.dtype)
+        needed += encoders * checkpoint.weight_bytes(language=False, dtype=settings.dtype)
+    remedy = "Free some, or use a smaller model or fewer --decoders and --encoders."
+    machine.require_memory(needed, machine.free_memory(), settings.model, remedy)
+
+
+def _plan_replicas(settings: ServeSettings, checkpoint: Checkpoint, encoders: int, seats: int) -> list[Replica]:
+    def derive(kind: type[_Settings], **changes: Any) -> _Settings:
+        return kind(**settings.model_dump(include=set(kind.model_fields)) | changes)
+
+    ports = machine.free_ports(encoders + settings.decoders)
+    addresses = [machine.join_address(_LOOPBACK, port) for port in ports]
+    # The folder, so that every replica, also one restarted next week, loads the very same files.
+    shared = {"model": str(checkpoint.folder), "revision": None, "host": _LOOPBACK}
+    names = settings.served_model_name or [settings.model]
+
+    replicas = [Replica("gateway", "gateway", derive(GatewaySettings, decoder_address=addresses[encoders:]))]
+    for seat, port in enumerate(ports):
+        own: Settings
+        if seat < encoders:
+            role, number, own = "encoder", seat + 1, derive(EncoderSettings, port=port, **shared)
+        else:
+            peers = {"encoder_address": addresses[:encoders]} if encoders else {}
+            own = derive(DecoderSettings, port=port, served_model_name=names, **shared, **peers)
+            role, number = "decoder", seat - encoders + 1
+        replicas.append(Replica(role, f"{role}-{number}", own, (seats, seat)))
+    return replicas
+
+
+async def _announce(settings: ServeSettings, replicas: list[Replica], takes_images: bool, started: float) -> None:
+    url = "http://" + machine.join_address(_WILDCARDS.get(settings.host, settings.host), settings.port)
+    for replica in replicas:
+        await replica.was_ready.wait()
+    async with aiohttp.ClientSession() as session:
+        while not await _is_healthy(session, url):  # noqa: ASYNC110 (another process's state)
+            await asyncio.sleep(0.05)
+
+    model = (settings.served_model_name or [settings.model])[0]
+    body = {"model": model, "messages": [{"role": "user", "content": "What is the capital of France?"}]}
+    print(f"\nChiasm is ready on {url} after {time.monotonic() - started:.1f} s. Try:\n")
+    print(f"  curl {shlex.quote(url + '/v1/chat/completions')} -H 'Content-Type: application/json' \\")
+    print(f"    -d {shlex.quote(json.dumps(body | {'max_tokens': 64}))}")
+    if takes_images:
+        print(f'\n  chiasm chat --url {shlex.quote(url)} --image photo.jpg "What is in this photo?"')
+    print(flush=True)
+
+
+async def _is_healthy(session: aiohttp.ClientSession, url: str) -> bool:
+    with suppress(aiohttp.ClientError):
+        async with session.get(f"{url}/health") as response:
+            return response.ok
+    return False
