@@ -3,6 +3,8 @@
 import json
 import math
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -44,8 +46,14 @@ class Checkpoint:
         if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
             raise StartupError(f"The model {name!r} is neither a folder nor a Hub name such as owner/model.")
         # The config comes first, so that an unsupported model is refused before its weights are fetched.
-        commit = cls(name, _download(name, revision, ["config.json"])).folder.name
-        return cls(name, _download(name, commit, _WANTED_FILES))
+        with _hub_errors(name, revision):
+            config = huggingface_hub.hf_hub_download(name, "config.json", revision=revision)
+        commit = cls(name, Path(config).parent).folder.name
+        with _hub_errors(name, revision):
+            snapshot = huggingface_hub.snapshot_download(
+                name, revision=commit, allow_patterns=_WANTED_FILES, ignore_patterns=["*/*"]
+            )
+        return cls(name, Path(snapshot))
 
     def read_json(self, file_name: str) -> dict[str, Any]:
         """The file's object, or an empty one if the checkpoint has no such file."""
@@ -111,11 +119,10 @@ def _family(name: str, config: dict[str, Any]) -> Family:
     return FAMILIES[model_type]
 
 
-def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+@contextmanager
+def _hub_errors(name: str, revision: str | None) -> Iterator[None]:
     try:
-        folder = huggingface_hub.snapshot_download(
-            name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]
-        )
+        yield
     except hub_errors.RevisionNotFoundError as error:
         raise StartupError(f"{name} has no revision {revision!r} on the Hub.") from error
     except (OSError, ValueError, hub_errors.HfHubHTTPError) as error:
@@ -124,4 +131,3 @@ def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
             f"The model {name!r} is not a folder, and could not be fetched from the Hugging Face Hub ({reason}). "
             "Check the name and the network; a private or gated model needs HF_TOKEN."
         ) from error
-    return Path(folder)

@@ -39,7 +39,7 @@ def _measure(weights: Floats, floor: np.float32, count: bool) -> float:
     """The number, or else the sum, of the weights that reach the floor."""
     total = 0.0
     for i in range(len(weights)):
-        total += (np.float32(1) if count else weights[i]) if weights[i] >= floor else np.float32(0)
+        total += float((np.float32(1) if count else weights[i]) if weights[i] >= floor else np.float32(0))
     return total
 
 

@@ -62,8 +62,8 @@ class Encoders:
         await self._encode(picture, list(units), deliver, deadline, _ATTEMPTS)
 
     async def _probe(self, stub: Any) -> wire.EncoderDescribeResponse:
-        description: wire.EncoderDescribeResponse
-        description = await stub.Describe(wire.EncoderDescribeRequest(), timeout=PROBE_TIMEOUT)
+        request = wire.EncoderDescribeRequest()
+        description: wire.EncoderDescribeResponse = await stub.Describe(request, timeout=PROBE_TIMEOUT)
         require_match(self._fingerprint, description.fingerprint)
         return description
 

@@ -62,7 +62,7 @@ class Engine:
 
     def remove(self, request: Request) -> None:
         """Must be the last call for every request that was added."""
-        self._commands.put(lambda: [self.scheduler.remove(each) for each in self._requests.pop(request)[1]])
+        self._commands.put(lambda: self.scheduler.remove(*self._requests.pop(request)[1]))
 
     def stop(self) -> None:
         self._commands.put(partial(setattr, self, "_is_stopping", True))
@@ -126,8 +126,7 @@ class Engine:
         for request in {chunk.sequence.request for chunk in step.chunks}:
             listener, sequences = self._requests[request]
             self._events.append(partial(listener.fail, ChiasmError(f"The model failed: {error}")))
-            for sequence in sequences:
-                self.scheduler.remove(sequence)
+            self.scheduler.remove(*sequences)
         self.scheduler.discard_cache()
 
     def _hand_over(self) -> None:

@@ -52,11 +52,12 @@ class Scheduler:
         self._want_units(request, len(self._cached_blocks(sequences[0])) * self._block_size)
         return sequences
 
-    def remove(self, sequence: Sequence) -> None:
-        """For a sequence that has finished or is cancelled. A second call does nothing."""
-        if self._arrival.pop(sequence, None) is not None:
-            (self.running if sequence.blocks else self.waiting).remove(sequence)
-            self._release(sequence)
+    def remove(self, *sequences: Sequence) -> None:
+        """For sequences that have finished or are cancelled. A second call does nothing."""
+        for sequence in sequences:
+            if self._arrival.pop(sequence, None) is not None:
+                (self.running if sequence.blocks else self.waiting).remove(sequence)
+                self._release(sequence)
 
     def discard_cache(self) -> None:
         """After a step that failed, whose blocks were published but perhaps never written."""

@@ -46,7 +46,7 @@ class DecoderService(decoder_pb2_grpc.DecoderServicer):
             built = await self.prompts.build(request.chat, _deadline(context))
             return wire.ExplainResponse(prompt=built.text or "", token_ids=built.prompt.token_ids)
 
-    async def Generate(self, request: wire.GenerateRequest, context: Context) -> None:
+    async def Generate(self, request: wire.GenerateRequest, context: Context) -> None:  # type: ignore[override]
         # Written and not yielded: gRPC leaves a cancelled generator for the garbage collector to close.
         async with errors_as_status(context, request.request_id):
             choices, deadline = read_choices(request), _deadline(context)

@@ -37,12 +37,12 @@ class ChatTemplate:
         conversation = [{"role": message.role, "content": self._content(message)} for message in messages]
         variables: dict[str, Any] = dict(self._vocabulary.named_tokens)
         try:
-            rendered, _ = render_jinja_template(
+            rendered = render_jinja_template(
                 [conversation], chat_template=self._source, add_generation_prompt=open_answer, **variables
             )
         except Exception as error:  # a template can raise anything
             raise InvalidRequestError(f"The chat template failed: {error}", param="messages") from error
-        return str(rendered[0])
+        return str(rendered[0][0])
 
     def end_of_turn(self) -> int | None:
         """The special token that closes an answer. Checkpoints often leave it out of their stop tokens."""

@@ -74,7 +74,7 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer):
                 digest=picture.digest, width=picture.size[0], height=picture.size[1], layout=layout
             )
 
-    async def Encode(self, request: wire.EncodeRequest, context: Context) -> None:
+    async def Encode(self, request: wire.EncodeRequest, context: Context) -> None:  # type: ignore[override]
         async with errors_as_status(context):
             picture = await self._open(request)
             count = sum(isinstance(segment, int) for segment in picture.layout.segments)

@@ -73,8 +73,8 @@ class TileQueue:
                 self.batches += 1
             except Exception as error:
                 outcomes = [error] * len(batch)
-            for (key, number), outcome in zip(batch, outcomes, strict=True):
-                self._finish(key, number, outcome)
+            for index, (key, number) in enumerate(batch):
+                self._finish(key, number, outcomes[index])
 
     def _want(self, key: Hashable, number: int, prepare: Callable[[], Awaitable[list[Tile]]]) -> _Unit:
         if key not in self._images:

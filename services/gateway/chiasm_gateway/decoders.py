@@ -78,7 +78,7 @@ class Decoders:
         decoder.in_flight += 1
         call = decoder.stub.Generate(request, timeout=self._timeout)
         try:
-            while (response := await call.read()) is not grpc.aio.EOF:  # type: ignore[attr-defined]
+            while (response := await call.read()) is not grpc.aio.EOF:
                 yield response
         except grpc.RpcError as status:
             error = error_from_status(status)

@@ -1,0 +1,59 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from chiasm.checkpoint import Checkpoint
+from chiasm.settings import DEFAULT_MODEL
+from tests.support import tiny
+from tests.support.processes import Stack
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture(scope="session")
+def data():
+    """Public photos and conformance suites, which are not ours to commit."""
+    folder = Path(os.environ.get("CHIASM_TEST_DATA", ROOT.parent / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip("There is no test data: set CHIASM_TEST_DATA")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tool():
+    def find(name):
+        if path := shutil.which(name):
+            return path
+        return (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
+
+    return find
+
+
+@pytest.fixture(scope="session")
+def smolvlm_folder():
+    return Checkpoint.open(DEFAULT_MODEL).folder
+
+
+@pytest.fixture(scope="session")
+def smolvlm(smolvlm_folder):
+    """The real default model at float32, with every other setting at its default."""
+    with Stack("--dtype=float32") as stack:
+        yield stack
+
+
+@pytest.fixture(scope="session")
+def tiny_vlm_folder(tmp_path_factory):
+    return tiny.save_vision_model(tmp_path_factory.mktemp("tiny-vlm"))
+
+
+@pytest.fixture(scope="session")
+def tiny_vlm(tiny_vlm_folder):
+    flags = ["--served-model-name", "tiny", "alias", "--limit-mm-per-prompt=image=3", "--max-body-mib=16"]
+    with Stack(tiny_vlm_folder, "--dtype=float32", *flags) as stack:
+        yield stack

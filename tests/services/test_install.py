@@ -1,0 +1,47 @@
+"""Chiasm installed away from its checkout. Only its dependencies are borrowed from this environment."""
+
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from tests.support.pictures import blotches, saved
+from tests.support.processes import Stack
+
+ROOT = Path(__file__).parents[2]
+
+
+def run(*command, **options):
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_copy_serves(tmp_path, tiny_vlm_folder, tool, source):
+    git, repository = tool("git"), tmp_path / "repository"
+    shutil.copytree(ROOT, repository, ignore=shutil.ignore_patterns(".git", ".venv", ".tools", ".*_cache"))
+    if source == "wheel":
+        run(sys.executable, "-m", "build", "--outdir", tmp_path, repository)
+        [requirement] = tmp_path.glob("*.whl")
+    else:
+        for words in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=", "commit", "-m", "Test"]):
+            run(git, *words, cwd=repository)
+        requirement = f"git+{repository.as_uri()}"
+
+    environment = tmp_path / "environment"
+    run(sys.executable, "-m", "venv", "--without-pip", environment)
+    run(sys.executable, "-m", "pip", "--python", environment / "bin/python", "install", "--no-deps", requirement)
+    shutil.rmtree(repository)
+    # A folder named in a .pth file is searched, but its own .pth files, and so the checkout, are not.
+    (next(environment.glob("lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+
+    program = environment / "bin/chiasm"
+    (tmp_path / "photo.jpg").write_bytes(saved(blotches(50, 50), "JPEG"))
+    with Stack(tiny_vlm_folder, program=program, cwd=tmp_path) as stack:
+        assert run(
+            program, "chat", "--url", stack.url, "--image=photo.jpg", "--max-tokens=20", "Hi", cwd=tmp_path
+        ).strip()

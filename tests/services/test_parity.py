@@ -1,0 +1,78 @@
+"""The real SmolVLM, through real processes, against transformers at float32."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.oracle import Oracle, Question, ask
+from tests.support.pictures import blotches, image_part, saved, user
+from tests.support.processes import Stack
+
+WIDE, TALL = saved(blotches(640, 200, seed=1)), saved(blotches(150, 400, seed=2), "JPEG")
+QUESTIONS = {
+    "text": Question(("In 1969, who was the first person on the Moon? Answer in a sentence, s'il vous plaît.",)),
+    "one image": Question((WIDE, "Describe this image.")),
+    "several images": Question(("Compare", TALL, "with", WIDE, "in one line.")),
+}
+
+
+def test_a_photo_at_full_detail(smolvlm, smolvlm_folder, data):
+    photo, oracle = (data / "photos/coffee.png").read_bytes(), Oracle(smolvlm_folder)
+    question = Question((photo, "Describe this image."))
+    assert list(smolvlm.decoder.explain(question.messages).token_ids) == oracle.prompt_ids(question)
+    oracle.check(question, ask(smolvlm.decoder, question, tokens=24))
+
+    *chunks, last = smolvlm.openai.chat.completions.create(
+        model="HuggingFaceTB/SmolVLM-256M-Instruct",
+        messages=[user(image_part(photo), "What is in this photo?")],
+        temperature=0,
+        max_tokens=40,
+        stream=True,
+        stream_options={"include_usage": True},
+    )
+    assert "coffee" in "".join(chunk.choices[0].delta.content for chunk in chunks)
+    assert last.usage.prompt_tokens_details.image_tokens == 13 * 64
+    assert last.usage.prompt_tokens_details.cached_tokens > 12 * 64
+
+
+@pytest.fixture(scope="module")
+def oracle(smolvlm_folder):
+    return Oracle(smolvlm_folder, size={"longest_edge": 1024})  # three tiles for these pictures
+
+
+def test_alone_and_then_cached(smolvlm_folder, oracle):
+    with Stack("--dtype=float32", "--max-tiles=3", "--max-num-batched-tokens=1024") as stack:
+        for question in QUESTIONS.values():
+            assert list(stack.decoder.explain(question.messages).token_ids) == oracle.prompt_ids(question)
+            first, second = ask(stack.decoder, question), ask(stack.decoder, question)
+            assert first.usage.cached_tokens == 0
+            assert second.usage.cached_tokens >= second.usage.prompt_tokens - 16
+            oracle.check(question, first)
+            oracle.check(question, second)
+        assert stack.encoders[0].load().encoded_units == 6
+
+
+def test_batched_chunked_preempted_and_split_over_two_encoders(smolvlm_folder, oracle):
+    flags = ["--max-tiles=3", "--encoders=2", "--max-num-batched-tokens=23", "--kv-cache-tokens=480"]
+    with Stack("--dtype=float32", *flags) as stack, ThreadPoolExecutor(8) as threads:
+
+        def together(questions, tokens):
+            for question, answer in zip(
+                questions, threads.map(lambda each: ask(stack.decoder, each, tokens), questions), strict=True
+            ):
+                oracle.check(question, answer)
+
+        together(list(QUESTIONS.values()), 12)
+        assert sorted(encoder.load().encoded_units for encoder in stack.encoders) in ([2, 4], [3, 3])
+
+        # Both prompts fit in the cache, and both answers do not.
+        before = stack.decoder.load().preemptions
+        together([QUESTIONS["text"], QUESTIONS["one image"]], 150)
+        assert stack.decoder.load().preemptions > before
+        assert stack.is_idle()
+
+
+def test_bfloat16_stays_close(smolvlm_folder, oracle):
+    with Stack("--dtype=bfloat16", "--max-tiles=3") as stack:
+        for question in (QUESTIONS["text"], QUESTIONS["one image"]):
+            oracle.check(question, ask(stack.decoder, question), tolerance=0.5)

@@ -1,0 +1,109 @@
+"""The `chiasm` command."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+
+import psutil
+import pytest
+
+from chiasm.machine import free_ports
+from tests.support import tiny
+from tests.support.pictures import blotches, image_part, saved, user
+from tests.support.processes import Stack, chiasm, fetch, wait_until
+
+
+def all_gone(processes):
+    def is_gone(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    return all(map(is_gone, processes))
+
+
+def test_a_text_model_starts_no_encoder_and_ctrl_c_leaves_nothing():
+    with Stack("HuggingFaceTB/SmolLM2-135M-Instruct", start_new_session=True) as stack:
+        children = stack.children()
+        assert [child.cmdline()[4] for child in children] == ["gateway", "decoder"]
+
+        printed = stack.log.partition("Try:")[2]
+        pasted = subprocess.run(printed, shell=True, capture_output=True, env=os.environ | {"no_proxy": "*"})
+        assert json.loads(pasted.stdout)["usage"]["completion_tokens"] > 0
+        assert "Paris" in chiasm("chat", "--url", stack.url, "What is the capital of France?").stdout
+        body = json.dumps({"messages": [user(image_part(b"x"))]}).encode()
+        assert b"takes only text" in fetch(f"{stack.url}/v1/chat/completions", body)[2]
+
+        os.killpg(stack.process.pid, signal.SIGINT)
+        assert stack.process.wait(20) == 0
+        assert all_gone(children)
+        assert "Traceback" not in stack.log
+
+
+def test_a_dead_replica_is_restarted_and_a_dead_supervisor_leaves_nothing(tiny_vlm_folder):
+    with Stack(tiny_vlm_folder, "--encoders=2") as stack:
+        stack.children("encoder")[0].kill()
+        reply = stack.openai.chat.completions.create(
+            model=None, messages=[user(image_part(saved(blotches(9, 9))))], max_tokens=1
+        )
+        assert reply.usage.prompt_tokens_details.image_tokens == 90
+        wait_until(lambda: stack.log.count("Serving chiasm.v1.Encoder") == 3)
+
+        children = stack.children()
+        stack.process.kill()
+        wait_until(lambda: all_gone(children))
+
+
+def refusal(*flags):
+    result = chiasm("serve", f"--port={free_ports(1)[0]}", *flags)
+    assert result.returncode == 1
+    assert "Traceback" not in result.stderr
+    [message] = [line for line in result.stderr.splitlines() if line.startswith("chiasm serve: ")]
+    assert result.stderr.endswith(message + "\n")
+    return message
+
+
+def test_a_wrong_name(tiny_vlm, monkeypatch):
+    monkeypatch.setenv("HF_ENDPOINT", tiny_vlm.url)  # a server that answers 404
+    assert "could not be fetched from the Hugging Face Hub" in refusal("nobody/nothing")
+    assert "neither a folder nor a Hub name" in refusal("./no/such/folder")
+
+
+def test_an_unsupported_architecture(tmp_path):
+    tiny.edit_json(tmp_path / "config.json", model_type="mamba")
+    assert "architecture 'mamba'" in refusal(tmp_path)
+
+
+def test_a_port_in_use():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "Address already in use" in refusal(f"--port={taken.getsockname()[1]}")
+
+
+@pytest.mark.parametrize("flag", ["--decoders=1000000", "--kv-cache-tokens=10000000000000"])
+def test_too_little_memory(tiny_vlm_folder, flag):
+    assert "Not enough memory" in refusal(tiny_vlm_folder, flag)
+
+
+def test_chat_shows_the_model_a_picture(smolvlm, data):
+    result = chiasm(
+        "chat", "--url", smolvlm.url, "--low-detail", "--image", data / "photos/chelsea.png", "What animal is this?"
+    )
+    assert "cat" in result.stdout.lower()
+
+
+def test_chat_explains_a_failure(tiny_vlm):
+    assert "Cannot read none.jpg" in chiasm("chat", "--url", tiny_vlm.url, "--image", "none.jpg", "Hi").stderr
+    assert "not an image" in chiasm("chat", "--url", tiny_vlm.url, "--image", __file__, "Hi").stderr
+    assert "Nothing answers" in chiasm("chat", "--url", f"http://127.0.0.1:{free_ports(1)[0]}", "Hi").stderr
+
+
+def test_bench_reports_every_measure_and_its_cold_images_are_cold(tiny_vlm, tmp_path):
+    before = tiny_vlm.encoders[0].load().encoded_units
+    result = chiasm("bench", "--url", tiny_vlm.url, "--rounds=2", "--tokens=8", "--output", tmp_path / "out.json")
+    assert "16 text streams" in result.stdout, result.stderr
+    rounds = json.loads((tmp_path / "out.json").read_text())["rounds"]
+    assert [len(each) for each in rounds] == [6, 6]
+    assert tiny_vlm.encoders[0].load().encoded_units - before == 2 * 2 * 7

@@ -1,0 +1,73 @@
+"""transformers at float32, as the judge of prompts and log-probabilities."""
+
+import io
+from dataclasses import dataclass
+
+import torch
+import transformers
+from PIL import Image
+
+from chiasm.client import message
+from chiasm.v1.decoder_pb2 import Sampling, Stopping
+
+TOLERANCE = 0.01
+
+
+@dataclass(frozen=True)
+class Question:
+    parts: tuple  # text, and image files
+
+    @property
+    def messages(self):
+        return [message("user", *self.parts)]
+
+
+@dataclass
+class Answer:
+    token_ids: list
+    logprobs: list
+    usage: object
+
+
+def ask(decoder, question, tokens=12):
+    stopping = Stopping(max_tokens=tokens, ignore_eos=True)
+    responses = list(
+        decoder.generate(question.messages, sampling=Sampling(temperature=0), stopping=stopping, top_logprobs=0)
+    )
+    chosen = [entry.chosen for response in responses for delta in response.choices for entry in delta.logprobs]
+    assert len(chosen) == tokens
+    return Answer([token.id for token in chosen], [token.logprob for token in chosen], responses[-1].usage)
+
+
+class Oracle:
+    def __init__(self, folder, **image_options):
+        self._processor = transformers.AutoProcessor.from_pretrained(folder)
+        self._model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+        self._image_options = image_options
+        self._scores = {}
+
+    def inputs(self, question):
+        parts = question.parts
+        content = [{"type": "text", "text": part} if isinstance(part, str) else {"type": "image"} for part in parts]
+        text = self._processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
+        images = [Image.open(io.BytesIO(part)).convert("RGB") for part in parts if isinstance(part, bytes)]
+        return self._processor(text=text, images=images or None, return_tensors="pt", **self._image_options)
+
+    def prompt_ids(self, question):
+        return self.inputs(question)["input_ids"][0].tolist()
+
+    def check(self, question, answer, tolerance=TOLERANCE):
+        """Scores the answer token by token, so a near-tie is allowed and hides nothing after it."""
+        scores = self._score(question, tuple(answer.token_ids))
+        theirs = scores.gather(1, torch.tensor(answer.token_ids)[:, None])[:, 0]
+        torch.testing.assert_close(torch.tensor(answer.logprobs), theirs, atol=tolerance, rtol=0)
+        torch.testing.assert_close(theirs, scores.amax(dim=1), atol=tolerance, rtol=0)
+
+    @torch.inference_mode()
+    def _score(self, question, token_ids):
+        if (question, token_ids) not in self._scores:
+            inputs = self.inputs(question)
+            inputs["input_ids"] = torch.cat([inputs["input_ids"], torch.tensor([token_ids[:-1]])], dim=1)
+            del inputs["attention_mask"]
+            self._scores[question, token_ids] = self._model(**inputs).logits[0, -len(token_ids) :].log_softmax(dim=-1)
+        return self._scores[question, token_ids]

@@ -1,0 +1,102 @@
+"""Real Chiasm processes, started as a user starts them."""
+
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.error
+import urllib.request
+from contextlib import suppress
+from pathlib import Path
+
+import openai
+import psutil
+
+from chiasm.client import DecoderClient, EncoderClient
+from chiasm.machine import free_ports
+
+CHIASM = str(Path(sys.executable).with_name("chiasm"))
+
+
+def chiasm(*arguments, **options):
+    return subprocess.run([CHIASM, *map(str, arguments)], capture_output=True, text=True, timeout=300, **options)
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "The condition never held"
+        time.sleep(0.05)
+    return result
+
+
+def fetch(url, body=None, headers=None, method=None):
+    """The status, headers and body, whatever the status."""
+    request = urllib.request.Request(url, body, {"Content-Type": "application/json", **(headers or {})}, method=method)
+    try:
+        response = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=120)
+    except urllib.error.HTTPError as error:
+        response = error
+    with response:
+        return response.status, response.headers, response.read()
+
+
+class Service:
+    def __init__(self, command, *flags, program=CHIASM, port=None, **options):
+        self.port = port or free_ports(1)[0]
+        self.address = f"127.0.0.1:{self.port}"
+        self.url = f"http://{self.address}"
+        self._ready_line = "is ready on" if command == "serve" else "Serving "
+        self._log = tempfile.NamedTemporaryFile("a")  # noqa: SIM115 (closed on exit)
+        arguments = [program, command, *map(str, flags), f"--port={self.port}"]
+        self.process = subprocess.Popen(arguments, stdout=self._log, stderr=self._log, **options)
+
+    def __enter__(self):
+        try:
+            wait_until(lambda: self._ready_line in self.log or self.process.poll() is not None, 300)
+            assert self.process.poll() is None, self.log
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self.process.send_signal(signal.SIGINT)
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(20)
+        self.process.kill()
+        self._log.close()
+
+    @property
+    def log(self):
+        return Path(self._log.name).read_text()
+
+    @property
+    def openai(self):
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
+
+
+class Stack(Service):
+    def __init__(self, *flags, **options):
+        super().__init__("serve", *flags, **options)
+
+    def children(self, role=None):
+        children = psutil.Process(self.process.pid).children()
+        return [child for child in children if role is None or role in child.cmdline()]
+
+    def addresses(self, role):
+        flags = [flag for child in self.children(role) for flag in child.cmdline()]
+        return [f"127.0.0.1:{flag.removeprefix('--port=')}" for flag in flags if flag.startswith("--port=")]
+
+    @property
+    def decoder(self):
+        return DecoderClient(self.addresses("decoder")[0])
+
+    @property
+    def encoders(self):
+        return [EncoderClient(address) for address in self.addresses("encoder")]
+
+    def is_idle(self):
+        load = self.decoder.load()
+        return load.running == load.waiting == load.used_blocks == 0

@@ -1,0 +1,102 @@
+"""Every variant of our decoder against transformers' own, on tiny checkpoints."""
+
+import re
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+from chiasm.checkpoint import Checkpoint
+from chiasm.errors import StartupError
+from chiasm_decoder.batch import build_input
+from chiasm_decoder.model.config import read_config
+from chiasm_decoder.model.language_model import LanguageModel
+from chiasm_decoder.scheduler import Chunk
+from chiasm_decoder.sequence import Options, Prompt, Request, Sequence
+from chiasm_kernels.cpu import CpuKernels
+from chiasm_kernels.plain import Kernels
+from tests.support import tiny
+
+TOKENS = list(range(3, 43))
+KERNELS = {"tuned": CpuKernels(torch.float32), "plain": Kernels(torch.device("cpu"), torch.float32)}
+if torch.cuda.is_available():
+    KERNELS["cuda"] = Kernels(torch.device("cuda"), torch.float32)
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+
+
+def load(folder, kernels=KERNELS["tuned"]):
+    checkpoint = Checkpoint.open(str(folder))
+    return LanguageModel(checkpoint, read_config(checkpoint), kernels)
+
+
+@torch.inference_mode()
+def check(model, oracle_folder, tolerance=1e-3):
+    model.make_cache(blocks=5, block_size=16)
+    sequence = Sequence(Request(Prompt(TOKENS), Options(1)), 0, 16)
+    sequence.blocks = [4, 0, 2]
+    expected = AutoModelForCausalLM.from_pretrained(oracle_folder)(torch.tensor([TOKENS])).logits[0]
+    for start, end in [(0, 21), (21, 39), (39, 40)]:
+        logits = model.forward(build_input([Chunk(sequence, start, end, True)], 16, model.kernels.device), lambda: None)
+        torch.testing.assert_close(logits[0].cpu(), expected[end - 1], atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("kernels", KERNELS)
+@pytest.mark.parametrize(
+    ("model_type", "changes"),
+    [
+        ("llama", {"tie_word_embeddings": True}),
+        ("llama", {"attention_bias": True, "mlp_bias": True}),
+        ("llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0, **LLAMA3}}),
+        ("qwen2", {}),
+        ("qwen2", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}}),
+        ("qwen3", {"head_dim": 24}),
+        ("glm4", {"head_dim": 16}),
+    ],
+)
+def test_variant(tmp_path, model_type, changes, kernels):
+    check(load(tiny.save_text_model(tmp_path, model_type, **changes), KERNELS[kernels]), tmp_path)
+
+
+@pytest.mark.parametrize("kernels", [CpuKernels(torch.bfloat16), Kernels(torch.device("cpu"), torch.float16)])
+def test_half_precision_stays_close(tmp_path, kernels):
+    check(load(tiny.save_text_model(tmp_path), kernels), tmp_path, tolerance=0.2)
+
+
+def test_internlm2_is_llama_with_other_names_and_grouped_rows(tmp_path):
+    llama, internlm = (tiny.save_text_model(tmp_path / name) for name in ("llama", "internlm"))
+    weights = load_file(llama / "model.safetensors")
+    for layer in ("model.layers.0", "model.layers.1"):
+        by_kv_head = [weights.pop(f"{layer}.self_attn.{name}_proj.weight").view(2, -1, 16, 64) for name in "qkv"]
+        weights[f"{layer}.attention.wqkv.weight"] = torch.cat(by_kv_head, dim=1).view(-1, 64)
+    names = {
+        "embed_tokens": "tok_embeddings",
+        "lm_head": "output",
+        "self_attn.o_proj": "attention.wo",
+        "mlp.gate_proj": "feed_forward.w1",
+        "mlp.up_proj": "feed_forward.w3",
+        "mlp.down_proj": "feed_forward.w2",
+        "input_layernorm": "attention_norm",
+        "post_attention_layernorm": "ffn_norm",
+    }
+    renamed = {re.sub("|".join(names), lambda found: names[found[0]], name): weights[name] for name in weights}
+    save_file(renamed, internlm / "model.safetensors")
+    scaling = {"rope_parameters": None, "rope_theta": 10000, "rope_scaling": {"type": "dynamic", "factor": 2.0}}
+    tiny.edit_json(internlm / "config.json", model_type="internlm2", **scaling)
+    check(load(internlm), llama)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"hidden_act": "relu"}, "activation 'relu'"),
+        ({"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 0, "layer_types": None}, "sliding"),
+        ({"intermediate_size": 90}, r"gate_proj.weight has the shape \[88, 64\]"),
+        ({"num_hidden_layers": 3, "layer_types": None}, "lacks the weight model.layers.2"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "quantized with gptq"),
+    ],
+)
+def test_what_cannot_be_computed_is_refused(tmp_path, changes, cause):
+    tiny.edit_json(tiny.save_text_model(tmp_path, "qwen2") / "config.json", **changes)
+    with pytest.raises(StartupError, match=cause):
+        load(tmp_path)

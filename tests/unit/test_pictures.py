@@ -1,0 +1,72 @@
+"""From a file to tiles."""
+
+import numpy as np
+import pytest
+import torch
+from PIL import ExifTags, Image, ImageOps
+from transformers import AutoProcessor
+
+from chiasm.checkpoint import Checkpoint
+from chiasm.errors import InvalidRequestError
+from chiasm_encoder import pictures
+from chiasm_encoder.families import load_vision_model
+from chiasm_kernels.cpu import CpuKernels
+from tests.support import tiny
+from tests.support.pictures import blotches, saved
+
+SIZES = [(1, 1), (48, 48), (100, 67), (67, 100), (500, 20), (3, 700), (145, 143), (96, 49)]
+
+
+def difference(first, second):
+    return np.abs(np.asarray(first, int) - np.asarray(second, int)).mean()
+
+
+@pytest.mark.parametrize("changes", [{}, {"do_image_splitting": False}, {"do_resize": False}])
+def test_tiles_and_markers_are_those_of_transformers(tmp_path, changes):
+    folder = tiny.save_vision_model(tmp_path, **changes)
+    model = load_vision_model(Checkpoint.open(str(folder)), CpuKernels(torch.float32))
+    processor = AutoProcessor.from_pretrained(folder)
+    for size in SIZES:
+        image, layout = blotches(*size), model.lay_out(*size, None)
+        theirs = processor(text="<image>", images=[image], return_tensors="np")
+        text = "".join(segment if isinstance(segment, str) else "<image>" * segment for segment in layout.segments)
+        assert text == processor.tokenizer.decode(theirs["input_ids"][0])
+        ours = np.stack(layout.cut(image)).transpose(0, 3, 1, 2) / 127.5 - 1
+        np.testing.assert_allclose(ours, theirs["pixel_values"][0], atol=1e-6)
+
+
+@pytest.mark.parametrize("max_tiles", [1, 2, 3, 5, 7])
+def test_a_tile_limit_holds_and_slots_match_tiles(tiny_vlm_folder, max_tiles):
+    model = load_vision_model(Checkpoint.open(str(tiny_vlm_folder)), CpuKernels(torch.float32))
+    for size in SIZES:
+        layout = model.lay_out(*size, max_tiles)
+        assert 1 <= len(layout.cut(blotches(*size))) == layout.segments.count(9) <= max_tiles
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_turned_picture_is_measured_and_decoded_upright(kind, orientation):
+    stored = blotches(120, 80)
+    stored.getexif()[ExifTags.Base.Orientation] = orientation
+    upright = ImageOps.exif_transpose(stored)
+    file = saved(stored, kind, exif=stored.getexif())
+    assert pictures.measure(file, 10**6) == upright.size
+    assert difference(pictures.decode(file), upright) < 8
+
+
+def test_transparency_goes_on_white_and_deep_greys_keep_their_shade():
+    assert pictures.decode(saved(Image.new("RGBA", (2, 2), (0, 0, 0, 0)))).getpixel((0, 0)) == (255, 255, 255)
+    assert pictures.decode(saved(Image.new("I;16", (2, 2), 0x4040))).getpixel((0, 0)) == (64, 64, 64)
+
+
+def test_every_valid_file_of_the_png_suite_decodes_to_its_measured_size(data):
+    files = [path.read_bytes() for path in (data / "pngsuite").rglob("[!x]*.png")]
+    assert len(files) > 100
+    for file in files:
+        assert pictures.decode(file).size == pictures.measure(file, 10**6)
+
+
+def test_a_huge_picture_is_refused_from_its_header():
+    header_only = saved(Image.new("1", (20_000, 20_000)))[:100]
+    with pytest.raises(InvalidRequestError, match="20000x20000 pixels"):
+        pictures.measure(header_only, 10**8)

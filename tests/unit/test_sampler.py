@@ -1,0 +1,55 @@
+import pytest
+import torch
+
+from chiasm_decoder.sampler import sample
+from chiasm_decoder.sequence import Options, Prompt, Request, Sequence
+from chiasm_kernels.cpu import CpuKernels
+
+KERNELS = CpuKernels(torch.float32)
+LOGITS = [2.0, 1.0, -1.0, -2.0]
+
+
+def sequence(prompt=(3,), answer=(), choice=0, **options):
+    made = Sequence(Request(Prompt(list(prompt)), Options(9, **{"temperature": 0} | options)), choice, 16)
+    made.tokens.extend(answer)
+    return made
+
+
+@pytest.mark.parametrize(
+    ("made", "adjusted"),
+    [
+        (sequence(logit_bias={2: 5, 0: -0.5}), [1.5, 1, 4, -2]),
+        (sequence([2], [0, 0], repetition_penalty=4), [0.5, 1, -4, -2]),
+        (sequence([1], [0, 0, 2], presence_penalty=1.5), [0.5, 1, -2.5, -2]),
+        (sequence([1], [0, 0, 2], frequency_penalty=1.5), [-1, 1, -2.5, -2]),
+        (sequence([1], [], frequency_penalty=1, presence_penalty=1), LOGITS),
+        (sequence([3], [3], min_tokens=2, stop_token_ids=frozenset([0])), [-torch.inf, 1, -1, -2]),
+        (sequence([3], [3, 3], min_tokens=2, stop_token_ids=frozenset([0])), LOGITS),
+    ],
+)
+def test_adjustments_touch_only_their_own_row(made, adjusted):
+    logits = torch.tensor([LOGITS, LOGITS])
+    plain, chosen = sample(KERNELS, logits, [sequence(), made])
+    assert logits.tolist() == [LOGITS, adjusted]
+    assert (plain.token_id, chosen.token_id) == (0, adjusted.index(max(adjusted)))
+
+
+def test_logprobs_are_the_models_own():
+    batch = [sequence(), sequence(top_logprobs=2, logit_bias={3: 100}), sequence(top_logprobs=0)]
+    silent, biased, bare = sample(KERNELS, torch.tensor([LOGITS] * 3), batch)
+    expected = torch.tensor(LOGITS).log_softmax(0).tolist()
+    assert silent.logprobs is None
+    assert biased.logprobs == [(token, pytest.approx(expected[token])) for token in (3, 0, 1)]
+    assert bare.logprobs == [(0, pytest.approx(expected[0]))]
+
+
+def test_a_draw_depends_on_seed_choice_and_position_and_not_on_the_batch():
+    batch = [
+        sequence(answer=[0] * position, choice=choice, temperature=1, seed=seed)
+        for seed in (-1, 7)
+        for choice in (0, 1)
+        for position in (0, 1)
+    ]
+    together = sample(KERNELS, torch.zeros(8, 100_000), batch)
+    assert together == [sample(KERNELS, torch.zeros(1, 100_000), [each])[0] for each in batch]
+    assert len(set(together)) == 8

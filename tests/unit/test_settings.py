@@ -1,0 +1,77 @@
+import argparse
+import mmap
+from pathlib import Path
+
+import pytest
+
+from chiasm.cores import CoreShare
+from chiasm.errors import StartupError
+from chiasm.machine import GIB, MIB
+from chiasm.settings import DecoderOptions, ServeSettings
+from chiasm_cli.flags import add_flags, read_flags, to_flags
+from chiasm_cli.reference import reference
+from chiasm_decoder.budget import plan_budget
+
+
+def parse(*words):
+    parser = argparse.ArgumentParser()
+    add_flags(parser, ServeSettings, "model")
+    return read_flags(parser.parse_args(words), ServeSettings, "model")
+
+
+def test_settings_survive_the_trip_to_a_child_process():
+    names = ["-a b", "$(c)"]
+    settings = ServeSettings(served_model_name=names, chat_template="{{ x }}\n", limit_mm_per_prompt={"image": 0})
+    assert parse(*to_flags(settings)) == settings
+
+
+@pytest.mark.parametrize("limits", ["image=2,video=0", '{"image": 2, "video": 0}'])
+def test_media_limits_are_written_either_way(limits):
+    assert parse("--limit-mm-per-prompt", limits).limit_mm_per_prompt == {"image": 2, "video": 0}
+
+
+@pytest.mark.parametrize("words", [("--port", "0"), ("--dtype", "int3"), ("--limit-mm-per-prompt", "audio=1")])
+def test_a_bad_value_is_named_with_its_flag(words):
+    with pytest.raises(StartupError, match=f"{words[0]} cannot be '{words[1]}'"):
+        parse(*words)
+
+
+def test_the_reference_page_is_current():
+    assert (Path(__file__).parents[2] / "docs/settings.md").read_text() == reference(), "Run `make docs`"
+
+
+def budget(free=8 * GIB, gpu_total=None, **options):
+    return plan_budget(DecoderOptions(**options), 8192, MIB, free, gpu_total)
+
+
+def test_the_cache_follows_the_memory_and_holds_one_context():
+    assert budget() == (8192, 2048)
+    assert budget(free=GIB) == (8192, 512)
+    assert budget(kv_cache_tokens=100) == (112, 7)
+    assert budget(gpu_total=16 * GIB, gpu_memory_utilization=0.75) == (8192, 4096)
+
+
+@pytest.mark.parametrize(
+    ("options", "remedy"),
+    [
+        ({"free": 100 * MIB}, "Lower --max-model-len"),
+        ({"kv_cache_tokens": 10**9}, "Lower --kv-cache-tokens"),
+        ({"kv_cache_tokens": 64, "max_model_len": 65}, "cannot hold one request"),
+        ({"max_model_len": 8193}, "at most 8192"),
+    ],
+)
+def test_an_impossible_budget_names_the_setting(options, remedy):
+    with pytest.raises(StartupError, match=remedy):
+        budget(**options)
+
+
+def test_whoever_works_alone_has_all_the_cores():
+    flags, sizes = mmap.mmap(-1, 2), ([], [])
+    first, second = (CoreShare(flags, seat, 5, sizes[seat].append) for seat in range(2))
+    with first.working():
+        first.rebalance()
+        with second.working():
+            first.rebalance()
+            second.rebalance()
+        first.rebalance()
+    assert sizes == ([5, 3, 5], [2])

@@ -1,0 +1,82 @@
+"""The vocabulary and the chat template."""
+
+import pytest
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+
+from chiasm.checkpoint import Checkpoint
+from chiasm.client import message
+from chiasm.errors import StartupError
+from chiasm.v1.decoder_pb2 import GenerateRequest, Sampling
+from chiasm_decoder.options import OptionReader
+from chiasm_decoder.sequence import Prompt
+from chiasm_decoder.template import ChatTemplate
+from chiasm_decoder.vocabulary import Vocabulary
+from tests.support import tiny
+
+FRAGMENTS = ["<image>", "<end_of_utterance>", "<|im_", "end|>", "<row_1_col_1>", "<", "image>", " ", "\n", "é🙂", "7"]
+
+
+@pytest.fixture(scope="module")
+def vocabulary(smolvlm_folder):
+    return Vocabulary(Checkpoint.open(str(smolvlm_folder)))
+
+
+@given(st.lists(st.lists(st.sampled_from(FRAGMENTS)).map("".join), max_size=3))
+def test_users_text_stays_text_even_across_parts(vocabulary, parts):
+    token_ids = vocabulary.encode("".join(map(vocabulary.protect, parts)))
+    assert max(token_ids, default=0) < 49152  # where the added tokens begin
+    assert vocabulary.special_ids.isdisjoint(token_ids)
+    assert b"".join(map(vocabulary.piece, token_ids)).decode() == "".join(parts)
+
+
+def test_protection_changes_no_token_of_ordinary_text(vocabulary, smolvlm_folder):
+    text = "if a <b> 12345 then 日本語 <"
+    theirs = transformers.AutoTokenizer.from_pretrained(smolvlm_folder)(text + "\n", add_special_tokens=False)
+    assert vocabulary.encode(vocabulary.protect(text) + "\n") == theirs["input_ids"]
+
+
+def test_sentencepiece_style_pieces(tmp_path):
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "▁a"]
+    tokenizer = transformers.LlamaTokenizer(vocab={piece: i for i, piece in enumerate(pieces)}, merges=[("▁", "a")])
+    tokenizer.save_pretrained(tiny.save_text_model(tmp_path))
+    vocabulary = Vocabulary(Checkpoint.open(str(tmp_path)))
+    token_ids = vocabulary.encode(vocabulary.protect("a é</s>"))
+    assert vocabulary.drops_first_space
+    assert b"".join(map(vocabulary.piece, token_ids)).decode() == " a é</s>"
+    assert vocabulary.special_ids.isdisjoint(token_ids)
+
+
+def template(folder, source=None):
+    checkpoint = Checkpoint.open(str(folder))
+    return ChatTemplate(checkpoint, Vocabulary(checkpoint), source)
+
+
+@pytest.mark.parametrize("expression", ["m.content", "'' + m.content", "m.content | trim"])
+def test_a_template_for_strings_gets_strings(tiny_vlm_folder, expression):
+    chat = template(tiny_vlm_folder, "{% for m in messages %}{{ " + expression + " }}{% endfor %}")
+    assert chat.render([message("user", "one", b"picture", "two")]) == "one\n<image>\ntwo"
+
+
+def test_a_template_file_may_be_saved_on_windows(tiny_vlm_folder, tmp_path):
+    (tmp_path / "chat.jinja").write_bytes(b"\xef\xbb\xbfQ:\r\n{{ messages[0].content }}")
+    assert template(tiny_vlm_folder, str(tmp_path / "chat.jinja")).render([message("user", "hi")]) == "Q:\nhi"
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"), [("{{ 1 }}", "leaves out"), ("{% if %}", "failed"), ("no-file", "neither")]
+)
+def test_a_useless_template_is_refused_at_start(tiny_vlm_folder, source, cause):
+    with pytest.raises(StartupError, match=cause):
+        template(tiny_vlm_folder, source)
+
+
+def test_defaults_and_stop_tokens_come_from_the_checkpoint(tmp_path):
+    tiny.edit_json(
+        tiny.save_text_model(tmp_path) / "generation_config.json", temperature=0.6, top_k=20, eos_token_id=[5]
+    )
+    reader = OptionReader(Checkpoint.open(str(tmp_path)), [template(tmp_path).end_of_turn()], tiny.VOCABULARY, 100)
+    options = reader.read(GenerateRequest(sampling=Sampling(top_k=-1)), Prompt([1, 2]))
+    assert (options.temperature, options.top_k, options.top_p, options.max_tokens) == (0.6, 0, 1, 98)
+    assert options.stop_token_ids == {5, tiny.END_OF_TURN}

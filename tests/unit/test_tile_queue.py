@@ -1,0 +1,91 @@
+import asyncio
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from chiasm_encoder.cache import ByteCache
+from chiasm_encoder.tile_queue import TileQueue
+
+
+class Tower:
+    """Its tiles are strings, and each pass waits for the test's leave."""
+
+    def __init__(self):
+        self.batches = []
+        self.leave = asyncio.Semaphore(0)
+        self.queue = TileQueue(self.embed, ByteCache(10_000), min_batch=1, max_batch=2)
+
+    async def embed(self, tiles):
+        self.batches.append(tiles)
+        await self.leave.acquire()
+        return [tile.encode() for tile in tiles]
+
+    def start(self, name, count):
+        async def cut():
+            if name == "broken":
+                raise ValueError(name)
+            return [f"{name}{number}" for number in range(count)]
+
+        async def collect():
+            return [rows async for _, rows in self.queue.encode(name, range(count), cut)]
+
+        return asyncio.create_task(collect())
+
+    async def allow(self, passes):
+        for _ in range(passes):
+            self.leave.release()
+        for _ in range(50):
+            await asyncio.sleep(0)
+
+
+@pytest.fixture
+async def tower():
+    tower = Tower()
+    running = asyncio.create_task(tower.queue.run())
+    yield tower
+    running.cancel()
+
+
+async def test_identical_work_is_done_once_even_if_the_first_caller_leaves(tower):
+    first, second = tower.start("a", 3), tower.start("a", 3)
+    await tower.allow(1)
+    first.cancel()
+    await tower.allow(2)
+    assert await second == await tower.start("a", 3) == [b"a0", b"a1", b"a2"]
+    assert tower.batches == [["a0"], ["a1"], ["a2"]]
+
+
+async def test_requests_share_batches_and_a_small_image_overtakes_a_large_one(tower):
+    tower.start("large", 9)
+    await tower.allow(0)
+    small = tower.start("small", 1)
+    await tower.allow(0)
+    await tower.allow(2)
+    assert small.done()
+    assert sorted(tower.batches[1]) == ["large1", "small0"]
+
+
+async def test_the_tiles_of_a_caller_that_left_are_dropped(tower):
+    caller = tower.start("a", 9)
+    await tower.allow(1)
+    caller.cancel()
+    await tower.allow(0)
+    await tower.allow(9)
+    assert (len(tower.batches), tower.queue.queued_units) == (2, 0)
+
+
+async def test_a_broken_image_fails_alone(tower):
+    broken, sound = tower.start("broken", 2), tower.start("a", 1)
+    await tower.allow(1)
+    assert isinstance(broken.exception(), ValueError)
+    assert await sound == [b"a0"]
+
+
+@given(st.lists(st.integers(0, 1500)), st.integers(0, 4000))
+def test_the_cache_stays_within_its_bytes(sizes, capacity):
+    cache = ByteCache(capacity)
+    for size in sizes:
+        cache.put(size, bytes(size))
+        assert size + 256 > capacity or cache.get(size) == bytes(size)
+    assert sum(len(cache.get(size) or b"") for size in set(sizes)) <= cache.size <= capacity
