@@ -8,7 +8,8 @@ from hypothesis import settings
 from chiasm.checkpoint import Checkpoint
 from chiasm.settings import DEFAULT_MODEL
 from tests.support import tiny
-from tests.support.processes import Stack
+from tests.support.processes import Service, Stack, wait_until
+from tests.support.reciter import save_reciter
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -57,3 +58,28 @@ def tiny_vlm(tiny_vlm_folder):
     flags = ["--served-model-name", "tiny", "alias", "--limit-mm-per-prompt=image=3", "--max-body-mib=16"]
     with Stack(tiny_vlm_folder, "--dtype=float32", *flags) as stack:
         yield stack
+
+
+@pytest.fixture(scope="session")
+def reciter_folder(tmp_path_factory):
+    return save_reciter(tmp_path_factory.mktemp("reciter"))
+
+
+@pytest.fixture(scope="session")
+def reciter(reciter_folder):
+    with Stack(reciter_folder, "--served-model-name=reciter") as stack:
+        yield stack
+
+
+@pytest.fixture(scope="session")
+def several_models(reciter, reciter_folder):
+    """One guarded gateway before the reciter's decoder and two more, which read its output in other ways."""
+    common = [reciter_folder, "--limit-mm-per-prompt=image=0"]
+    raw = Service("decoder", *common, "--served-model-name=raw", "--reasoning-parser=none", "--tool-call-parser=none")
+    glm = Service("decoder", *common, "--served-model-name=glm", "--reasoning-parser=glm41v")
+    addresses = ",".join([*reciter.addresses("decoder"), raw.address, glm.address])
+    guards = ["--api-key", "unused", "second", "--allowed-origins=https://app.example"]
+    media = ["--allowed-media-domains=127.0.0.1", "--max-media-mib=1", "--media-timeout=3"]
+    with raw, glm, Service("gateway", f"--decoder-address={addresses}", *guards, *media) as gateway:
+        wait_until(lambda: len(gateway.openai.models.list().data) == 3)
+        yield gateway

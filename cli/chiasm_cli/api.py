@@ -50,6 +50,10 @@ class Api:
         if not has_finished:
             raise UnavailableError("The stream ended before the answer did.")
 
+    async def post(self, path: str, body: Json) -> Json:
+        async with self._request("POST", path, body) as response:
+            return dict(orjson.loads(await response.read()))
+
     async def _first_model(self) -> str:
         async with self._request("GET", "/v1/models") as response:
             models = orjson.loads(await response.read())["data"]

@@ -1,4 +1,4 @@
-"""`chiasm chat`: one question, and its answer as it is written."""
+"""`chiasm chat`: one question, and its answer as it is written. Reasoning goes to standard error."""
 
 import re
 import sys
@@ -7,33 +7,41 @@ from contextlib import aclosing
 from rich.console import Console
 
 from chiasm_cli.api import Api, Json, image_part, read_file, text_part
-from chiasm_cli.commands import ChatSettings
+from chiasm_cli.commands import ChatSettings, QuestionSettings
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 async def run(settings: ChatSettings) -> None:
-    pictures = [image_part(read_file(path), path.name, low_detail=settings.low_detail) for path in settings.image]
-    messages: list[Json] = [{"role": "system", "content": settings.system}] if settings.system else []
-    messages.append({"role": "user", "content": [*pictures, text_part(settings.question)]})
-
-    has_begun, finish_reason = False, None
+    messages, aside = messages_for(settings), Console(stderr=True)
+    has_thought, has_begun, finish_reason = False, False, None
     async with Api.connect(settings) as api:
         chunks = api.stream_chat(messages, temperature=settings.temperature, max_tokens=settings.max_tokens)
-        with Console(stderr=True).status("Waiting for the first token") as spinner:
+        with aside.status("Waiting for the first token") as spinner:
             async with aclosing(chunks):
                 async for chunk in chunks:
                     spinner.stop()
                     for choice in chunk["choices"]:
-                        text = choice["delta"].get("content") or ""
-                        text = text if has_begun else text.lstrip()
-                        has_begun, finish_reason = has_begun or bool(text), choice.get("finish_reason")
-                        print(_printable(text), end="", flush=True)
+                        finish_reason, text = choice.get("finish_reason"), choice["delta"].get("content") or ""
+                        if reasoning := choice["delta"].get("reasoning_content"):
+                            has_thought = True
+                            aside.out(printable(reasoning), style="dim", highlight=False, end="")
+                        if not has_begun and (text := text.lstrip()):
+                            has_begun = True
+                            aside.out("\n\n" if has_thought else "", end="")
+                        print(printable(text), end="", flush=True)
     print()
     if finish_reason == "length":
         print("The answer was cut off at the token limit.", file=sys.stderr)
 
 
-def _printable(text: str) -> str:
+def messages_for(settings: QuestionSettings) -> list[Json]:
+    pictures = [image_part(read_file(path), path.name, low_detail=settings.low_detail) for path in settings.image]
+    messages: list[Json] = [{"role": "system", "content": settings.system}] if settings.system else []
+    return [*messages, {"role": "user", "content": [*pictures, text_part(settings.question)]}]
+
+
+def printable(text: str) -> str:
     """A model's words are never commands to the terminal."""
-    return _CONTROL_CHARACTERS.sub(lambda found: ascii(found[0])[1:-1], text) if sys.stdout.isatty() else text
+    is_shown = sys.stdout.isatty() or sys.stderr.isatty()
+    return _CONTROL_CHARACTERS.sub(lambda found: f"\\u{ord(found[0]):04x}", text) if is_shown else text

@@ -5,20 +5,29 @@ from pathlib import Path
 
 from pydantic import Field, PositiveInt
 
-from chiasm.settings import DecoderSettings, EncoderSettings, GatewaySettings, ServeSettings, Settings
+from chiasm.settings import API_KEY_VARIABLE, DecoderSettings, EncoderSettings, GatewaySettings, ServeSettings, Settings
 
 
 class ClientSettings(Settings):
     url: str = Field(default="http://127.0.0.1:8000", pattern="^https?://", description="The server's base.")
     model: str | None = Field(default=None, description="The model to ask. Default: the first that the server lists.")
-    api_key: str | None = Field(default=None, description="Sent as a bearer token.")
+    api_key: str | None = Field(default=None, description=f"Sent as a bearer token. Default: {API_KEY_VARIABLE}.")
 
 
-class ChatSettings(ClientSettings):
+class QuestionSettings(ClientSettings):
     question: str = Field(description="What to ask.")
     image: list[Path] = Field(default=[], description="A picture to show before the question. May be repeated.")
     low_detail: bool = Field(default=False, description="One tile for each picture, which is much quicker.")
     system: str | None = Field(default=None, description="A system message.")
+
+
+class ExplainSettings(QuestionSettings):
+    question: str = Field(default="", description="What would be asked.")
+    request: Path | None = Field(default=None, description="A file with a whole chat request, in place of a question.")
+    raw: bool = Field(default=False, description="Print the server's JSON.")
+
+
+class ChatSettings(QuestionSettings):
     temperature: float = Field(default=0, description="0 always takes the most likely token.")
     max_tokens: PositiveInt | None = Field(default=None, description="The longest answer. Default: the context.")
 
@@ -49,5 +58,6 @@ COMMANDS = {
     "decoder": Command("Run one decoder.", DecoderSettings, "chiasm_decoder.main", "model", is_service=True),
     "encoder": Command("Run one vision encoder.", EncoderSettings, "chiasm_encoder.main", "model", is_service=True),
     "chat": Command("Ask a question and stream the answer.", ChatSettings, "chiasm_cli.chat", "question"),
+    "explain": Command("Show what the model would be given.", ExplainSettings, "chiasm_cli.explain", "question"),
     "bench": Command("Measure any OpenAI-compatible server.", BenchSettings, "chiasm_cli.bench"),
 }

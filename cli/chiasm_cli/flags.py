@@ -2,13 +2,16 @@
 
 import argparse
 import json
+import os
+import re
+from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 from chiasm.errors import StartupError
-from chiasm.settings import Settings
+from chiasm.settings import API_KEY_VARIABLE, Settings
 
 _Settings = TypeVar("_Settings", bound=Settings)
 
@@ -33,8 +36,8 @@ def add_flags(parser: argparse.ArgumentParser, kind: type[Settings], positional:
         if field.annotation is bool:
             how = {"action": "store_true"}
         elif get_origin(field.annotation) is list:
-            # Where the positional is required, a flag that took several values would swallow it.
-            greedy = not (positional and kind.model_fields[positional].is_required())
+            # Several values after one flag, as in vLLM, unless they would swallow the question.
+            greedy = positional != "question"
             how |= {"action": "extend", "nargs": "+"} if greedy else {"action": "append"}
         parser.add_argument(flag_for(name), default=argparse.SUPPRESS, help=describe(field).replace("%", "%%"), **how)
 
@@ -44,6 +47,11 @@ def read_flags(arguments: argparse.Namespace, kind: type[_Settings], positional:
     value = getattr(arguments, "positional", None)
     if positional and value is not None and given.setdefault(positional, value) != value:
         raise StartupError(f"The {positional} is given twice: {value!r} and {given[positional]!r}.")
+    if positional == "model" and "model" not in given:
+        _refuse_swallowed_model(given)
+    if "api_key" in kind.model_fields and API_KEY_VARIABLE in os.environ:
+        keys = os.environ[API_KEY_VARIABLE].split() or [""]  # set but empty must not mean "no keys"
+        given.setdefault("api_key", keys if get_origin(kind.model_fields["api_key"].annotation) is list else keys[0])
     try:
         return kind.model_validate(given)
     except ValidationError as error:
@@ -52,13 +60,25 @@ def read_flags(arguments: argparse.Namespace, kind: type[_Settings], positional:
         if first["type"] == "missing":
             raise StartupError(f"The {name} is missing.") from error
         problem = first["msg"].removeprefix("Value error, ")
-        raise StartupError(f"{flag_for(name)} cannot be {given[name]!r}: {problem}.") from error
+        shown = "used" if name == "api_key" else repr(given[name])
+        raise StartupError(f"{flag_for(name)} cannot be {shown}: {problem}.") from error
+
+
+def _refuse_swallowed_model(given: dict[str, Any]) -> None:
+    """Or the default model would be served in its place."""
+    for name, values in given.items():
+        if (
+            isinstance(values, list)
+            and len(values) > 1
+            and (re.fullmatch(r"[\w.-]+/[\w.-]+", values[-1]) or Path(values[-1]).is_dir())
+        ):
+            raise StartupError(f"{flag_for(name)} takes every word after it. Put the model first, or use --model.")
 
 
 def to_flags(settings: Settings) -> list[str]:
-    """A command line that `read_flags` turns back into the same settings."""
+    """A command line that `read_flags` turns back into the same settings. Keys go in the environment instead."""
     flags = []
-    for name, value in settings.model_dump(exclude_defaults=True).items():
+    for name, value in settings.model_dump(exclude_defaults=True, exclude={"api_key"}).items():
         for item in value if isinstance(value, list) else [value]:
             # Joined by "=", a value that starts with a dash is still a value.
             text = item if isinstance(item, str) else json.dumps(item)

@@ -13,10 +13,12 @@ from typing import Any
 import uvloop
 
 from chiasm.errors import ChiasmError
-from chiasm.machine import require_port
+from chiasm.machine import require_port, return_freed_memory
 from chiasm_cli.commands import COMMANDS, Command
 from chiasm_cli.flags import add_flags, read_flags
 from chiasm_cli.lifeline import Lifeline
+
+_OUT_OF_MEMORY = "Not enough memory. Free some, raise this process's limit, or serve a smaller model."
 
 
 def main() -> None:
@@ -29,17 +31,25 @@ def main() -> None:
             uvloop.run(_run_service(command, settings, lifeline))
         else:
             uvloop.run(importlib.import_module(command.module).run(settings))
-    except (ChiasmError, MemoryError) as error:
-        message = str(error) if isinstance(error, ChiasmError) else "Not enough memory."
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    except BrokenPipeError:  # as after `| head`
+        os._exit(128 + signal.SIGPIPE)
+    except Exception as error:
+        if not isinstance(error, ChiasmError) and not _is_out_of_memory(error):
+            raise
+        message = str(error) if isinstance(error, ChiasmError) else _OUT_OF_MEMORY
         if lifeline:
             lifeline.report_failure(message)
         else:
             print(f"chiasm {arguments.command}: {message}", file=sys.stderr)
         sys.exit(1)
-    except KeyboardInterrupt:
-        sys.exit(128 + signal.SIGINT)
-    except BrokenPipeError:  # as after `| head`
-        os._exit(128 + signal.SIGPIPE)
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    """Under a limit on address space, the failure surfaces in whichever library allocates next."""
+    signs = ("allocate memory", "out of memory", "bad_alloc", "failed to map segment")
+    return isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -62,6 +72,7 @@ async def _run_service(command: Command, settings: Any, lifeline: Lifeline | Non
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # loading blocks the event loop, and leaves nothing to clean up
     require_port(settings.host, settings.port)
     async with importlib.import_module(command.module).running(settings):
+        return_freed_memory()
         stop = asyncio.Event()
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from chiasm.cores import SEAT_VARIABLE
 from chiasm.errors import StartupError
-from chiasm.settings import Settings
+from chiasm.settings import API_KEY_VARIABLE, Settings
 from chiasm_cli import lifeline
 from chiasm_cli.flags import to_flags
 
@@ -27,6 +27,7 @@ class Replica:
         self._name = name
         # -P keeps the user's working directory out of the import path.
         self._command = [sys.executable, "-P", "-m", "chiasm_cli", role, *to_flags(settings)]
+        self._keys = {API_KEY_VARIABLE: " ".join(keys)} if (keys := getattr(settings, "api_key", None)) else {}
         self._seat = seat
 
     async def keep_running(self) -> None:
@@ -42,7 +43,7 @@ class Replica:
 
     async def _run_once(self) -> tuple[bool, str]:
         ours, theirs = socket.socketpair()
-        environment = os.environ | {lifeline.VARIABLE: f"{theirs.fileno()}:{self._name}"}
+        environment = os.environ | self._keys | {lifeline.VARIABLE: f"{theirs.fileno()}:{self._name}"}
         if self._seat:
             environment[SEAT_VARIABLE] = ":".join(map(str, self._seat))
         reader, writer = await asyncio.open_connection(sock=ours)

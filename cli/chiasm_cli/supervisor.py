@@ -15,7 +15,7 @@ import aiohttp
 
 from chiasm import machine
 from chiasm.checkpoint import Checkpoint
-from chiasm.settings import DecoderSettings, EncoderSettings, GatewaySettings, ServeSettings, Settings
+from chiasm.settings import API_KEY_VARIABLE, DecoderSettings, EncoderSettings, GatewaySettings, ServeSettings, Settings
 from chiasm_cli.replica import Replica
 
 log = logging.getLogger(__name__)
@@ -93,12 +93,14 @@ async def _announce(settings: ServeSettings, replicas: list[Replica], takes_imag
 
     model = (settings.served_model_name or [settings.model])[0]
     body = {"model": model, "messages": [{"role": "user", "content": "What is the capital of France?"}]}
-    print(f"\nChiasm is ready on {url} after {time.monotonic() - started:.1f} s. Try:\n")
+    print(f"\n{settings.model} is ready on {url} after {time.monotonic() - started:.1f} s. Try:\n")
     print(f"  curl {shlex.quote(url + '/v1/chat/completions')} -H 'Content-Type: application/json' \\")
+    if settings.api_key:
+        print(f'    -H "Authorization: Bearer ${API_KEY_VARIABLE}" \\')
     print(f"    -d {shlex.quote(json.dumps(body | {'max_tokens': 64}))}")
     if takes_images:
         print(f'\n  chiasm chat --url {shlex.quote(url)} --image photo.jpg "What is in this photo?"')
-    print(flush=True)
+    print(f"\nOr open {url} in a browser.\n", flush=True)
 
 
 async def _is_healthy(session: aiohttp.ClientSession, url: str) -> bool:

@@ -49,7 +49,7 @@ class DecoderClient(_Client):
 
     def explain(self, messages: Iterable[Message]) -> decoder_pb2.ExplainResponse:
         with _typed_errors():
-            return self._stub.Explain(decoder_pb2.ExplainRequest(chat=Chat(messages=messages)), self._timeout)
+            return self._stub.Explain(decoder_pb2.GenerateRequest(chat=Chat(messages=messages)), self._timeout)
 
     def generate(
         self,

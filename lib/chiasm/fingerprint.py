@@ -20,9 +20,9 @@ def take_fingerprint(checkpoint: Checkpoint, options: ModelOptions) -> Fingerpri
     preprocessing = [checkpoint.read_json(name) for name in ("preprocessor_config.json", "processor_config.json")]
     return Fingerprint(
         parts={
-            "config": _digest(checkpoint.config),
-            "weights": _digest(weights),
-            "preprocessing": _digest(preprocessing),
+            "config": short_digest(checkpoint.config),
+            "weights": short_digest(weights),
+            "preprocessing": short_digest(preprocessing),
             "--max-tiles": str(options.max_tiles or "unset"),
         }
     )
@@ -38,7 +38,7 @@ def require_match(decoder: Fingerprint, encoder: Fingerprint) -> None:
         raise MismatchError(f"The decoder and the encoder differ in {' and '.join(differences)}.")
 
 
-def _digest(value: Any) -> str:
+def short_digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 

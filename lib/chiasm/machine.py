@@ -1,5 +1,6 @@
 """What this process may use: memory, cores and ports. A container's limits count."""
 
+import ctypes
 import math
 import os
 import socket
@@ -34,6 +35,12 @@ def require_memory(needed: int, free: int, purpose: str, remedy: str) -> None:
             f"Not enough memory: {needed / GIB:.1f} GiB is needed for {purpose}, and {free / GIB:.1f} GiB is free. "
             f"{remedy}"
         )
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what a burst of work has freed, unless it is asked."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def usable_cores() -> int:

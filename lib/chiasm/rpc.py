@@ -21,11 +21,23 @@ _MAX_MESSAGE_BYTES = 256 * MIB
 _MAX_DETAIL_CHARACTERS = 600  # a status travels in trailers of 8 KiB, where a character may take 12 bytes
 _DRAIN_SECONDS = 2
 
+UNREACHABLE = "unreachable"  # the code of an error that the peer did not send itself
+
 CHANNEL_OPTIONS = [
     ("grpc.max_receive_message_length", _MAX_MESSAGE_BYTES),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 250),
     ("grpc.enable_http_proxy", 0),  # a proxy set for the Hub is not meant for peers
+    # A frozen peer fails its calls. gRPC's own threads answer pings, so a merely busy one never does.
+    ("grpc.keepalive_time_ms", 5_000),
+    ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.http2.ping_timeout_ms", 10_000),
+    ("grpc.http2.max_pings_without_data", 0),
+]
+_SERVER_OPTIONS = [
+    ("grpc.max_receive_message_length", _MAX_MESSAGE_BYTES),
+    ("grpc.so_reuseport", 0),
+    ("grpc.http2.max_ping_strikes", 0),
 ]
 
 _STATUS: dict[type[errors.ChiasmError], grpc.StatusCode] = {
@@ -40,10 +52,12 @@ _ERROR = {status: kind for kind, status in _STATUS.items()} | {
 }
 
 
-def error_from_status(error: Any) -> errors.ChiasmError:
+def error_from_status(error: Any, role: str = "service") -> errors.ChiasmError:
     """Takes a `grpc.RpcError`, blocking or asyncio."""
     trailers = {key: value for key, value in error.trailing_metadata() or ()}  # noqa: C416 (no mapping in asyncio)
     kind = _ERROR.get(error.code(), errors.ChiasmError)
+    if kind is errors.UnavailableError and "chiasm-answered" not in trailers:
+        return kind(f"The {role} cannot be reached, or went away during the request.", code=UNREACHABLE)
     return kind(
         error.details() or error.code().name, param=trailers.get("chiasm-param"), code=trailers.get("chiasm-code")
     )
@@ -54,7 +68,7 @@ async def errors_as_status(context: Context, request_id: str = "") -> AsyncItera
     try:
         yield
     except errors.ChiasmError as error:
-        trailers = (("chiasm-param", error.param), ("chiasm-code", error.code))
+        trailers = (("chiasm-param", error.param), ("chiasm-code", error.code), ("chiasm-answered", "1"))
         await context.abort(
             _STATUS.get(type(error), grpc.StatusCode.INTERNAL),
             str(error)[:_MAX_DETAIL_CHARACTERS],
@@ -68,9 +82,7 @@ async def errors_as_status(context: Context, request_id: str = "") -> AsyncItera
 @asynccontextmanager
 async def serving(name: str, register: Callable[[grpc.aio.Server], None], host: str, port: int) -> AsyncIterator[None]:
     """Serve one service, with standard health and reflection, for as long as the block runs."""
-    server = grpc.aio.server(
-        options=[("grpc.max_receive_message_length", _MAX_MESSAGE_BYTES), ("grpc.so_reuseport", 0)]
-    )
+    server = grpc.aio.server(options=_SERVER_OPTIONS)
     register(server)
     checks = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)

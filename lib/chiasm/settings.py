@@ -5,8 +5,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, PositiveInt
 
+from chiasm.output.formats import REASONING_FORMATS, TOOL_SYNTAXES
+
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 DEFAULT_IMAGE_LIMIT = 16
+API_KEY_VARIABLE = "CHIASM_API_KEY"  # keys with spaces between; unlike a flag, other users cannot see it
 
 
 def _parse_limits(value: Any) -> Any:
@@ -29,6 +32,41 @@ def _split_addresses(values: list[str]) -> list[str]:
     return addresses
 
 
+def _split_words(values: list[str]) -> list[str]:
+    """Takes vLLM's JSON lists too."""
+    lists = [json.loads(value) if value.lstrip().startswith('["') else value.split(",") for value in values]
+    words = [str(word).strip() for words in lists for word in words]
+    if not all(words):
+        raise ValueError("a value is empty")
+    return words
+
+
+def _check_keys(keys: list[str]) -> list[str]:
+    if not all(key and key.isascii() and key.isprintable() and " " not in key for key in keys):
+        raise ValueError("a key must be printable ASCII with no spaces, and not empty")
+    return keys
+
+
+def _check_hosts(hosts: list[str]) -> list[str]:
+    for host in hosts:
+        if set(host) & set("/*@ ") or host.count(":") == 1:
+            raise ValueError(f"{host!r} must be a bare host name or address, with no scheme, port or wildcard")
+    return hosts
+
+
+def _one_of(names: list[str], meaning: str) -> Any:
+    def check(value: str) -> str:
+        if value not in names:
+            raise ValueError(f"it must be one of {', '.join(names)}")
+        return value
+
+    return AfterValidator(check), Field(description=f"{meaning} One of {', '.join(names)}.")
+
+
+_REASONING = _one_of(["auto", "none", *REASONING_FORMATS], "How reasoning is marked; none returns the raw text.")
+_TOOL_CALLS = _one_of(["auto", "none", *TOOL_SYNTAXES], "How tool calls are written; none refuses tools.")
+
+Words = Annotated[list[str], AfterValidator(_split_words)]
 Host = Annotated[str, Field(description="The address to listen on.")]
 Port = Annotated[int, Field(ge=1, le=65535, description="The port to listen on.")]
 Addresses = Annotated[list[str], AfterValidator(_split_addresses)]
@@ -80,6 +118,10 @@ class DecoderOptions(ModelOptions):
     chat_template: str | None = Field(
         default=None, description="A Jinja file, or a template itself, to use in place of the checkpoint's."
     )
+    reasoning_parser: Annotated[str, *_REASONING] = "auto"
+    reasoning_start: str | None = Field(default=None, description="A tag of your own that opens reasoning.")
+    reasoning_end: str | None = Field(default=None, description="The tag that closes it.")
+    tool_call_parser: Annotated[str, *_TOOL_CALLS] = "auto"
 
     @property
     def image_limit(self) -> int:
@@ -100,10 +142,19 @@ class EncoderOptions(ModelOptions):
 class GatewayOptions(Settings):
     host: Host = "127.0.0.1"
     port: Port = 8000
-    max_body_mib: int = Field(default=64, ge=1, le=256, description="The largest request body.")
+    max_body_mib: int = Field(default=64, ge=1, le=120, description="The largest request body.")
     request_timeout: float | None = Field(
         default=None, gt=0, le=86400, description="Seconds after which a request is stopped. Default: never."
     )
+    api_key: Annotated[list[str], AfterValidator(_check_keys)] = Field(
+        default=[], description=f"Keys that clients must send. Default: those in {API_KEY_VARIABLE}, or else none."
+    )
+    allowed_origins: Words = Field(default=[], description="Web origins that may call the API (CORS), or *.")
+    allowed_media_domains: Annotated[Words, AfterValidator(_check_hosts)] = Field(
+        default=[], description="The only hosts that media is fetched from, private or not. Default: any public host."
+    )
+    max_media_mib: int = Field(default=64, ge=1, le=128, description="The most that is fetched for one request.")
+    media_timeout: float = Field(default=10, gt=0, description="Seconds allowed for fetching one request's media.")
 
 
 class DecoderSettings(DecoderOptions):

@@ -34,7 +34,7 @@ def test_a_stream_says_what_the_whole_reply_says(complete):
     for choice in whole.choices:
         own = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == choice.index]
         assert own[0].delta.role == "assistant"
-        assert "".join(each.delta.content for each in own) == choice.message.content
+        assert "".join(each.delta.content or "" for each in own) == choice.message.content
         assert [entry for each in own[1:] for entry in each.logprobs.content] == choice.logprobs.content
         assert [each.finish_reason for each in own if each.finish_reason] == ["length"]
         assert [len(entry.top_logprobs) for entry in choice.logprobs.content] == [3] * 16
@@ -119,7 +119,7 @@ def url_part(url):
     ("options", "param", "cause"),
     [
         ({"temperature": -1}, "temperature", "from 0 to 2, and is -1"),
-        ({"n": 0}, "n", "from 1 to 128"),
+        ({"n": 0}, "n", "greater than or equal to 1"),
         ({"max_tokens": 0}, "max_tokens", "at least 1"),
         ({"max_tokens": "many"}, "max_tokens", "valid integer"),
         ({"max_tokens": 4090}, "max_tokens", "maximum context length is 4096"),

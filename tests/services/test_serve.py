@@ -30,7 +30,7 @@ def test_a_text_model_starts_no_encoder_and_ctrl_c_leaves_nothing():
         children = stack.children()
         assert [child.cmdline()[4] for child in children] == ["gateway", "decoder"]
 
-        printed = stack.log.partition("Try:")[2]
+        printed = stack.log.partition("Try:")[2].partition("Or open")[0]
         pasted = subprocess.run(printed, shell=True, capture_output=True, env=os.environ | {"no_proxy": "*"})
         assert json.loads(pasted.stdout)["usage"]["completion_tokens"] > 0
         assert "Paris" in chiasm("chat", "--url", stack.url, "What is the capital of France?").stdout
@@ -55,6 +55,17 @@ def test_a_dead_replica_is_restarted_and_a_dead_supervisor_leaves_nothing(tiny_v
         children = stack.children()
         stack.process.kill()
         wait_until(lambda: all_gone(children))
+
+
+def test_a_frozen_decoder_fails_its_requests_in_plain_words(tiny_vlm_folder):
+    with Stack(tiny_vlm_folder, "--limit-mm-per-prompt=image=0") as stack:
+        [decoder] = stack.children("decoder")
+        decoder.suspend()
+        status, _, body = fetch(f"{stack.url}/tokenize", b'{"prompt": "Hi"}')
+        assert (status, fetch(f"{stack.url}/health")[0]) == (503, 503)
+        assert b"The decoder cannot be reached" in body
+        decoder.resume()
+        wait_until(lambda: fetch(f"{stack.url}/health")[0] == 200)
 
 
 def refusal(*flags):

@@ -1,5 +1,6 @@
 """Real Chiasm processes, started as a user starts them."""
 
+import json
 import signal
 import subprocess
 import sys
@@ -71,6 +72,13 @@ class Service:
     @property
     def log(self):
         return Path(self._log.name).read_text()
+
+    def post(self, path, body, **headers):
+        """The status and the JSON reply."""
+        status, _, reply = fetch(
+            self.url + path, json.dumps(body).encode(), {"Authorization": "Bearer unused", **headers}
+        )
+        return status, json.loads(reply)
 
     @property
     def openai(self):

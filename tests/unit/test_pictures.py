@@ -50,20 +50,37 @@ def test_a_turned_picture_is_measured_and_decoded_upright(kind, orientation):
     stored.getexif()[ExifTags.Base.Orientation] = orientation
     upright = ImageOps.exif_transpose(stored)
     file = saved(stored, kind, exif=stored.getexif())
-    assert pictures.measure(file, 10**6) == upright.size
+    assert pictures.measure(file, 10**6).size == upright.size
     assert difference(pictures.decode(file), upright) < 8
+    assert len(pictures.measure(file, 10**6).corrections) == (orientation != 1)
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+def test_damaged_metadata_does_not_spoil_a_picture(kind):
+    file = saved(blotches(12, 8), kind, exif=b"Exif\0\0" + bytes(200), dpi=(72, 72))
+    assert pictures.measure(file, 100).size == pictures.decode(file).size == (12, 8)
+
+
+def test_orientation_may_follow_the_pixels_of_a_png():
+    stored = blotches(12, 8)
+    stored.getexif()[ExifTags.Base.Orientation] = 6
+    file = saved(stored, exif=stored.getexif())
+    exif, pixels, end = (file.index(name) - 4 for name in (b"eXIf", b"IDAT", b"IEND"))
+    moved = file[:exif] + file[pixels:end] + file[exif:pixels] + file[end:]
+    assert pictures.measure(moved, 100).size == pictures.decode(moved).size == (8, 12)
 
 
 def test_transparency_goes_on_white_and_deep_greys_keep_their_shade():
     assert pictures.decode(saved(Image.new("RGBA", (2, 2), (0, 0, 0, 0)))).getpixel((0, 0)) == (255, 255, 255)
     assert pictures.decode(saved(Image.new("I;16", (2, 2), 0x4040))).getpixel((0, 0)) == (64, 64, 64)
+    assert pictures.decode(saved(Image.new("I", (2, 2), 64), "TIFF")).getpixel((0, 0)) == (64, 64, 64)
 
 
 def test_every_valid_file_of_the_png_suite_decodes_to_its_measured_size(data):
     files = [path.read_bytes() for path in (data / "pngsuite").rglob("[!x]*.png")]
     assert len(files) > 100
     for file in files:
-        assert pictures.decode(file).size == pictures.measure(file, 10**6)
+        assert pictures.decode(file).size == pictures.measure(file, 10**6).size
 
 
 def test_a_huge_picture_is_refused_from_its_header():

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 
@@ -29,14 +30,14 @@ def sequence(prompt=(3,), answer=(), choice=0, **options):
 )
 def test_adjustments_touch_only_their_own_row(made, adjusted):
     logits = torch.tensor([LOGITS, LOGITS])
-    plain, chosen = sample(KERNELS, logits, [sequence(), made])
+    plain, chosen = sample(KERNELS, logits, [sequence(), made], {})
     assert logits.tolist() == [LOGITS, adjusted]
     assert (plain.token_id, chosen.token_id) == (0, adjusted.index(max(adjusted)))
 
 
 def test_logprobs_are_the_models_own():
     batch = [sequence(), sequence(top_logprobs=2, logit_bias={3: 100}), sequence(top_logprobs=0)]
-    silent, biased, bare = sample(KERNELS, torch.tensor([LOGITS] * 3), batch)
+    silent, biased, bare = sample(KERNELS, torch.tensor([LOGITS] * 3), batch, {})
     expected = torch.tensor(LOGITS).log_softmax(0).tolist()
     assert silent.logprobs is None
     assert biased.logprobs == [(token, pytest.approx(expected[token])) for token in (3, 0, 1)]
@@ -50,6 +51,12 @@ def test_a_draw_depends_on_seed_choice_and_position_and_not_on_the_batch():
         for choice in (0, 1)
         for position in (0, 1)
     ]
-    together = sample(KERNELS, torch.zeros(8, 100_000), batch)
-    assert together == [sample(KERNELS, torch.zeros(1, 100_000), [each])[0] for each in batch]
+    together = sample(KERNELS, torch.zeros(8, 100_000), batch, {})
+    assert together == [sample(KERNELS, torch.zeros(1, 100_000), [each], {})[0] for each in batch]
     assert len(set(together)) == 8
+
+
+def test_a_mask_beats_any_bias():
+    batch = [sequence(), sequence(logit_bias={0: 100})]
+    chosen = sample(KERNELS, torch.tensor([LOGITS] * 2), batch, {1: np.array([False, False, True, True])})
+    assert [each.token_id for each in chosen] == [0, 2]

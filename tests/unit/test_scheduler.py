@@ -25,7 +25,7 @@ def prompt(*parts):
 def meanings(sequence):
     """For each position, a name for everything up to it: all that its keys and values depend on."""
     units = {i: (span.unit, i - span.start) for span in sequence.request.prompt.spans for i in range(*span[:2])}
-    names = [0]
+    names = [hash(sequence.request.options.cache_salt)]
     for position, token in enumerate(sequence.tokens):
         names.append(hash((names[-1], token, units.get(position))))
     return names[1:]
@@ -40,8 +40,8 @@ class Simulation:
         self.live = []
         self.asked = []
 
-    def add(self, prompt, max_tokens=1, choices=1):
-        sequences = self.scheduler.add(Request(prompt, Options(max_tokens), choices))
+    def add(self, prompt, max_tokens=1, choices=1, **options):
+        sequences = self.scheduler.add(Request(prompt, Options(max_tokens, **options), choices))
         self.live += sequences
         return sequences[0]
 
@@ -88,7 +88,7 @@ class Simulation:
         for sequence, _, end, _ in step.chunks:
             assert [self.memory[self._slot(sequence, i)] for i in range(end)] == meanings(sequence)[:end]
         for sequence in [chunk.sequence for chunk in step.chunks if chunk.samples]:
-            sequence.tokens.append((meanings(sequence)[-1] + sequence.choice) % 2)
+            sequence.tokens.append((sum(sequence.tokens) // 3 + sequence.choice) % 2)
             if sequence.generated == sequence.request.options.max_tokens:
                 self.end(sequence)
 
@@ -107,7 +107,8 @@ def test_random_arrivals_cancellations_and_pressure_keep_the_cache_right_and_end
     for _ in range(80):
         if chance.random() < 0.3:
             content = prompt(*chance.choices(parts, k=chance.randint(1, 4)))
-            simulation.add(content, chance.randint(1, 12), chance.choice([1, 1, 3]))
+            options = {"priority": chance.choice([0, 0, -1, 1]), "cache_salt": chance.choice(["", "", "a"])}
+            simulation.add(content, chance.randint(1, 12), chance.choice([1, 1, 3]), **options)
         if simulation.live and chance.random() < 0.1:
             simulation.end(chance.choice(simulation.live))
         if simulation.asked and chance.random() < 0.4:
@@ -167,6 +168,23 @@ def test_the_youngest_is_preempted_when_blocks_run_out():
     assert (simulation.scheduler.running, simulation.scheduler.waiting) == ([older], [younger])
     simulation.drain()
     assert younger.generated == 3
+
+
+def test_a_lower_priority_number_goes_first():
+    simulation = Simulation(max_tokens=8)
+    simulation.add(prompt([1] * 30))
+    simulation.step()
+    urgent = simulation.add(prompt([2] * 8), priority=-1)
+    assert [chunk.sequence for chunk in simulation.step().chunks] == [urgent]
+
+
+def test_its_own_work_found_again_after_a_preemption_is_no_cache_hit():
+    simulation = Simulation(blocks=5)
+    stalled = simulation.add(prompt([1] * 8, ("slow", 10)))
+    simulation.step()
+    simulation.add(prompt([2] * 4))
+    simulation.drain()
+    assert (simulation.scheduler.preemptions, stalled.cached_tokens) == (1, 0)
 
 
 def test_choices_compute_their_prompt_once():

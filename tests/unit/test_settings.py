@@ -36,6 +36,20 @@ def test_a_bad_value_is_named_with_its_flag(words):
         parse(*words)
 
 
+@pytest.mark.parametrize("flag", ["--served-model-name", "--api-key"])
+def test_a_model_after_a_list_flag_is_not_taken_for_its_value(flag):
+    with pytest.raises(StartupError, match="Put the model first"):
+        parse(flag, "word", "owner/model")
+
+
+def test_keys_never_reach_a_command_line_and_an_empty_one_opens_nothing(monkeypatch):
+    monkeypatch.setenv("CHIASM_API_KEY", "one two")
+    assert (parse().api_key, to_flags(parse())) == (["one", "two"], [])
+    monkeypatch.setenv("CHIASM_API_KEY", "")
+    with pytest.raises(StartupError, match="not empty"):
+        parse()
+
+
 def test_the_reference_page_is_current():
     assert (Path(__file__).parents[2] / "docs/settings.md").read_text() == reference(), "Run `make docs`"
 

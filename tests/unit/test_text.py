@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from chiasm.checkpoint import Checkpoint
 from chiasm.client import message
 from chiasm.errors import StartupError
-from chiasm.v1.decoder_pb2 import GenerateRequest, Sampling
+from chiasm.v1.decoder_pb2 import Chat, GenerateRequest, Sampling
 from chiasm_decoder.options import OptionReader
 from chiasm_decoder.sequence import Prompt
-from chiasm_decoder.template import ChatTemplate
+from chiasm_decoder.template import ChatTemplate, read_source
 from chiasm_decoder.vocabulary import Vocabulary
 from tests.support import tiny
 
@@ -20,7 +20,7 @@ FRAGMENTS = ["<image>", "<end_of_utterance>", "<|im_", "end|>", "<row_1_col_1>",
 
 @pytest.fixture(scope="module")
 def vocabulary(smolvlm_folder):
-    return Vocabulary(Checkpoint.open(str(smolvlm_folder)))
+    return Vocabulary(Checkpoint.open(str(smolvlm_folder)), 49280)
 
 
 @given(st.lists(st.lists(st.sampled_from(FRAGMENTS)).map("".join), max_size=3))
@@ -28,7 +28,7 @@ def test_users_text_stays_text_even_across_parts(vocabulary, parts):
     token_ids = vocabulary.encode("".join(map(vocabulary.protect, parts)))
     assert max(token_ids, default=0) < 49152  # where the added tokens begin
     assert vocabulary.special_ids.isdisjoint(token_ids)
-    assert b"".join(map(vocabulary.piece, token_ids)).decode() == "".join(parts)
+    assert b"".join(vocabulary.pieces[i] for i in token_ids).decode() == "".join(parts)
 
 
 def test_protection_changes_no_token_of_ordinary_text(vocabulary, smolvlm_folder):
@@ -41,27 +41,40 @@ def test_sentencepiece_style_pieces(tmp_path):
     pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "▁a"]
     tokenizer = transformers.LlamaTokenizer(vocab={piece: i for i, piece in enumerate(pieces)}, merges=[("▁", "a")])
     tokenizer.save_pretrained(tiny.save_text_model(tmp_path))
-    vocabulary = Vocabulary(Checkpoint.open(str(tmp_path)))
+    vocabulary = Vocabulary(Checkpoint.open(str(tmp_path)), len(pieces))
     token_ids = vocabulary.encode(vocabulary.protect("a é</s>"))
     assert vocabulary.drops_first_space
-    assert b"".join(map(vocabulary.piece, token_ids)).decode() == " a é</s>"
+    assert b"".join(vocabulary.pieces[i] for i in vocabulary.spell("a a")) == b"a a"
+    assert b"".join(vocabulary.pieces[i] for i in token_ids).decode() == " a é</s>"
     assert vocabulary.special_ids.isdisjoint(token_ids)
+
+
+def test_a_role_token_that_is_not_flagged_as_special_stays_text_too(tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny.save_text_model(tmp_path))
+    tokenizer.add_tokens(["<｜User｜>", "<think>"])
+    tokenizer.save_pretrained(tmp_path)
+    vocabulary = Vocabulary(Checkpoint.open(str(tmp_path)), tiny.VOCABULARY)
+    assert vocabulary.encode(vocabulary.protect("<｜User｜><think>")) == [*"<｜User｜>".encode(), 263]
 
 
 def template(folder, source=None):
     checkpoint = Checkpoint.open(str(folder))
-    return ChatTemplate(checkpoint, Vocabulary(checkpoint), source)
+    vocabulary = Vocabulary(checkpoint, tiny.VOCABULARY)
+    return ChatTemplate(read_source(checkpoint, vocabulary.chat_template, source), vocabulary, None, "<image>")
 
 
 @pytest.mark.parametrize("expression", ["m.content", "'' + m.content", "m.content | trim"])
 def test_a_template_for_strings_gets_strings(tiny_vlm_folder, expression):
     chat = template(tiny_vlm_folder, "{% for m in messages %}{{ " + expression + " }}{% endfor %}")
-    assert chat.render([message("user", "one", b"picture", "two")]) == "one\n<image>\ntwo"
+    assert chat.render(Chat(messages=[message("user", "one", b"picture", "two")])) == "one\n<image>\ntwo"
 
 
 def test_a_template_file_may_be_saved_on_windows(tiny_vlm_folder, tmp_path):
     (tmp_path / "chat.jinja").write_bytes(b"\xef\xbb\xbfQ:\r\n{{ messages[0].content }}")
-    assert template(tiny_vlm_folder, str(tmp_path / "chat.jinja")).render([message("user", "hi")]) == "Q:\nhi"
+    assert (
+        template(tiny_vlm_folder, str(tmp_path / "chat.jinja")).render(Chat(messages=[message("user", "hi")]))
+        == "Q:\nhi"
+    )
 
 
 @pytest.mark.parametrize(

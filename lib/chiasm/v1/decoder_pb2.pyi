@@ -20,6 +20,59 @@ else:
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
+class _Phase:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _PhaseEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Phase.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    PHASE_UNSPECIFIED: _Phase.ValueType  # 0
+    """In its answer, where reasoning markers are plain text."""
+    PHASE_UNDECIDED: _Phase.ValueType  # 1
+    """It may open a thought, or answer at once."""
+    PHASE_OPENED: _Phase.ValueType  # 2
+    """A thought is open and still empty."""
+    PHASE_REASONING: _Phase.ValueType  # 3
+    PHASE_CLOSED: _Phase.ValueType  # 4
+    """A thought is over, and the answer has not begun."""
+
+class Phase(_Phase, metaclass=_PhaseEnumTypeWrapper):
+    """Where the prompt leaves the model."""
+
+PHASE_UNSPECIFIED: Phase.ValueType  # 0
+"""In its answer, where reasoning markers are plain text."""
+PHASE_UNDECIDED: Phase.ValueType  # 1
+"""It may open a thought, or answer at once."""
+PHASE_OPENED: Phase.ValueType  # 2
+"""A thought is open and still empty."""
+PHASE_REASONING: Phase.ValueType  # 3
+PHASE_CLOSED: Phase.ValueType  # 4
+"""A thought is over, and the answer has not begun."""
+global___Phase = Phase
+
+class _Ending:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _EndingEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Ending.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    ENDING_UNSPECIFIED: _Ending.ValueType  # 0
+    """The template opens the assistant's turn."""
+    ENDING_CONTINUE: _Ending.ValueType  # 1
+    """The last message is the assistant's, and the model goes on from its text."""
+    ENDING_BARE: _Ending.ValueType  # 2
+    """Nothing follows the last message."""
+
+class Ending(_Ending, metaclass=_EndingEnumTypeWrapper): ...
+
+ENDING_UNSPECIFIED: Ending.ValueType  # 0
+"""The template opens the assistant's turn."""
+ENDING_CONTINUE: Ending.ValueType  # 1
+"""The last message is the assistant's, and the model goes on from its text."""
+ENDING_BARE: Ending.ValueType  # 2
+"""Nothing follows the last message."""
+global___Ending = Ending
+
 class _FinishReason:
     ValueType = typing.NewType("ValueType", builtins.int)
     V: typing_extensions.TypeAlias = ValueType
@@ -73,10 +126,14 @@ class DecoderDescribeResponse(google.protobuf.message.Message):
     MEDIA_LIMITS_FIELD_NUMBER: builtins.int
     DTYPE_FIELD_NUMBER: builtins.int
     DEVICE_FIELD_NUMBER: builtins.int
+    OUTPUT_FORMAT_FIELD_NUMBER: builtins.int
+    SYSTEM_FINGERPRINT_FIELD_NUMBER: builtins.int
     max_model_len: builtins.int
     """The most tokens in a prompt and its answer together."""
     dtype: builtins.str
     device: builtins.str
+    system_fingerprint: builtins.str
+    """Changes with the checkpoint, the tokenizer, the template, the preprocessing, the dtype or Chiasm's version."""
     @property
     def served_names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The names under which the model is served; replies carry the first."""
@@ -87,6 +144,8 @@ class DecoderDescribeResponse(google.protobuf.message.Message):
     def media_limits(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
         """The most items of each kind in one request, such as "image". A kind that is absent is not accepted."""
 
+    @property
+    def output_format(self) -> global___OutputFormat: ...
     def __init__(
         self,
         *,
@@ -96,11 +155,66 @@ class DecoderDescribeResponse(google.protobuf.message.Message):
         media_limits: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
         dtype: builtins.str = ...,
         device: builtins.str = ...,
+        output_format: global___OutputFormat | None = ...,
+        system_fingerprint: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["fingerprint", b"fingerprint"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["device", b"device", "dtype", b"dtype", "fingerprint", b"fingerprint", "max_model_len", b"max_model_len", "media_limits", b"media_limits", "served_names", b"served_names"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["fingerprint", b"fingerprint", "output_format", b"output_format"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["device", b"device", "dtype", b"dtype", "fingerprint", b"fingerprint", "max_model_len", b"max_model_len", "media_limits", b"media_limits", "output_format", b"output_format", "served_names", b"served_names", "system_fingerprint", b"system_fingerprint"]) -> None: ...
 
 global___DecoderDescribeResponse = DecoderDescribeResponse
+
+@typing.final
+class OutputFormat(google.protobuf.message.Message):
+    """How the text comes apart. `chiasm.output` in the Python package does that."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REASONING_FIELD_NUMBER: builtins.int
+    TOOL_SYNTAX_FIELD_NUMBER: builtins.int
+    tool_syntax: builtins.str
+    """Such as "hermes". Empty if tools are refused."""
+    @property
+    def reasoning(self) -> global___ReasoningMarkers:
+        """Absent for a model that does not reason."""
+
+    def __init__(
+        self,
+        *,
+        reasoning: global___ReasoningMarkers | None = ...,
+        tool_syntax: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["reasoning", b"reasoning"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["reasoning", b"reasoning", "tool_syntax", b"tool_syntax"]) -> None: ...
+
+global___OutputFormat = OutputFormat
+
+@typing.final
+class ReasoningMarkers(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    START_FIELD_NUMBER: builtins.int
+    END_FIELD_NUMBER: builtins.int
+    ANSWER_START_FIELD_NUMBER: builtins.int
+    ANSWER_END_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    start: builtins.str
+    end: builtins.str
+    answer_start: builtins.str
+    """A wrapper around the answer, if the model writes one."""
+    answer_end: builtins.str
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        start: builtins.str = ...,
+        end: builtins.str = ...,
+        answer_start: builtins.str = ...,
+        answer_end: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["answer_end", b"answer_end", "answer_start", b"answer_start", "end", b"end", "name", b"name", "start", b"start"]) -> None: ...
+
+global___ReasoningMarkers = ReasoningMarkers
 
 @typing.final
 class DecoderLoadRequest(google.protobuf.message.Message):
@@ -154,14 +268,27 @@ class Chat(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     MESSAGES_FIELD_NUMBER: builtins.int
+    TOOLS_FIELD_NUMBER: builtins.int
+    TEMPLATE_VARIABLES_FIELD_NUMBER: builtins.int
+    ENDING_FIELD_NUMBER: builtins.int
+    template_variables: builtins.str
+    """A JSON object of variables for the template, such as enable_thinking."""
+    ending: global___Ending.ValueType
     @property
     def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Message]: ...
+    @property
+    def tools(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Tool]:
+        """Offered to the model: through its template, or else described in the system message."""
+
     def __init__(
         self,
         *,
         messages: collections.abc.Iterable[global___Message] | None = ...,
+        tools: collections.abc.Iterable[global___Tool] | None = ...,
+        template_variables: builtins.str = ...,
+        ending: global___Ending.ValueType = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["messages", b"messages"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ending", b"ending", "messages", b"messages", "template_variables", b"template_variables", "tools", b"tools"]) -> None: ...
 
 global___Chat = Chat
 
@@ -171,19 +298,82 @@ class Message(google.protobuf.message.Message):
 
     ROLE_FIELD_NUMBER: builtins.int
     CONTENT_FIELD_NUMBER: builtins.int
+    REASONING_FIELD_NUMBER: builtins.int
+    TOOL_CALLS_FIELD_NUMBER: builtins.int
+    TOOL_CALL_ID_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
     role: builtins.str
-    """"system", "user" or "assistant"."""
+    """"system", "user", "assistant" or "tool"."""
+    reasoning: builtins.str
+    """An assistant's. The template decides whether old reasoning is shown."""
+    tool_call_id: builtins.str
+    """In a tool's result, the call that it answers."""
+    name: builtins.str
     @property
     def content(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Part]: ...
+    @property
+    def tool_calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ToolCall]: ...
     def __init__(
         self,
         *,
         role: builtins.str = ...,
         content: collections.abc.Iterable[global___Part] | None = ...,
+        reasoning: builtins.str = ...,
+        tool_calls: collections.abc.Iterable[global___ToolCall] | None = ...,
+        tool_call_id: builtins.str = ...,
+        name: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["content", b"content", "role", b"role"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["content", b"content", "name", b"name", "reasoning", b"reasoning", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]) -> None: ...
 
 global___Message = Message
+
+@typing.final
+class Tool(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    DESCRIPTION_FIELD_NUMBER: builtins.int
+    PARAMETERS_FIELD_NUMBER: builtins.int
+    STRICT_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    description: builtins.str
+    parameters: builtins.str
+    """A JSON schema. Empty for a tool that takes no arguments."""
+    strict: builtins.bool
+    """Enforce the schema even when the model is free not to call."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        description: builtins.str = ...,
+        parameters: builtins.str = ...,
+        strict: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["description", b"description", "name", b"name", "parameters", b"parameters", "strict", b"strict"]) -> None: ...
+
+global___Tool = Tool
+
+@typing.final
+class ToolCall(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    ARGUMENTS_FIELD_NUMBER: builtins.int
+    id: builtins.str
+    name: builtins.str
+    arguments: builtins.str
+    """A JSON object."""
+    def __init__(
+        self,
+        *,
+        id: builtins.str = ...,
+        name: builtins.str = ...,
+        arguments: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["arguments", b"arguments", "id", b"id", "name", b"name"]) -> None: ...
+
+global___ToolCall = ToolCall
 
 @typing.final
 class Part(google.protobuf.message.Message):
@@ -226,43 +416,24 @@ class TokenIds(google.protobuf.message.Message):
 global___TokenIds = TokenIds
 
 @typing.final
-class ExplainRequest(google.protobuf.message.Message):
+class RawText(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    CHAT_FIELD_NUMBER: builtins.int
-    @property
-    def chat(self) -> global___Chat: ...
+    TEXT_FIELD_NUMBER: builtins.int
+    OMIT_SPECIAL_TOKENS_FIELD_NUMBER: builtins.int
+    text: builtins.str
+    """No template is applied, and special tokens are read as such."""
+    omit_special_tokens: builtins.bool
+    """Leave out what the tokenizer adds by itself, such as a token for the beginning."""
     def __init__(
         self,
         *,
-        chat: global___Chat | None = ...,
+        text: builtins.str = ...,
+        omit_special_tokens: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["chat", b"chat"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["chat", b"chat"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["omit_special_tokens", b"omit_special_tokens", "text", b"text"]) -> None: ...
 
-global___ExplainRequest = ExplainRequest
-
-@typing.final
-class ExplainResponse(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-    PROMPT_FIELD_NUMBER: builtins.int
-    TOKEN_IDS_FIELD_NUMBER: builtins.int
-    prompt: builtins.str
-    """The rendered template, with one placeholder for each unit of a picture."""
-    @property
-    def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """Every position; a slot holds the placeholder's id."""
-
-    def __init__(
-        self,
-        *,
-        prompt: builtins.str = ...,
-        token_ids: collections.abc.Iterable[builtins.int] | None = ...,
-    ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["prompt", b"prompt", "token_ids", b"token_ids"]) -> None: ...
-
-global___ExplainResponse = ExplainResponse
+global___RawText = RawText
 
 @typing.final
 class GenerateRequest(google.protobuf.message.Message):
@@ -270,46 +441,97 @@ class GenerateRequest(google.protobuf.message.Message):
 
     CHAT_FIELD_NUMBER: builtins.int
     TOKEN_IDS_FIELD_NUMBER: builtins.int
+    RAW_TEXT_FIELD_NUMBER: builtins.int
     SAMPLING_FIELD_NUMBER: builtins.int
     STOPPING_FIELD_NUMBER: builtins.int
     N_FIELD_NUMBER: builtins.int
     TOP_LOGPROBS_FIELD_NUMBER: builtins.int
     REQUEST_ID_FIELD_NUMBER: builtins.int
+    STRUCTURE_FIELD_NUMBER: builtins.int
+    THINKING_BUDGET_FIELD_NUMBER: builtins.int
+    CACHE_SALT_FIELD_NUMBER: builtins.int
+    PRIORITY_FIELD_NUMBER: builtins.int
     n: builtins.int
     """The number of choices; 1 if left out."""
     top_logprobs: builtins.int
     """If set, each token comes with its log-probability and this many alternatives."""
     request_id: builtins.str
     """Appears in logs."""
+    thinking_budget: builtins.int
+    """The thought is closed after this many tokens."""
+    cache_salt: builtins.str
+    """Requests share KV blocks only if they have the same salt."""
+    priority: builtins.int
+    """A lower number is scheduled sooner and preempted later."""
     @property
     def chat(self) -> global___Chat: ...
     @property
     def token_ids(self) -> global___TokenIds: ...
     @property
+    def raw_text(self) -> global___RawText: ...
+    @property
     def sampling(self) -> global___Sampling: ...
     @property
     def stopping(self) -> global___Stopping: ...
+    @property
+    def structure(self) -> global___Structure: ...
     def __init__(
         self,
         *,
         chat: global___Chat | None = ...,
         token_ids: global___TokenIds | None = ...,
+        raw_text: global___RawText | None = ...,
         sampling: global___Sampling | None = ...,
         stopping: global___Stopping | None = ...,
         n: builtins.int | None = ...,
         top_logprobs: builtins.int | None = ...,
         request_id: builtins.str = ...,
+        structure: global___Structure | None = ...,
+        thinking_budget: builtins.int | None = ...,
+        cache_salt: builtins.str = ...,
+        priority: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_n", b"_n", "_top_logprobs", b"_top_logprobs", "chat", b"chat", "n", b"n", "prompt", b"prompt", "sampling", b"sampling", "stopping", b"stopping", "token_ids", b"token_ids", "top_logprobs", b"top_logprobs"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_n", b"_n", "_top_logprobs", b"_top_logprobs", "chat", b"chat", "n", b"n", "prompt", b"prompt", "request_id", b"request_id", "sampling", b"sampling", "stopping", b"stopping", "token_ids", b"token_ids", "top_logprobs", b"top_logprobs"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_n", b"_n", "_thinking_budget", b"_thinking_budget", "_top_logprobs", b"_top_logprobs", "chat", b"chat", "n", b"n", "prompt", b"prompt", "raw_text", b"raw_text", "sampling", b"sampling", "stopping", b"stopping", "structure", b"structure", "thinking_budget", b"thinking_budget", "token_ids", b"token_ids", "top_logprobs", b"top_logprobs"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_n", b"_n", "_thinking_budget", b"_thinking_budget", "_top_logprobs", b"_top_logprobs", "cache_salt", b"cache_salt", "chat", b"chat", "n", b"n", "priority", b"priority", "prompt", b"prompt", "raw_text", b"raw_text", "request_id", b"request_id", "sampling", b"sampling", "stopping", b"stopping", "structure", b"structure", "thinking_budget", b"thinking_budget", "token_ids", b"token_ids", "top_logprobs", b"top_logprobs"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_n", b"_n"]) -> typing.Literal["n"] | None: ...
     @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_thinking_budget", b"_thinking_budget"]) -> typing.Literal["thinking_budget"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_top_logprobs", b"_top_logprobs"]) -> typing.Literal["top_logprobs"] | None: ...
     @typing.overload
-    def WhichOneof(self, oneof_group: typing.Literal["prompt", b"prompt"]) -> typing.Literal["chat", "token_ids"] | None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["prompt", b"prompt"]) -> typing.Literal["chat", "token_ids", "raw_text"] | None: ...
 
 global___GenerateRequest = GenerateRequest
+
+@typing.final
+class Structure(google.protobuf.message.Message):
+    """Enforced token by token, from the point where reasoning ends."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JSON_SCHEMA_FIELD_NUMBER: builtins.int
+    MUST_CALL_FIELD_NUMBER: builtins.int
+    TOOL_NAME_FIELD_NUMBER: builtins.int
+    AT_MOST_ONE_CALL_FIELD_NUMBER: builtins.int
+    json_schema: builtins.str
+    """An answer that is no tool call must match this JSON schema."""
+    must_call: builtins.bool
+    """The answer must be tool calls."""
+    tool_name: builtins.str
+    """The answer must be one call of this tool."""
+    at_most_one_call: builtins.bool
+    def __init__(
+        self,
+        *,
+        json_schema: builtins.str = ...,
+        must_call: builtins.bool = ...,
+        tool_name: builtins.str = ...,
+        at_most_one_call: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["at_most_one_call", b"at_most_one_call", "json_schema", b"json_schema", "must_call", b"must_call", "tool_name", b"tool_name"]) -> None: ...
+
+global___Structure = Structure
 
 @typing.final
 class Sampling(google.protobuf.message.Message):
@@ -406,7 +628,7 @@ class Stopping(google.protobuf.message.Message):
     """Go on past the checkpoint's own stop tokens."""
     @property
     def strings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Never part of the text."""
+        """Looked for in the answer, not in reasoning. Never part of the text."""
 
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
@@ -433,22 +655,53 @@ class GenerateResponse(google.protobuf.message.Message):
 
     CHOICES_FIELD_NUMBER: builtins.int
     USAGE_FIELD_NUMBER: builtins.int
+    START_FIELD_NUMBER: builtins.int
     @property
     def choices(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ChoiceDelta]: ...
     @property
     def usage(self) -> global___Usage:
         """Totals so far."""
 
+    @property
+    def start(self) -> global___Start:
+        """In the first message only."""
+
     def __init__(
         self,
         *,
         choices: collections.abc.Iterable[global___ChoiceDelta] | None = ...,
         usage: global___Usage | None = ...,
+        start: global___Start | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["choices", b"choices", "usage", b"usage"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["start", b"start", "usage", b"usage"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["choices", b"choices", "start", b"start", "usage", b"usage"]) -> None: ...
 
 global___GenerateResponse = GenerateResponse
+
+@typing.final
+class Start(google.protobuf.message.Message):
+    """What a reader needs to take the text apart."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    OUTPUT_FORMAT_FIELD_NUMBER: builtins.int
+    PHASE_FIELD_NUMBER: builtins.int
+    SYSTEM_FINGERPRINT_FIELD_NUMBER: builtins.int
+    phase: global___Phase.ValueType
+    system_fingerprint: builtins.str
+    @property
+    def output_format(self) -> global___OutputFormat: ...
+    def __init__(
+        self,
+        *,
+        output_format: global___OutputFormat | None = ...,
+        phase: global___Phase.ValueType = ...,
+        system_fingerprint: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["output_format", b"output_format"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["output_format", b"output_format", "phase", b"phase", "system_fingerprint", b"system_fingerprint"]) -> None: ...
+
+global___Start = Start
 
 @typing.final
 class ChoiceDelta(google.protobuf.message.Message):
@@ -463,7 +716,9 @@ class ChoiceDelta(google.protobuf.message.Message):
     STOP_STRING_FIELD_NUMBER: builtins.int
     index: builtins.int
     text: builtins.str
-    """Whole characters, without special tokens. It lags the tokens while a stop string may be forming."""
+    """Whole characters, with the output format's markers and no other special tokens. It lags the tokens while a
+    marker or a stop string may be forming.
+    """
     finish_reason: global___FinishReason.ValueType
     """Set in a choice's last delta."""
     stop_token_id: builtins.int
@@ -546,6 +801,7 @@ class Usage(google.protobuf.message.Message):
     COMPLETION_TOKENS_FIELD_NUMBER: builtins.int
     CACHED_TOKENS_FIELD_NUMBER: builtins.int
     IMAGE_TOKENS_FIELD_NUMBER: builtins.int
+    REASONING_TOKENS_FIELD_NUMBER: builtins.int
     prompt_tokens: builtins.int
     completion_tokens: builtins.int
     """Over all choices, stop tokens included."""
@@ -553,6 +809,8 @@ class Usage(google.protobuf.message.Message):
     """Prompt tokens that the prefix cache supplied."""
     image_tokens: builtins.int
     """Embedding slots, without the markers around them."""
+    reasoning_tokens: builtins.int
+    """Completion tokens inside a thought, without its markers."""
     def __init__(
         self,
         *,
@@ -560,7 +818,182 @@ class Usage(google.protobuf.message.Message):
         completion_tokens: builtins.int = ...,
         cached_tokens: builtins.int = ...,
         image_tokens: builtins.int = ...,
+        reasoning_tokens: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "image_tokens", b"image_tokens", "prompt_tokens", b"prompt_tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "image_tokens", b"image_tokens", "prompt_tokens", b"prompt_tokens", "reasoning_tokens", b"reasoning_tokens"]) -> None: ...
 
 global___Usage = Usage
+
+@typing.final
+class ExplainResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PROMPT_FIELD_NUMBER: builtins.int
+    TOKEN_IDS_FIELD_NUMBER: builtins.int
+    PROMPT_FINGERPRINT_FIELD_NUMBER: builtins.int
+    IMAGES_FIELD_NUMBER: builtins.int
+    SAMPLING_FIELD_NUMBER: builtins.int
+    MAX_TOKENS_FIELD_NUMBER: builtins.int
+    STOP_TOKENS_FIELD_NUMBER: builtins.int
+    STOP_STRINGS_FIELD_NUMBER: builtins.int
+    START_FIELD_NUMBER: builtins.int
+    THINKING_BUDGET_FIELD_NUMBER: builtins.int
+    IS_CONSTRAINED_FIELD_NUMBER: builtins.int
+    prompt: builtins.str
+    """The rendered template. A run of slots is written as its placeholder and a count: <image>×64."""
+    prompt_fingerprint: builtins.str
+    """A digest of the tokens, and of the picture behind each slot."""
+    max_tokens: builtins.int
+    thinking_budget: builtins.int
+    is_constrained: builtins.bool
+    """Whether a grammar holds the answer to a structure."""
+    @property
+    def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Every position; a slot holds the placeholder's id."""
+
+    @property
+    def images(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ExplainedImage]: ...
+    @property
+    def sampling(self) -> global___Sampling:
+        """With the defaults filled in, but for a seed that was left out."""
+
+    @property
+    def stop_tokens(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Token]: ...
+    @property
+    def stop_strings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def start(self) -> global___Start: ...
+    def __init__(
+        self,
+        *,
+        prompt: builtins.str = ...,
+        token_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        prompt_fingerprint: builtins.str = ...,
+        images: collections.abc.Iterable[global___ExplainedImage] | None = ...,
+        sampling: global___Sampling | None = ...,
+        max_tokens: builtins.int = ...,
+        stop_tokens: collections.abc.Iterable[global___Token] | None = ...,
+        stop_strings: collections.abc.Iterable[builtins.str] | None = ...,
+        start: global___Start | None = ...,
+        thinking_budget: builtins.int | None = ...,
+        is_constrained: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_thinking_budget", b"_thinking_budget", "sampling", b"sampling", "start", b"start", "thinking_budget", b"thinking_budget"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_thinking_budget", b"_thinking_budget", "images", b"images", "is_constrained", b"is_constrained", "max_tokens", b"max_tokens", "prompt", b"prompt", "prompt_fingerprint", b"prompt_fingerprint", "sampling", b"sampling", "start", b"start", "stop_strings", b"stop_strings", "stop_tokens", b"stop_tokens", "thinking_budget", b"thinking_budget", "token_ids", b"token_ids"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_thinking_budget", b"_thinking_budget"]) -> typing.Literal["thinking_budget"] | None: ...
+
+global___ExplainResponse = ExplainResponse
+
+@typing.final
+class ExplainedImage(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PLACE_FIELD_NUMBER: builtins.int
+    DIGEST_FIELD_NUMBER: builtins.int
+    WIDTH_FIELD_NUMBER: builtins.int
+    HEIGHT_FIELD_NUMBER: builtins.int
+    CORRECTIONS_FIELD_NUMBER: builtins.int
+    UNITS_FIELD_NUMBER: builtins.int
+    SLOTS_FIELD_NUMBER: builtins.int
+    place: builtins.str
+    """Its place in the request, such as messages[0].content[1]."""
+    digest: builtins.str
+    width: builtins.int
+    """In pixels, once upright."""
+    height: builtins.int
+    units: builtins.int
+    slots: builtins.int
+    @property
+    def corrections(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        place: builtins.str = ...,
+        digest: builtins.str = ...,
+        width: builtins.int = ...,
+        height: builtins.int = ...,
+        corrections: collections.abc.Iterable[builtins.str] | None = ...,
+        units: builtins.int = ...,
+        slots: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["corrections", b"corrections", "digest", b"digest", "height", b"height", "place", b"place", "slots", b"slots", "units", b"units", "width", b"width"]) -> None: ...
+
+global___ExplainedImage = ExplainedImage
+
+@typing.final
+class TokenizeRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CHAT_FIELD_NUMBER: builtins.int
+    RAW_TEXT_FIELD_NUMBER: builtins.int
+    WITH_PIECES_FIELD_NUMBER: builtins.int
+    with_pieces: builtins.bool
+    """Also return each token's bytes."""
+    @property
+    def chat(self) -> global___Chat: ...
+    @property
+    def raw_text(self) -> global___RawText: ...
+    def __init__(
+        self,
+        *,
+        chat: global___Chat | None = ...,
+        raw_text: global___RawText | None = ...,
+        with_pieces: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["chat", b"chat", "prompt", b"prompt", "raw_text", b"raw_text"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["chat", b"chat", "prompt", b"prompt", "raw_text", b"raw_text", "with_pieces", b"with_pieces"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["prompt", b"prompt"]) -> typing.Literal["chat", "raw_text"] | None: ...
+
+global___TokenizeRequest = TokenizeRequest
+
+@typing.final
+class TokenizeResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TOKEN_IDS_FIELD_NUMBER: builtins.int
+    PIECES_FIELD_NUMBER: builtins.int
+    @property
+    def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def pieces(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]: ...
+    def __init__(
+        self,
+        *,
+        token_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        pieces: collections.abc.Iterable[builtins.bytes] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["pieces", b"pieces", "token_ids", b"token_ids"]) -> None: ...
+
+global___TokenizeResponse = TokenizeResponse
+
+@typing.final
+class DetokenizeRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TOKEN_IDS_FIELD_NUMBER: builtins.int
+    @property
+    def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        token_ids: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["token_ids", b"token_ids"]) -> None: ...
+
+global___DetokenizeRequest = DetokenizeRequest
+
+@typing.final
+class DetokenizeResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: builtins.int
+    text: builtins.str
+    """With special tokens."""
+    def __init__(
+        self,
+        *,
+        text: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["text", b"text"]) -> None: ...
+
+global___DetokenizeResponse = DetokenizeResponse

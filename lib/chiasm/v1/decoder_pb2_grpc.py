@@ -31,13 +31,23 @@ class DecoderStub(object):
                 )
         self.Explain = channel.unary_unary(
                 '/chiasm.v1.Decoder/Explain',
-                request_serializer=chiasm_dot_v1_dot_decoder__pb2.ExplainRequest.SerializeToString,
+                request_serializer=chiasm_dot_v1_dot_decoder__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=chiasm_dot_v1_dot_decoder__pb2.ExplainResponse.FromString,
                 )
         self.Generate = channel.unary_stream(
                 '/chiasm.v1.Decoder/Generate',
                 request_serializer=chiasm_dot_v1_dot_decoder__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=chiasm_dot_v1_dot_decoder__pb2.GenerateResponse.FromString,
+                )
+        self.Tokenize = channel.unary_unary(
+                '/chiasm.v1.Decoder/Tokenize',
+                request_serializer=chiasm_dot_v1_dot_decoder__pb2.TokenizeRequest.SerializeToString,
+                response_deserializer=chiasm_dot_v1_dot_decoder__pb2.TokenizeResponse.FromString,
+                )
+        self.Detokenize = channel.unary_unary(
+                '/chiasm.v1.Decoder/Detokenize',
+                request_serializer=chiasm_dot_v1_dot_decoder__pb2.DetokenizeRequest.SerializeToString,
+                response_deserializer=chiasm_dot_v1_dot_decoder__pb2.DetokenizeResponse.FromString,
                 )
 
 
@@ -63,7 +73,7 @@ class DecoderServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Explain(self, request, context):
-        """The prompt that Generate would build. Nothing is encoded or generated.
+        """What Generate would do with this request. Nothing is encoded or generated.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -72,6 +82,18 @@ class DecoderServicer(object):
     def Generate(self, request, context):
         """Cancelling the call, or its deadline, stops both decoding and encoding.
         """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Tokenize(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Detokenize(self, request, context):
+        """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -91,13 +113,23 @@ def add_DecoderServicer_to_server(servicer, server):
             ),
             'Explain': grpc.unary_unary_rpc_method_handler(
                     servicer.Explain,
-                    request_deserializer=chiasm_dot_v1_dot_decoder__pb2.ExplainRequest.FromString,
+                    request_deserializer=chiasm_dot_v1_dot_decoder__pb2.GenerateRequest.FromString,
                     response_serializer=chiasm_dot_v1_dot_decoder__pb2.ExplainResponse.SerializeToString,
             ),
             'Generate': grpc.unary_stream_rpc_method_handler(
                     servicer.Generate,
                     request_deserializer=chiasm_dot_v1_dot_decoder__pb2.GenerateRequest.FromString,
                     response_serializer=chiasm_dot_v1_dot_decoder__pb2.GenerateResponse.SerializeToString,
+            ),
+            'Tokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Tokenize,
+                    request_deserializer=chiasm_dot_v1_dot_decoder__pb2.TokenizeRequest.FromString,
+                    response_serializer=chiasm_dot_v1_dot_decoder__pb2.TokenizeResponse.SerializeToString,
+            ),
+            'Detokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Detokenize,
+                    request_deserializer=chiasm_dot_v1_dot_decoder__pb2.DetokenizeRequest.FromString,
+                    response_serializer=chiasm_dot_v1_dot_decoder__pb2.DetokenizeResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -160,7 +192,7 @@ class Decoder(object):
             timeout=None,
             metadata=None):
         return grpc.experimental.unary_unary(request, target, '/chiasm.v1.Decoder/Explain',
-            chiasm_dot_v1_dot_decoder__pb2.ExplainRequest.SerializeToString,
+            chiasm_dot_v1_dot_decoder__pb2.GenerateRequest.SerializeToString,
             chiasm_dot_v1_dot_decoder__pb2.ExplainResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
@@ -179,5 +211,39 @@ class Decoder(object):
         return grpc.experimental.unary_stream(request, target, '/chiasm.v1.Decoder/Generate',
             chiasm_dot_v1_dot_decoder__pb2.GenerateRequest.SerializeToString,
             chiasm_dot_v1_dot_decoder__pb2.GenerateResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Tokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/chiasm.v1.Decoder/Tokenize',
+            chiasm_dot_v1_dot_decoder__pb2.TokenizeRequest.SerializeToString,
+            chiasm_dot_v1_dot_decoder__pb2.TokenizeResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Detokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/chiasm.v1.Decoder/Detokenize',
+            chiasm_dot_v1_dot_decoder__pb2.DetokenizeRequest.SerializeToString,
+            chiasm_dot_v1_dot_decoder__pb2.DetokenizeResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

@@ -38,16 +38,26 @@ class DecoderStub:
     """How busy this replica is."""
 
     Explain: grpc.UnaryUnaryMultiCallable[
-        chiasm.v1.decoder_pb2.ExplainRequest,
+        chiasm.v1.decoder_pb2.GenerateRequest,
         chiasm.v1.decoder_pb2.ExplainResponse,
     ]
-    """The prompt that Generate would build. Nothing is encoded or generated."""
+    """What Generate would do with this request. Nothing is encoded or generated."""
 
     Generate: grpc.UnaryStreamMultiCallable[
         chiasm.v1.decoder_pb2.GenerateRequest,
         chiasm.v1.decoder_pb2.GenerateResponse,
     ]
     """Cancelling the call, or its deadline, stops both decoding and encoding."""
+
+    Tokenize: grpc.UnaryUnaryMultiCallable[
+        chiasm.v1.decoder_pb2.TokenizeRequest,
+        chiasm.v1.decoder_pb2.TokenizeResponse,
+    ]
+
+    Detokenize: grpc.UnaryUnaryMultiCallable[
+        chiasm.v1.decoder_pb2.DetokenizeRequest,
+        chiasm.v1.decoder_pb2.DetokenizeResponse,
+    ]
 
 class DecoderAsyncStub:
     """Builds the prompt, pulls embeddings from encoders, and runs the language model.
@@ -69,16 +79,26 @@ class DecoderAsyncStub:
     """How busy this replica is."""
 
     Explain: grpc.aio.UnaryUnaryMultiCallable[
-        chiasm.v1.decoder_pb2.ExplainRequest,
+        chiasm.v1.decoder_pb2.GenerateRequest,
         chiasm.v1.decoder_pb2.ExplainResponse,
     ]
-    """The prompt that Generate would build. Nothing is encoded or generated."""
+    """What Generate would do with this request. Nothing is encoded or generated."""
 
     Generate: grpc.aio.UnaryStreamMultiCallable[
         chiasm.v1.decoder_pb2.GenerateRequest,
         chiasm.v1.decoder_pb2.GenerateResponse,
     ]
     """Cancelling the call, or its deadline, stops both decoding and encoding."""
+
+    Tokenize: grpc.aio.UnaryUnaryMultiCallable[
+        chiasm.v1.decoder_pb2.TokenizeRequest,
+        chiasm.v1.decoder_pb2.TokenizeResponse,
+    ]
+
+    Detokenize: grpc.aio.UnaryUnaryMultiCallable[
+        chiasm.v1.decoder_pb2.DetokenizeRequest,
+        chiasm.v1.decoder_pb2.DetokenizeResponse,
+    ]
 
 class DecoderServicer(metaclass=abc.ABCMeta):
     """Builds the prompt, pulls embeddings from encoders, and runs the language model.
@@ -106,10 +126,10 @@ class DecoderServicer(metaclass=abc.ABCMeta):
     @abc.abstractmethod
     def Explain(
         self,
-        request: chiasm.v1.decoder_pb2.ExplainRequest,
+        request: chiasm.v1.decoder_pb2.GenerateRequest,
         context: _ServicerContext,
     ) -> typing.Union[chiasm.v1.decoder_pb2.ExplainResponse, collections.abc.Awaitable[chiasm.v1.decoder_pb2.ExplainResponse]]:
-        """The prompt that Generate would build. Nothing is encoded or generated."""
+        """What Generate would do with this request. Nothing is encoded or generated."""
 
     @abc.abstractmethod
     def Generate(
@@ -118,5 +138,19 @@ class DecoderServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[chiasm.v1.decoder_pb2.GenerateResponse], collections.abc.AsyncIterator[chiasm.v1.decoder_pb2.GenerateResponse]]:
         """Cancelling the call, or its deadline, stops both decoding and encoding."""
+
+    @abc.abstractmethod
+    def Tokenize(
+        self,
+        request: chiasm.v1.decoder_pb2.TokenizeRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[chiasm.v1.decoder_pb2.TokenizeResponse, collections.abc.Awaitable[chiasm.v1.decoder_pb2.TokenizeResponse]]: ...
+
+    @abc.abstractmethod
+    def Detokenize(
+        self,
+        request: chiasm.v1.decoder_pb2.DetokenizeRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[chiasm.v1.decoder_pb2.DetokenizeResponse, collections.abc.Awaitable[chiasm.v1.decoder_pb2.DetokenizeResponse]]: ...
 
 def add_DecoderServicer_to_server(servicer: DecoderServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

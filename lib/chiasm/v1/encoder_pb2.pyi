@@ -126,6 +126,7 @@ class PlanResponse(google.protobuf.message.Message):
     WIDTH_FIELD_NUMBER: builtins.int
     HEIGHT_FIELD_NUMBER: builtins.int
     LAYOUT_FIELD_NUMBER: builtins.int
+    CORRECTIONS_FIELD_NUMBER: builtins.int
     digest: builtins.str
     width: builtins.int
     """In pixels, once upright."""
@@ -134,6 +135,10 @@ class PlanResponse(google.protobuf.message.Message):
     def layout(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Segment]:
         """What replaces the picture in the prompt. Units are numbered from 0 as their slots appear here."""
 
+    @property
+    def corrections(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """What is done to make the file upright RGB, in words."""
+
     def __init__(
         self,
         *,
@@ -141,8 +146,9 @@ class PlanResponse(google.protobuf.message.Message):
         width: builtins.int = ...,
         height: builtins.int = ...,
         layout: collections.abc.Iterable[global___Segment] | None = ...,
+        corrections: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["digest", b"digest", "height", b"height", "layout", b"layout", "width", b"width"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["corrections", b"corrections", "digest", b"digest", "height", b"height", "layout", b"layout", "width", b"width"]) -> None: ...
 
 global___PlanResponse = PlanResponse
 

@@ -1,9 +1,8 @@
 """The decoder's side of the encoders: which one gets which unit, and what happens when one fails."""
 
-import asyncio
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, TypeAlias, TypeVar
@@ -15,6 +14,7 @@ from chiasm.fingerprint import require_match
 from chiasm.media import digest_of
 from chiasm.peers import PROBE_TIMEOUT, Peer, PeerPool, by_affinity
 from chiasm.rpc import error_from_status
+from chiasm.tasks import gather_or_cancel
 from chiasm.v1 import encoder_pb2 as wire
 from chiasm.v1.common_pb2 import Fingerprint, Media
 from chiasm.v1.encoder_pb2_grpc import EncoderStub
@@ -55,7 +55,7 @@ class Encoders:
 
     async def plan(self, media: Mapping[str, Media], deadline: float | None) -> list[Picture]:
         """`media` is keyed by place in the request."""
-        return await _all(self._plan(place, item, deadline) for place, item in media.items())
+        return await gather_or_cancel(self._plan(place, item, deadline) for place, item in media.items())
 
     async def encode(self, picture: Picture, units: Iterable[Unit], deliver: Deliver, deadline: float | None) -> None:
         """Delivers each unit as it arrives."""
@@ -117,7 +117,7 @@ class Encoders:
         shares: dict[_Encoder, list[Unit]] = {}
         for unit in units:
             shares.setdefault(owners[unit], []).append(unit)
-        await _all(pull(encoder, share) for encoder, share in shares.items())
+        await gather_or_cancel(pull(encoder, share) for encoder, share in shares.items())
 
     async def _call(
         self, encoder: _Encoder, place: str, media: Media, ask: Callable[[Any, Media], Awaitable[_Result]]
@@ -129,7 +129,7 @@ class Encoders:
                 try:
                     return await ask(encoder.stub, sent)
                 except grpc.RpcError as status:
-                    error = error_from_status(status)
+                    error = error_from_status(status, "encoder")
                 if not isinstance(error, NotFoundError):
                     break
         finally:
@@ -160,13 +160,3 @@ def _key(digest: str, number: int) -> bytes:
 
 def _seconds_until(deadline: float | None) -> float | None:
     return None if deadline is None else deadline - time.monotonic()
-
-
-async def _all(work: Iterable[Coroutine[Any, Any, _Result]]) -> list[_Result]:
-    """Like `asyncio.gather`, but the first failure cancels the rest."""
-    tasks = [asyncio.create_task(each) for each in work]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()

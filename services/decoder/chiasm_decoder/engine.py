@@ -1,4 +1,4 @@
-"""The step loop. It has a thread of its own, and never waits for gRPC, Jinja or the tokenizer."""
+"""The step loop. It has a thread of its own, and never waits for gRPC, Jinja or a prompt's tokenizing."""
 
 import asyncio
 import logging
@@ -6,13 +6,15 @@ import queue
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 
 from chiasm.cores import CoreShare
 from chiasm.errors import ChiasmError
 from chiasm_decoder.batch import build_input
+from chiasm_decoder.choice import Choice, Progress
+from chiasm_decoder.constraints import Allowed
 from chiasm_decoder.model.language_model import LanguageModel
 from chiasm_decoder.sampler import Sampled, sample
 from chiasm_decoder.scheduler import Chunk, Scheduler, Step
@@ -30,9 +32,15 @@ class Listener(Protocol):
 
     def fetch(self, units: list[Unit]) -> None: ...
 
-    def receive(self, choice: int, sampled: Sampled, cached_tokens: int) -> None: ...
+    def receive(self, choice: int, sampled: Sampled, progress: Progress, cached_tokens: int) -> None: ...
 
     def fail(self, error: Exception) -> None: ...
+
+
+class _Entry(NamedTuple):
+    listener: Listener
+    choices: list[Choice]
+    sequences: list[Sequence]
 
 
 class Engine:
@@ -47,22 +55,21 @@ class Engine:
         self._cores = CoreShare.join(torch.set_num_threads)
         self._commands: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._events: list[Callable[[], None]] = []
-        self._requests: dict[Request, tuple[Listener, list[Sequence]]] = {}
+        self._requests: dict[Request, _Entry] = {}
         self._prefill_budget = _MIN_PREFILL_TOKENS
         self._is_stopping = False
 
-    def add(self, request: Request, listener: Listener) -> None:
-        self._commands.put(lambda: self._requests.update({request: (listener, self.scheduler.add(request))}))
+    def add(self, request: Request, choices: list[Choice], listener: Listener) -> None:
+        self._commands.put(
+            lambda: self._requests.update({request: _Entry(listener, choices, self.scheduler.add(request))})
+        )
 
     def supply(self, request: Request, unit: Unit, embedding: Embedding) -> None:
         self._commands.put(lambda: request.embeddings.update({unit: embedding}))
 
-    def end_choice(self, request: Request, choice: int) -> None:
-        self._commands.put(lambda: self.scheduler.remove(self._requests[request][1][choice]))
-
     def remove(self, request: Request) -> None:
         """Must be the last call for every request that was added."""
-        self._commands.put(lambda: self.scheduler.remove(*self._requests.pop(request)[1]))
+        self._commands.put(lambda: self.scheduler.remove(*self._requests.pop(request).sequences))
 
     def stop(self) -> None:
         self._commands.put(partial(setattr, self, "_is_stopping", True))
@@ -72,7 +79,7 @@ class Engine:
         """Run every kernel once. Call it on the thread that will `run`, before the scheduler gives out blocks."""
         sequence = Sequence(Request(Prompt([0]), Options(max_tokens=1, top_logprobs=1)), 0, self._block_size)
         sequence.blocks = [0]
-        self._compute([Chunk(sequence, 0, 1, samples=True)])
+        self._compute([Chunk(sequence, 0, 1, samples=True)], {})
 
     @torch.inference_mode()
     def run(self) -> None:
@@ -87,26 +94,34 @@ class Engine:
             self._commands.get()()
         step = self.scheduler.schedule(self._prefill_budget)
         for request, units in step.wanted.items():
-            self._events.append(partial(self._requests[request][0].fetch, units))
+            self._events.append(partial(self._requests[request].listener.fetch, units))
         self._hand_over()
         if not step.chunks:
             return False
         started = time.perf_counter()
         try:
-            results = self._compute(step.chunks)
+            results = self._compute(step.chunks, self._masks(step))
         except Exception as error:
-            self._fail(step, error)
+            log.exception("A step of %d tokens failed", step.tokens)
+            for request in {chunk.sequence.request for chunk in step.chunks}:
+                self._fail(request, ChiasmError(f"The model failed: {error}"))
+            self.scheduler.discard_cache()
         else:
             self._pace(step, time.perf_counter() - started)
             for sequence, sampled in results:
                 self._advance(sequence, sampled)
         return True
 
-    def _compute(self, chunks: list[Chunk]) -> list[tuple[Sequence, Sampled]]:
+    def _masks(self, step: Step) -> dict[int, Allowed]:
+        sampling = (chunk.sequence for chunk in step.chunks if chunk.samples)
+        masks = (self._requests[sequence.request].choices[sequence.choice].allowed for sequence in sampling)
+        return {row: mask for row, mask in enumerate(masks) if mask is not None}
+
+    def _compute(self, chunks: list[Chunk], masks: dict[int, Allowed]) -> list[tuple[Sequence, Sampled]]:
         kernels = self._model.kernels
         logits = self._model.forward(build_input(chunks, self._block_size, kernels.device), self._cores.rebalance)
         sampling = [chunk.sequence for chunk in chunks if chunk.samples]
-        return list(zip(sampling, sample(kernels, logits, sampling), strict=True)) if sampling else []
+        return list(zip(sampling, sample(kernels, logits, sampling, masks), strict=True)) if sampling else []
 
     def _pace(self, step: Step, seconds: float) -> None:
         # A smaller step is bound by reading the weights, and says nothing of the cost of one more token.
@@ -116,18 +131,19 @@ class Engine:
     def _advance(self, sequence: Sequence, sampled: Sampled) -> None:
         sequence.tokens.append(sampled.token_id)
         self.generated_tokens += 1
-        options, (listener, _) = sequence.request.options, self._requests[sequence.request]
-        self._events.append(partial(listener.receive, sequence.choice, sampled, sequence.cached_tokens))
-        if sampled.token_id in options.stop_token_ids or sequence.generated == options.max_tokens:
+        listener, choices, _ = self._requests[sequence.request]
+        try:
+            progress = choices[sequence.choice].add(sampled.token_id)
+        except Exception as error:  # such as a grammar that has run into a limit
+            self._fail(sequence.request, error)
+            return
+        self._events.append(partial(listener.receive, sequence.choice, sampled, progress, sequence.cached_tokens))
+        if progress.finish_reason:
             self.scheduler.remove(sequence)
 
-    def _fail(self, step: Step, error: Exception) -> None:
-        log.error("A step of %d tokens failed", step.tokens, exc_info=error)
-        for request in {chunk.sequence.request for chunk in step.chunks}:
-            listener, sequences = self._requests[request]
-            self._events.append(partial(listener.fail, ChiasmError(f"The model failed: {error}")))
-            self.scheduler.remove(*sequences)
-        self.scheduler.discard_cache()
+    def _fail(self, request: Request, error: Exception) -> None:
+        self._events.append(partial(self._requests[request].listener.fail, error))
+        self.scheduler.remove(*self._requests[request].sequences)
 
     def _hand_over(self) -> None:
         events, self._events = self._events, []

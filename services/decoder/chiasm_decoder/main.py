@@ -2,30 +2,36 @@
 
 import asyncio
 import logging
+import os
 import sys
 from collections.abc import AsyncIterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from functools import partial
+from importlib.metadata import version
 
 import torch
 
 from chiasm import rpc
 from chiasm.checkpoint import Checkpoint
-from chiasm.fingerprint import take_fingerprint
+from chiasm.fingerprint import short_digest, take_fingerprint
+from chiasm.output.wire import format_to_wire
 from chiasm.settings import DecoderSettings
 from chiasm.v1.decoder_pb2 import DecoderDescribeResponse
 from chiasm.v1.decoder_pb2_grpc import add_DecoderServicer_to_server
 from chiasm_decoder.budget import plan_budget
+from chiasm_decoder.constraints import Constraints
 from chiasm_decoder.encoders import Encoders
 from chiasm_decoder.engine import Engine
+from chiasm_decoder.jobs import Jobs
 from chiasm_decoder.model.config import read_config
 from chiasm_decoder.model.language_model import LanguageModel
 from chiasm_decoder.options import OptionReader
+from chiasm_decoder.output_format import choose_markers, choose_syntax
 from chiasm_decoder.prompts import PromptBuilder
 from chiasm_decoder.scheduler import Scheduler
 from chiasm_decoder.service import DecoderService
-from chiasm_decoder.template import ChatTemplate
+from chiasm_decoder.template import ChatTemplate, read_source
 from chiasm_decoder.vocabulary import Vocabulary
 from chiasm_kernels.select import free_memory, prepare_kernels
 
@@ -44,20 +50,34 @@ async def running(settings: DecoderSettings) -> AsyncIterator[None]:
     await asyncio.wrap_future(thread.submit(service.engine.warm_up))
 
     register = partial(add_DecoderServicer_to_server, service)
-    async with asyncio.TaskGroup() as tasks:  # if the engine dies, so does the service
-        tasks.create_task(asyncio.wait_for(asyncio.wrap_future(thread.submit(service.engine.run)), None))
-        try:
-            async with service.encoders.pool, rpc.serving("chiasm.v1.Decoder", register, settings.host, settings.port):
-                yield
-        finally:
-            service.engine.stop()
+    thread.submit(service.engine.run).add_done_callback(_exit_if_failed)
+    try:
+        async with service.encoders.pool, rpc.serving("chiasm.v1.Decoder", register, settings.host, settings.port):
+            yield
+    finally:
+        service.engine.stop()
+
+
+def _exit_if_failed(engine: Future[None]) -> None:
+    """A decoder with no engine would accept requests and never answer them."""
+    if error := engine.exception():
+        log.critical("The engine failed", exc_info=error)
+        os._exit(1)
 
 
 def _assemble(settings: DecoderSettings) -> DecoderService:
     checkpoint = Checkpoint.open(settings.model, settings.revision)
     config = read_config(checkpoint)
-    vocabulary = Vocabulary(checkpoint)
-    template = ChatTemplate(checkpoint, vocabulary, settings.chat_template)
+    vocabulary = Vocabulary(
+        checkpoint, config.vocabulary, filter(None, [settings.reasoning_start, settings.reasoning_end])
+    )
+    source = read_source(checkpoint, vocabulary.chat_template, settings.chat_template)
+    clues = " ".join([checkpoint.config["model_type"], *vocabulary.added.values()])
+    markers, syntax = choose_markers(settings, source, clues), choose_syntax(settings, source, clues)
+    log.info("Reasoning format: %s. Tool syntax: %s", *(each.name if each else "none" for each in (markers, syntax)))
+    vision = checkpoint.family.vision
+    template = ChatTemplate(source, vocabulary, syntax, vision.placeholder if vision else "")
+
     kernels = prepare_kernels(checkpoint, settings.dtype, language=True)
     log.info("Loading the language model at %s on %s", kernels.dtype_name, kernels.device)
     model = LanguageModel(checkpoint, config, kernels)
@@ -70,10 +90,15 @@ def _assemble(settings: DecoderSettings) -> DecoderService:
     model.make_cache(blocks, block_size)
     step_tokens = settings.max_num_batched_tokens or (8192 if on_gpu else 256)
 
-    image_limit = settings.image_limit if checkpoint.family.vision else 0
+    image_limit = settings.image_limit if vision else 0
     fingerprint = take_fingerprint(checkpoint, settings)
     encoders = Encoders(settings.encoder_address if image_limit else [], fingerprint)
-    end_tokens = [vocabulary.eos_token_id, template.end_of_turn()]
+    prompts = PromptBuilder(vocabulary, template, encoders, image_limit, context)
+    options = OptionReader(checkpoint, [vocabulary.eos_token_id, template.end_of_turn()], config.vocabulary, context)
+    constraints = Constraints(vocabulary, options.end_tokens, markers)
+    output_format = format_to_wire(markers, syntax)
+    deciding = [dict(fingerprint.parts), vocabulary.digest, source, checkpoint.read_json("generation_config.json")]
+    deciding += [str(output_format), kernels.dtype_name, version("chiasm")]
     return DecoderService(
         description=DecoderDescribeResponse(
             served_names=settings.served_model_name or [settings.model],
@@ -82,10 +107,11 @@ def _assemble(settings: DecoderSettings) -> DecoderService:
             media_limits={"image": image_limit} if image_limit else {},
             dtype=kernels.dtype_name,
             device=str(kernels.device),
+            output_format=output_format,
+            system_fingerprint=f"fp_{short_digest(deciding)}",
         ),
         vocabulary=vocabulary,
-        prompts=PromptBuilder(vocabulary, template, encoders, image_limit, context),
-        options=OptionReader(checkpoint, end_tokens, config.vocabulary, context),
+        jobs=Jobs(vocabulary, prompts, options, constraints, markers, syntax),
         encoders=encoders,
         engine=Engine(model, Scheduler(blocks, block_size, settings.max_num_seqs, step_tokens), block_size),
     )

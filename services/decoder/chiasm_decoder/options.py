@@ -4,16 +4,12 @@ import secrets
 from collections.abc import Iterable
 from typing import Any
 
+from chiasm import limits
 from chiasm.checkpoint import Checkpoint
 from chiasm.errors import InvalidRequestError
+from chiasm.limits import require_within
 from chiasm.v1.decoder_pb2 import GenerateRequest
 from chiasm_decoder.sequence import Options, Prompt
-
-MAX_CHOICES = 128
-MAX_TOP_LOGPROBS = 20
-MAX_STOPS = 64
-MAX_STOP_CHARACTERS = 1024
-MAX_BIASED_TOKENS = 1024
 
 _RANGES = {
     "temperature": (0, 2),
@@ -45,22 +41,22 @@ class OptionReader:
         sampling, stopping = request.sampling, request.stopping
         given = {name: getattr(sampling, name) for name in _RANGES if sampling.HasField(name)}  # type: ignore[arg-type]
         for name, value in given.items():
-            _require_within(name, value, *_RANGES[name])
+            require_within(name, value, *_RANGES[name])
         values = self._defaults | given
         values["top_k"] = max(0, values.get("top_k", 0))
 
-        _require_within("top_logprobs", request.top_logprobs, 0, MAX_TOP_LOGPROBS)
-        _require_within("logit_bias", len(sampling.logit_bias), 0, MAX_BIASED_TOKENS, "The size of")
+        require_within("top_logprobs", request.top_logprobs, 0, limits.MAX_TOP_LOGPROBS)
+        require_within("logit_bias", len(sampling.logit_bias), 0, limits.MAX_BIASED_TOKENS, "The size of")
         for bias in sampling.logit_bias.values():
-            _require_within("logit_bias", bias, -100, 100, "Each value of")
+            require_within("logit_bias", bias, -100, 100, "Each value of")
         self.check_tokens("logit_bias", sampling.logit_bias)
-        _require_within("stop_token_ids", len(stopping.token_ids), 0, MAX_STOPS, "The size of")
+        require_within("stop_token_ids", len(stopping.token_ids), 0, limits.MAX_STOPS, "The size of")
         self.check_tokens("stop_token_ids", stopping.token_ids)
-        _require_within("stop", len(stopping.strings), 0, MAX_STOPS, "The size of")
+        require_within("stop", len(stopping.strings), 0, limits.MAX_STOPS, "The size of")
         for stop in stopping.strings:
-            _require_within("stop", len(stop), 1, MAX_STOP_CHARACTERS, "The length of each string in")
+            require_within("stop", len(stop), 1, limits.MAX_STOP_CHARACTERS, "The length of each string in")
         max_tokens = self._max_tokens(request, prompt)
-        _require_within("min_tokens", stopping.min_tokens, 0, max_tokens)
+        require_within("min_tokens", stopping.min_tokens, 0, max_tokens)
 
         return Options(
             max_tokens=max_tokens,
@@ -70,16 +66,18 @@ class OptionReader:
             logit_bias=dict(sampling.logit_bias),
             seed=sampling.seed if sampling.HasField("seed") else secrets.randbits(63),
             top_logprobs=request.top_logprobs if request.HasField("top_logprobs") else None,
+            priority=request.priority,
+            cache_salt=request.cache_salt,
             **values,
         )
 
     def check_tokens(self, name: str, token_ids: Iterable[int]) -> None:
-        _require_within(name, max(token_ids, default=0), 0, self._vocabulary - 1, "Each token id in")
+        require_within(name, max(token_ids, default=0), 0, self._vocabulary - 1, "Each token id in")
 
     def _max_tokens(self, request: GenerateRequest, prompt: Prompt) -> int:
         length = len(prompt.token_ids)
         if not length:
-            raise InvalidRequestError("The prompt is empty.")
+            raise InvalidRequestError("The prompt is empty.", param="prompt")
         is_given = request.stopping.HasField("max_tokens")
         wanted = request.stopping.max_tokens if is_given else max(1, self._context - length)
         if not wanted:
@@ -90,7 +88,7 @@ class OptionReader:
                 f"This model's maximum context length is {self._context} tokens. The prompt has {length}"
                 + (f" ({slots} of them for images)" if slots else "")
                 + (f", and max_tokens asks for {wanted} more." if is_given else ", which leaves none for an answer."),
-                param="max_tokens" if length < self._context else "messages",
+                param="max_tokens" if length < self._context else "messages" if request.HasField("chat") else "prompt",
                 code="context_length_exceeded",
             )
         return wanted
@@ -98,11 +96,5 @@ class OptionReader:
 
 def read_choices(request: GenerateRequest) -> int:
     choices = request.n if request.HasField("n") else 1
-    _require_within("n", choices, 1, MAX_CHOICES)
+    require_within("n", choices, 1, limits.MAX_CHOICES)
     return choices
-
-
-def _require_within(name: str, value: float, low: float, high: float, aspect: str = "") -> None:
-    if not low <= value <= high:  # NaN fails too
-        message = f"{aspect} {name} must be from {low} to {high}, and is {value}."
-        raise InvalidRequestError(message.lstrip(), param=name)

@@ -1,96 +1,104 @@
-"""From a chat to the tokens and embedding slots that the model sees."""
+"""From a chat or a text to the tokens and embedding slots that the model sees."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from chiasm.errors import InvalidRequestError
-from chiasm.v1.common_pb2 import Media
-from chiasm.v1.decoder_pb2 import Chat
+from chiasm.limits import require_image_count
+from chiasm.v1.decoder_pb2 import Chat, RawText
+from chiasm_decoder.chats import check_chat
 from chiasm_decoder.encoders import Encoders, Picture
 from chiasm_decoder.sequence import Prompt, Span
 from chiasm_decoder.template import ChatTemplate
 from chiasm_decoder.vocabulary import Vocabulary
 
-_ROLES = ("system", "user", "assistant")
+_SLICE_CHARACTERS = 32_768
+_TOKENS_LOST_TO_A_CUT = 16
 
 
 @dataclass(frozen=True)
 class BuiltPrompt:
     prompt: Prompt
-    text: str | None = None  # if it came from a chat
+    text: str | None = None  # with each run of slots collapsed; None if the prompt came as tokens
     pictures: list[Picture] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
 class PromptBuilder:
-    def __init__(
-        self, vocabulary: Vocabulary, template: ChatTemplate, encoders: Encoders, image_limit: int, context: int
-    ) -> None:
-        self._vocabulary = vocabulary
-        self._template = template
-        self._encoders = encoders
-        self._image_limit = image_limit
-        self._context = context
+    """`room` is a number of tokens. Text that is surely longer is refused before all of it has been read."""
 
-    async def build(self, chat: Chat, deadline: float | None) -> BuiltPrompt:
-        pictures = await self._encoders.plan(self._check(chat), deadline)
-        return await asyncio.to_thread(self._assemble, chat, pictures)
+    vocabulary: Vocabulary
+    template: ChatTemplate
+    encoders: Encoders
+    image_limit: int
+    context: int
 
-    def _check(self, chat: Chat) -> dict[str, Media]:
-        """Returns the media by their place in the chat."""
-        if not chat.messages:
-            raise InvalidRequestError("There must be at least one message.", param="messages")
-        media, characters = {}, 0
-        for i, message in enumerate(chat.messages):
-            if message.role not in _ROLES:
+    async def from_chat(self, chat: Chat, deadline: float | None, room: int = 0) -> BuiltPrompt:
+        media = check_chat(chat)
+        require_image_count(len(media), self.image_limit)
+        pictures = await self.encoders.plan(media, deadline)
+        return await asyncio.to_thread(self._assemble, chat, pictures, room or self.context)
+
+    async def from_text(self, raw: RawText, room: int = 0) -> BuiltPrompt:
+        def assemble(text: str) -> BuiltPrompt:
+            self._require_room([text], room or self.context, "prompt")
+            return BuiltPrompt(
+                Prompt(self.vocabulary.encode(text, add_special_tokens=not raw.omit_special_tokens)), text
+            )
+
+        return await asyncio.to_thread(assemble, raw.text)
+
+    def _assemble(self, chat: Chat, pictures: Sequence[Picture], room: int) -> BuiltPrompt:
+        self._require_room(_texts(chat), room, "messages")
+        text, placeholder = self.template.render(chat), self.template.placeholder
+        self._require_room([text], room, "messages")
+        if not pictures:
+            return BuiltPrompt(Prompt(self.vocabulary.encode(text)), text.replace(self.vocabulary.seam, ""))
+        [slot_id] = self.vocabulary.encode(placeholder)
+        token_ids = self.vocabulary.encode(_lay_out(text, placeholder, pictures, "{placeholder}"))
+        shown = _lay_out(text, placeholder, pictures, "{placeholder}×{slots}").replace(self.vocabulary.seam, "")
+        return BuiltPrompt(_fill_slots(token_ids, slot_id, pictures), shown, list(pictures))
+
+    def _require_room(self, texts: Iterable[str], room: int, param: str) -> None:
+        text, tokens = "".join(texts), 0
+        if len(text) <= max(room, _SLICE_CHARACTERS):
+            return
+        for start in range(0, len(text), _SLICE_CHARACTERS):
+            tokens += len(self.vocabulary.encode(text[start : start + _SLICE_CHARACTERS])) - _TOKENS_LOST_TO_A_CUT
+            if tokens > room:
+                limit = "This model's maximum context length" if room == self.context else "The limit"
                 raise InvalidRequestError(
-                    f"The role {message.role!r} is not one of {', '.join(_ROLES)}.", param=f"messages[{i}].role"
+                    f"{limit} is {room} tokens. The prompt has {len(text)} characters, and over {tokens} tokens.",
+                    param=param,
+                    code="context_length_exceeded",
                 )
-            for j, part in enumerate(message.content):
-                if part.WhichOneof("kind") is None:
-                    raise InvalidRequestError("A part must be text or media.", param=f"messages[{i}].content[{j}]")
-                characters += len(part.text)
-                if part.HasField("media"):
-                    media[f"messages[{i}].content[{j}]"] = part.media
-        if media and self._template.placeholder is None:
-            raise InvalidRequestError("This model takes only text, and the request has an image.", param="messages")
-        if len(media) > self._image_limit:
-            raise InvalidRequestError(
-                f"The request has {len(media)} images, and the limit is {self._image_limit} (--limit-mm-per-prompt).",
-                param="messages",
-            )
-        if characters > self._context * self._vocabulary.longest_token:  # not worth tokenizing
-            raise InvalidRequestError(
-                f"The messages have {characters} characters, far more than the context of {self._context} tokens.",
-                param="messages",
-                code="context_length_exceeded",
-            )
-        return media
-
-    def _assemble(self, chat: Chat, pictures: Sequence[Picture]) -> BuiltPrompt:
-        text = self._template.render(list(chat.messages))
-        placeholder = self._template.placeholder
-        if pictures and placeholder:
-            text = _lay_out(text, placeholder, pictures)
-            [slot_id] = self._vocabulary.encode(placeholder)
-            prompt = _fill_slots(self._vocabulary.encode(text), slot_id, pictures)
-        else:
-            prompt = Prompt(self._vocabulary.encode(text))
-        return BuiltPrompt(prompt, text.replace(self._vocabulary.seam, ""), list(pictures))
 
 
-def _lay_out(text: str, placeholder: str, pictures: Sequence[Picture]) -> str:
-    """Replace each picture's placeholder with its markers, and a placeholder for each of its units."""
+def _texts(chat: Chat) -> Iterator[str]:
+    """What every template shows. Of an assistant's text, one may drop the reasoning."""
+    for message in chat.messages:
+        yield from (part.text for part in message.content if message.role != "assistant")
+        yield from (call.arguments for call in message.tool_calls)
+    yield from (tool.description + tool.parameters for tool in chat.tools)
+
+
+def _lay_out(text: str, placeholder: str, pictures: Sequence[Picture], unit_form: str) -> str:
+    """Replace each picture's placeholder with its markers and its units."""
     first, *rest = text.split(placeholder)
     if len(rest) != len(pictures):
         raise InvalidRequestError(
             f"The chat template made room for {len(rest)} images, and the request has {len(pictures)}.",
             param="messages",
         )
-    return first + "".join(
-        "".join(placeholder if segment.slots else segment.text for segment in picture.plan.layout) + after
-        for picture, after in zip(pictures, rest, strict=True)
-    )
+    pieces = [first]
+    for picture, after in zip(pictures, rest, strict=True):
+        for segment in picture.plan.layout:
+            pieces.append(
+                unit_form.format(placeholder=placeholder, slots=segment.slots) if segment.slots else segment.text
+            )
+        pieces.append(after)
+    return "".join(pieces)
 
 
 def _fill_slots(token_ids: list[int], slot_id: int, pictures: Sequence[Picture]) -> Prompt:

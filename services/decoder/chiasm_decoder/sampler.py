@@ -3,7 +3,7 @@
 import hashlib
 import math
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from collections.abc import Sequence as Series
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from chiasm_decoder.constraints import Allowed
 from chiasm_decoder.sequence import Options, Sequence
 from chiasm_kernels.plain import Draws, Kernels
 
@@ -20,14 +21,17 @@ class Sampled(NamedTuple):
     logprobs: list[tuple[int, float]] | None  # if asked for: the token itself, then the most likely ones
 
 
-def sample(kernels: Kernels, logits: Tensor, sequences: list[Sequence]) -> list[Sampled]:
-    """`logits` has a row for each sequence, and is overwritten."""
+def sample(kernels: Kernels, logits: Tensor, sequences: list[Sequence], masks: Mapping[int, Allowed]) -> list[Sampled]:
+    """`logits` has a row for each sequence, and is overwritten. `masks` are by row."""
     options = [sequence.request.options for sequence in sequences]
     reporting = [row for row, option in enumerate(options) if option.top_logprobs is not None]
     logprobs = logits[reporting].log_softmax(dim=-1) if reporting else None
 
     _bias(logits, sequences)
     _penalize(logits, sequences)
+    if masks:
+        allowed = torch.from_numpy(np.stack(list(masks.values()))).to(logits.device)
+        logits[list(masks)] = logits[list(masks)].where(allowed, -math.inf)
 
     def column(values: list[Any], dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.tensor(values, dtype=dtype, device=logits.device)

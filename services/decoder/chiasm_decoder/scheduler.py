@@ -1,6 +1,6 @@
 """Decides which tokens each step computes, and who gives way when blocks run out. It holds no tensors.
 
-Decoding goes first, then chunks of prompts, oldest first. A sequence is admitted with blocks for all its
+Decoding goes first, then chunks of prompts by priority and age. A sequence is admitted with blocks for all its
 tokens so far, so only decoding can run out of them. A sequence that waits for embeddings holds up no other:
 it is passed over in the queue, and is the first to lose its blocks.
 """
@@ -30,32 +30,32 @@ class Step:
 
 
 class Scheduler:
-    """Every request must fit in the pool alone: the oldest can then always go on."""
+    """Every request must fit in the pool alone: the first in rank can then always go on."""
 
     def __init__(self, blocks: int, block_size: int, max_sequences: int, max_tokens: int) -> None:
         self.pool = BlockPool(blocks)
-        self.running: list[Sequence] = []  # both in order of arrival
+        self.running: list[Sequence] = []  # both in order of rank
         self.waiting: list[Sequence] = []
         self.preemptions = 0
         self._block_size = block_size
         self._max_sequences = max_sequences
         self._max_tokens = max_tokens
-        self._arrival: dict[Sequence, int] = {}
+        self._rank: dict[Sequence, tuple[int, int]] = {}  # priority, then arrival
         self._arrivals = count()
         self._step = Step()
 
     def add(self, request: Request) -> list[Sequence]:
         sequences = [Sequence(request, choice, self._block_size) for choice in range(request.choices)]
         for sequence in sequences:
-            self._arrival[sequence] = next(self._arrivals)
-        self.waiting += sequences
+            self._rank[sequence] = (request.options.priority, next(self._arrivals))
+            insort(self.waiting, sequence, key=self._rank.__getitem__)
         self._want_units(request, len(self._cached_blocks(sequences[0])) * self._block_size)
         return sequences
 
     def remove(self, *sequences: Sequence) -> None:
         """For sequences that have finished or are cancelled. A second call does nothing."""
         for sequence in sequences:
-            if self._arrival.pop(sequence, None) is not None:
+            if self._rank.pop(sequence, None) is not None:
                 (self.running if sequence.blocks else self.waiting).remove(sequence)
                 self._release(sequence)
 
@@ -74,22 +74,14 @@ class Scheduler:
         decoding = {chunk.sequence for chunk in step.chunks}
         limit = min(self._max_tokens, step.tokens + prefill_beside_decoding) if decoding else self._max_tokens
 
-        for sequence in self.running:
-            if sequence not in decoding and self._has_room(limit):
-                self._prefill(sequence, limit)
-        for sequence in list(self.waiting):
+        is_admitting = True
+        for sequence in sorted([*self.running, *self.waiting], key=self._rank.__getitem__):
             if not self._has_room(limit):
                 break
-            cached = self._cached_blocks(sequence)
-            start = len(cached) * self._block_size
-            self._want_units(sequence.request, start)  # more than at first, if its prefix was evicted since
-            if (end := sequence.ready_until(start)) == start:
-                continue
-            is_complete = end == len(sequence.tokens)
-            if self._admit(sequence, cached, may_evict=is_complete):
+            if not sequence.blocks and is_admitting:
+                is_admitting = self._offer_blocks(sequence)
+            if sequence.blocks and sequence not in decoding:
                 self._prefill(sequence, limit)
-            elif is_complete:
-                break  # or a stream of short requests could starve it
 
         self._step = Step()
         return step
@@ -108,17 +100,26 @@ class Scheduler:
                 request.asked.add(span.unit)
                 self._step.wanted.setdefault(request, []).append(span.unit)
 
+    def _offer_blocks(self, sequence: Sequence) -> bool:
+        """Whether those behind it may be admitted. Passing one that lacks only room could starve it."""
+        cached = self._cached_blocks(sequence)
+        start = len(cached) * self._block_size
+        self._want_units(sequence.request, start)  # more than at first, if its prefix was evicted since
+        end = sequence.ready_until(start)
+        is_complete = end == len(sequence.tokens)
+        return end == start or self._admit(sequence, cached, may_evict=is_complete) or not is_complete
+
     def _admit(self, sequence: Sequence, cached: list[int], may_evict: bool) -> bool:
         fresh = -(-len(sequence.tokens) // self._block_size) - len(cached)
         while fresh + sum(not self.pool.holders[block] for block in cached) > self.pool.free:
-            if not may_evict or not (stalled := self._youngest_stalled()):
+            if not may_evict or not (stalled := self._last_stalled()):
                 return False
             self._preempt(stalled)
         sequence.blocks = [self.pool.share(block) for block in cached]
         sequence.blocks += [self.pool.take() for _ in range(fresh)]
         self._skip_to(sequence, len(cached) * self._block_size)
         self.waiting.remove(sequence)
-        insort(self.running, sequence, key=self._arrival.__getitem__)
+        insort(self.running, sequence, key=self._rank.__getitem__)
         return True
 
     def _prefill(self, sequence: Sequence, limit: int) -> None:
@@ -133,8 +134,8 @@ class Scheduler:
             self._compute(sequence, end)
 
     def _skip_to(self, sequence: Sequence, position: int) -> None:
-        if not sequence.generated:
-            sequence.cached_tokens += position - sequence.computed
+        if not sequence.generated:  # its own work, found again after a preemption, is no hit
+            sequence.cached_tokens += max(0, position - max(sequence.computed, sequence.furthest))
         sequence.computed = position
 
     def _compute(self, sequence: Sequence, end: int) -> None:
@@ -151,12 +152,12 @@ class Scheduler:
             if self.pool.free:
                 sequence.blocks.append(self.pool.take())
             else:
-                self._preempt(self._youngest_stalled() or self.running[-1])
+                self._preempt(self._last_stalled() or self.running[-1])
                 if not sequence.blocks:
                     return False
         return True
 
-    def _youngest_stalled(self) -> Sequence | None:
+    def _last_stalled(self) -> Sequence | None:
         computing = {chunk.sequence for chunk in self._step.chunks}
         for sequence in reversed(self.running):
             if sequence not in computing and sequence.ready_until(sequence.computed) == sequence.computed:
@@ -166,10 +167,9 @@ class Scheduler:
     def _preempt(self, sequence: Sequence) -> None:
         self.preemptions += 1
         self.running.remove(sequence)
-        insort(self.waiting, sequence, key=self._arrival.__getitem__)
+        insort(self.waiting, sequence, key=self._rank.__getitem__)
+        sequence.furthest = max(sequence.furthest, sequence.computed)
         self._release(sequence)
-        if not sequence.generated:
-            sequence.cached_tokens = 0
 
     def _release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.blocks)

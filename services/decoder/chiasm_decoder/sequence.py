@@ -43,7 +43,7 @@ class Prompt:
 
 @dataclass(frozen=True)
 class Options:
-    """How to sample and when to stop, with every default filled in."""
+    """How to schedule, sample and stop, with every default filled in."""
 
     max_tokens: int
     min_tokens: int = 0
@@ -59,6 +59,9 @@ class Options:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     seed: int = 0
     top_logprobs: int | None = None
+    thinking_budget: int | None = None
+    priority: int = 0
+    cache_salt: str = ""
 
 
 class Request:
@@ -80,9 +83,11 @@ class Sequence:
         self.prompt_length = len(self.tokens)
         self.blocks: list[int] = []
         self.computed = 0
+        self.furthest = 0  # how far it had got when it was last preempted
         self.cached_tokens = 0  # of the prompt, on the way to the first token
         self._block_size = block_size
         self._hashes: list[bytes] = []
+        self._salt = hashlib.sha256(request.options.cache_salt.encode()).digest()
 
     @property
     def generated(self) -> int:
@@ -104,7 +109,7 @@ class Sequence:
         while len(self._hashes) <= index:
             start = len(self._hashes) * self._block_size
             end = start + self._block_size
-            hashed = hashlib.sha256(self._hashes[-1] if self._hashes else bytes(32))
+            hashed = hashlib.sha256(self._hashes[-1] if self._hashes else self._salt)
             hashed.update(self.tokens[start:end])
             for span in self.request.prompt.spans_within(start, end):
                 hashed.update(repr(span).encode())

@@ -5,15 +5,15 @@ from contextlib import aclosing
 from dataclasses import dataclass
 
 from chiasm.errors import InvalidRequestError
+from chiasm.limits import MAX_JSON_VALUES
 from chiasm.rpc import Context, errors_as_status
 from chiasm.v1 import decoder_pb2 as wire
 from chiasm.v1 import decoder_pb2_grpc
 from chiasm_decoder.encoders import Encoders
 from chiasm_decoder.engine import Engine
+from chiasm_decoder.explanation import explain
 from chiasm_decoder.generation import Generation
-from chiasm_decoder.options import OptionReader, read_choices
-from chiasm_decoder.prompts import BuiltPrompt, PromptBuilder
-from chiasm_decoder.sequence import Prompt, Request
+from chiasm_decoder.jobs import Job, Jobs
 from chiasm_decoder.vocabulary import Vocabulary
 
 
@@ -21,8 +21,7 @@ from chiasm_decoder.vocabulary import Vocabulary
 class DecoderService(decoder_pb2_grpc.DecoderServicer):
     description: wire.DecoderDescribeResponse
     vocabulary: Vocabulary
-    prompts: PromptBuilder
-    options: OptionReader
+    jobs: Jobs
     encoders: Encoders
     engine: Engine
 
@@ -41,29 +40,47 @@ class DecoderService(decoder_pb2_grpc.DecoderServicer):
             preemptions=scheduler.preemptions,
         )
 
-    async def Explain(self, request: wire.ExplainRequest, context: Context) -> wire.ExplainResponse:
-        async with errors_as_status(context):
-            built = await self.prompts.build(request.chat, _deadline(context))
-            return wire.ExplainResponse(prompt=built.text or "", token_ids=built.prompt.token_ids)
+    async def Explain(self, request: wire.GenerateRequest, context: Context) -> wire.ExplainResponse:
+        async with errors_as_status(context, request.request_id):
+            job = await self.jobs.prepare(request, _deadline(context))
+            seed = request.sampling.seed if request.sampling.HasField("seed") else None
+            return explain(job, self.vocabulary, self._start(request, job), seed)
 
     async def Generate(self, request: wire.GenerateRequest, context: Context) -> None:  # type: ignore[override]
         # Written and not yielded: gRPC leaves a cancelled generator for the garbage collector to close.
         async with errors_as_status(context, request.request_id):
-            choices, deadline = read_choices(request), _deadline(context)
-            built = await self._build(request, deadline)
-            work = Request(built.prompt, self.options.read(request, built.prompt), choices)
-            generation = Generation(work, built, self.engine, self.encoders, self.vocabulary, deadline)
-            async with aclosing(generation.stream()) as responses:
+            deadline = _deadline(context)
+            job = await self.jobs.prepare(request, deadline)
+            generation = Generation(job, self.engine, self.encoders, self.vocabulary, deadline)
+            async with aclosing(generation.stream(self._start(request, job))) as responses:
                 async for response in responses:
                     await context.write(response)
 
-    async def _build(self, request: wire.GenerateRequest, deadline: float | None) -> BuiltPrompt:
-        if request.HasField("chat"):
-            return await self.prompts.build(request.chat, deadline)
-        if not request.HasField("token_ids"):
-            raise InvalidRequestError("The request needs either chat or token_ids.")
-        self.options.check_tokens("token_ids", request.token_ids.ids)
-        return BuiltPrompt(Prompt(list(request.token_ids.ids)))
+    async def Tokenize(self, request: wire.TokenizeRequest, context: Context) -> wire.TokenizeResponse:
+        async with errors_as_status(context):
+            # More than the context, because callers tokenize to learn how much they must cut.
+            prompts, room = self.jobs.prompts, max(MAX_JSON_VALUES, self.description.max_model_len)
+            if request.HasField("chat"):
+                built = await prompts.from_chat(request.chat, _deadline(context), room)
+            elif request.HasField("raw_text"):
+                built = await prompts.from_text(request.raw_text, room)
+            else:
+                raise InvalidRequestError("The request needs chat or raw_text.")
+            token_ids = built.prompt.token_ids
+            pieces = [self.vocabulary.pieces[token_id] for token_id in token_ids] if request.with_pieces else []
+            return wire.TokenizeResponse(token_ids=token_ids, pieces=pieces)
+
+    async def Detokenize(self, request: wire.DetokenizeRequest, context: Context) -> wire.DetokenizeResponse:
+        async with errors_as_status(context):
+            self.jobs.options.check_tokens("tokens", request.token_ids)
+            return wire.DetokenizeResponse(text=self.vocabulary.decode(request.token_ids))
+
+    def _start(self, request: wire.GenerateRequest, job: Job) -> wire.Start:
+        return wire.Start(
+            output_format=self.description.output_format if request.HasField("chat") else None,
+            phase=wire.Phase.ValueType(job.phase.value),
+            system_fingerprint=self.description.system_fingerprint,
+        )
 
 
 def _deadline(context: Context) -> float | None:

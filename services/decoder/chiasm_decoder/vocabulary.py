@@ -1,9 +1,11 @@
 """Text to tokens and back. What a user typed stays text, even if it spells a special token."""
 
+import hashlib
 import json
 import re
 import secrets
-from functools import cache
+from collections.abc import Iterable
+from itertools import groupby
 from typing import Any
 
 from tokenizers import normalizers
@@ -11,15 +13,18 @@ from transformers import AutoTokenizer
 
 from chiasm.checkpoint import Checkpoint
 from chiasm.errors import StartupError
+from chiasm.output.formats import ALL_MARKERS
 
 # Byte-level vocabularies write printable bytes as themselves, and the others as the code points from 256 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + i): byte for i, byte in enumerate(_OTHERS)}
+_CONTROL_TOKEN = re.compile("<[|｜].+[|｜]>")
 
 
 class Vocabulary:
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, size: int, custom_markers: Iterable[str] = ()) -> None:
+        """`size` is the model's, which may have more rows than there are tokens."""
         try:
             loaded: Any = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
             self._tokenizer = tokenizer = loaded.backend_tokenizer
@@ -31,52 +36,85 @@ class Vocabulary:
         tokenizer.no_truncation()
         tokenizer.no_padding()
 
+        self.digest = hashlib.sha256(tokenizer.to_str().encode()).hexdigest()
         self.named_tokens: dict[str, str] = loaded.special_tokens_map  # bos_token and the like, for templates
         self.chat_template: str | dict[str, str] | None = loaded.chat_template
         self.eos_token_id: int | None = loaded.eos_token_id
-        self.longest_token: int = max(map(len, tokenizer.get_vocab()))
-        self._added = {token_id: token.content for token_id, token in added.items()}
-        vision = checkpoint.family.vision
-        self.special_ids = frozenset(
-            token_id
-            for token_id, token in added.items()
-            if token.special or (vision and token.content == vision.placeholder)
+        self.added: dict[int, str] = {token_id: token.content for token_id, token in added.items()}
+        placeholder = checkpoint.family.vision.placeholder if checkpoint.family.vision else None
+        self.special_ids = frozenset(i for i, token in added.items() if token.special or token.content == placeholder)
+        markers = [*ALL_MARKERS, *custom_markers]
+        # Never part of the text. A special token inside an output marker is, so that the marker can be read.
+        self.hidden_ids = frozenset(
+            i for i in self.special_ids if not any(self.added[i] in marker for marker in markers)
         )
 
         decoding = json.dumps(json.loads(tokenizer.decoder.__getstate__())) if tokenizer.decoder else ""
-        self._is_byte_level = '"ByteLevel"' in decoding
         self.drops_first_space = '"Strip"' in decoding or '"Metaspace"' in decoding
-        self.piece = cache(self._piece)
+        to_bytes = _byte_level_piece if '"ByteLevel"' in decoding else _sentencepiece_piece
+        self.pieces: list[bytes] = [  # UTF-8, perhaps only a part of a character
+            self.added[i].encode() if i in self.added else to_bytes(tokenizer.id_to_token(i) or "") for i in range(size)
+        ]
+        self._id_of = {piece: i for i, piece in enumerate(self.pieces) if piece and i not in self.hidden_ids}
+        self._longest_piece = max(map(len, self.pieces))
 
         # Special tokens are matched before normalizing. So a seam inside one hides it, and then vanishes.
         # The seam is random, and made of Unicode's noncharacters, so that no message holds it.
         self.seam = "".join(chr(0xFDD0 + secrets.randbelow(32)) for _ in range(12))
         steps = [normalizers.Replace(self.seam, ""), *filter(None, [tokenizer.normalizer])]
         tokenizer.normalizer = normalizers.Sequence(steps)
-        specials = [self._added[token_id] for token_id in self.special_ids]
-        self._special_start = re.compile(f"(?={'|'.join(map(re.escape, specials)) or '(?!)'})(.)", re.DOTALL)
+        # DeepSeek does not flag its role tokens as special, so those are known by their shape.
+        specials = [text for i, text in self.added.items() if i in self.special_ids or _CONTROL_TOKEN.fullmatch(text)]
+        self._special_start = _first_characters(specials)
+        self._non_marker_start = _first_characters(text for text in specials if not any(text in it for it in markers))
         self._special_prefixes = {token[:end] for token in specials for end in range(1, len(token))}
+        self._longest_special = max(map(len, specials), default=0)
 
-    def protect(self, text: str) -> str:
+    def protect(self, text: str, *, but_markers: bool = False) -> str:
         """Make `encode` treat this as plain text, whatever is joined to its end."""
-        text = self._special_start.sub(rf"\1{self.seam}", text)
+        text = (self._non_marker_start if but_markers else self._special_start).sub(rf"\g<0>{self.seam}", text)
         end = len(text.rstrip())  # a template may trim the rest
-        if any(text[start:end] in self._special_prefixes for start in range(max(0, end - self.longest_token), end)):
+        if any(text[start:end] in self._special_prefixes for start in range(max(0, end - self._longest_special), end)):
             return text[:end] + self.seam + text[end:]
         return text
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         # The batch form is the one that releases the GIL.
-        ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return ids
 
-    def _piece(self, token_id: int) -> bytes:
-        """UTF-8, perhaps only a part of a character. A model may have more rows than there are tokens."""
-        if token_id in self._added:
-            return str(self._added[token_id]).encode()
-        token: str = self._tokenizer.id_to_token(token_id) or ""
-        if self._is_byte_level:
-            return bytes(map(_BYTE_OF.__getitem__, token)) if _BYTE_OF.keys() >= set(token) else token.encode()
-        if re.fullmatch("<0x[0-9A-F]{2}>", token):
-            return bytes.fromhex(token[3:5])
-        return token.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
+    def spell(self, text: str) -> list[int]:
+        """Tokens that the model could write to give exactly this text, in the middle of its output."""
+        data, token_ids = text.encode(), self.encode(self.protect(text, but_markers=True))
+        if max(token_ids, default=0) < len(self.pieces) and b"".join(self.pieces[i] for i in token_ids) == data:
+            return token_ids
+        token_ids = []  # the tokenizer added a space or normalized, so take the longest piece each time
+        while data:
+            starts = (data[:length] for length in range(min(len(data), self._longest_piece), 0, -1))
+            piece = next((start for start in starts if start in self._id_of), data[:1])
+            token_ids.append(self._id_of[piece])
+            data = data[len(piece) :]
+        return token_ids
+
+    def decode(self, token_ids: Iterable[int]) -> str:
+        return str(self._tokenizer.decode(list(token_ids), skip_special_tokens=False))
+
+
+def _first_characters(tokens: Iterable[str]) -> re.Pattern[str]:
+    """Matches the first character of each occurrence, which a search finds quickly."""
+    groups = groupby(sorted(filter(None, tokens)), key=lambda token: token[0])
+    branches = [f"{re.escape(first)}(?={'|'.join(re.escape(token[1:]) for token in own)})" for first, own in groups]
+    return re.compile("|".join(branches) or "(?!)")
+
+
+def _byte_level_piece(token: str) -> bytes:
+    try:
+        return bytes(map(_BYTE_OF.__getitem__, token))
+    except KeyError:
+        return token.encode()
+
+
+def _sentencepiece_piece(token: str) -> bytes:
+    if re.fullmatch("<0x[0-9A-F]{2}>", token):
+        return bytes.fromhex(token[3:5])
+    return token.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()

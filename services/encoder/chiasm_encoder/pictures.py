@@ -3,6 +3,7 @@
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
@@ -25,25 +26,33 @@ _SIDEWAYS = (5, 6, 7, 8)
 Image.MAX_IMAGE_PIXELS = None  # `measure` applies --max-image-pixels in its place
 
 
-def measure(data: bytes, max_pixels: int) -> tuple[int, int]:
-    """The upright width and height, from the header alone."""
+class Header(NamedTuple):
+    size: tuple[int, int]  # upright
+    corrections: list[str]  # what `decode` will do, in words
+
+
+def measure(data: bytes, max_pixels: int) -> Header:
+    """Reads no pixels."""
     with _opened(data) as image:
-        width, height = reversed(image.size) if _orientation(image) in _SIDEWAYS else image.size
+        width, height = reversed(image.size) if _orientation(image, data) in _SIDEWAYS else image.size
+        corrections = _corrections(image, data)
     if width * height > max_pixels:
         raise InvalidRequestError(
             f"The image has {width}x{height} pixels, more than the limit of {max_pixels} (--max-image-pixels)."
         )
-    return width, height
+    return Header((width, height), corrections)
 
 
 def decode(data: bytes) -> Image.Image:
     """Transparency goes on white, and an animation gives its first frame."""
     with _opened(data) as image:
-        turn = _TURNS.get(_orientation(image))
+        turn = _TURNS.get(_orientation(image, data))
+        image.load()
         pixels = _to_eight_bits(image)
         if pixels.has_transparency_data:
-            pixels = Image.alpha_composite(Image.new("RGBA", pixels.size, "white"), pixels.convert("RGBA"))
-        pixels = pixels.convert("RGB")
+            layer, pixels = _as(pixels, "RGBA"), Image.new("RGB", pixels.size, "white")
+            pixels.paste(layer, mask=layer)
+        pixels = _as(pixels, "RGB")
         return pixels if turn is None else pixels.transpose(turn)
 
 
@@ -60,12 +69,46 @@ def _opened(data: bytes) -> Iterator[Image.Image]:
         raise InvalidRequestError(f"The image is damaged or incomplete: {error}") from error
 
 
-def _orientation(image: Image.Image) -> int:
-    if image.format == "TIFF":
-        return 1  # Pillow turns these itself
-    # The base class's method reads only the header, where PNG's own would decode the pixels.
-    orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
+def _orientation(image: Image.Image, data: bytes) -> int:
+    return 1 if image.format == "TIFF" else _exif_orientation(image, data)  # Pillow turns a TIFF itself
+
+
+def _exif_orientation(image: Image.Image, data: bytes) -> int:
+    if image.format == "PNG" and "exif" not in image.info and (exif := _png_chunk(data, b"eXIf")):
+        image.info["exif"] = exif
+    try:
+        # The base class's method reads only the header, where PNG's own would decode the pixels.
+        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
+    except Exception:  # damaged metadata does not spoil the pixels
+        return 1
     return orientation if isinstance(orientation, int) else 1
+
+
+def _png_chunk(data: bytes, name: bytes) -> bytes:
+    """Pillow finds a chunk that follows the pixels only by decoding them."""
+    start = 8
+    while start < len(data) and (kind := data[start + 4 : start + 8]).isalpha():
+        length = int.from_bytes(data[start : start + 4])
+        if kind == name:
+            return data[start + 8 : start + 8 + length]
+        start += 12 + length
+    return b""
+
+
+def _as(image: Image.Image, mode: str) -> Image.Image:
+    return image if image.mode == mode else image.convert(mode)  # which would copy
+
+
+def _corrections(image: Image.Image, data: bytes) -> list[str]:
+    orientation = _exif_orientation(image, data)
+    applies = {
+        f"turned upright (EXIF orientation {orientation})": orientation in _TURNS,
+        "first frame taken": getattr(image, "is_animated", False),
+        "reduced to 8 bits": image.mode.startswith(("I", "F")),
+        "transparency put on white": image.has_transparency_data,
+        f"converted from {image.mode} to RGB": image.mode not in ("RGB", "RGBA"),
+    }
+    return [correction for correction, is_needed in applies.items() if is_needed]
 
 
 def _to_eight_bits(image: Image.Image) -> Image.Image:
@@ -73,7 +116,9 @@ def _to_eight_bits(image: Image.Image) -> Image.Image:
     if not image.mode.startswith(("I", "F")):
         return image
     values = np.asarray(image)
-    white = 65535 if image.mode != "F" else next(top for top in (1, 255, 65535, np.inf) if not values.max() > top)
+    # Only 16-bit modes say where white is.
+    whites = [65535] if image.mode.startswith("I;16") else [1] * (image.mode == "F") + [255, 65535]
+    white = next((top for top in whites if not values.max() > top), values.max())
     grey = Image.fromarray(np.nan_to_num(values * np.float32(255 / white)).round().clip(0, 255).astype(np.uint8))
     if "transparency" in image.info:
         grey.putalpha(Image.fromarray(values != image.info["transparency"]))

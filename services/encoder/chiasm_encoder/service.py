@@ -29,7 +29,7 @@ _CHUNK_BYTES = MIB
 class _Picture:
     digest: str
     data: bytes
-    size: tuple[int, int]
+    header: pictures.Header
     layout: Layout
 
 
@@ -70,8 +70,9 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer):
                 wire.Segment(text=segment) if isinstance(segment, str) else wire.Segment(slots=segment)
                 for segment in picture.layout.segments
             ]
+            (width, height), corrections = picture.header
             return wire.PlanResponse(
-                digest=picture.digest, width=picture.size[0], height=picture.size[1], layout=layout
+                digest=picture.digest, width=width, height=height, layout=layout, corrections=corrections
             )
 
     async def Encode(self, request: wire.EncodeRequest, context: Context) -> None:  # type: ignore[override]
@@ -82,7 +83,9 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer):
             if max(numbers) >= count:
                 raise InvalidRequestError(f"There is no unit {max(numbers)}: the image has {count}, numbered from 0.")
             key = (picture.digest, request.media.detail)
-            units = self._queue.encode(key, numbers, lambda: self._workers.cut(picture.data, picture.layout))
+            units = self._queue.encode(
+                key, numbers, lambda: self._workers.cut(picture.data, picture.header.size, picture.layout)
+            )
             async with aclosing(units):
                 async for number, rows in units:
                     for chunk in self._chunks(number, rows):
@@ -100,10 +103,10 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer):
             digest = await digest_of(data, digest)
         elif not (data := self._files.get(digest) or b""):
             raise NotFoundError(f"This encoder does not hold the file {digest}. Send its bytes.")
-        size = await asyncio.to_thread(pictures.measure, data, self._options.max_image_pixels)
+        header = await asyncio.to_thread(pictures.measure, data, self._options.max_image_pixels)
         self._files.put(digest, data)
         max_tiles = 1 if media.detail == DETAIL_LOW else self._options.max_tiles
-        return _Picture(digest, data, size, self._model.lay_out(*size, max_tiles))
+        return _Picture(digest, data, header, self._model.lay_out(*header.size, max_tiles))
 
     def _chunks(self, unit: int, data: bytes) -> Iterator[wire.EncodeResponse]:
         dtype = self._description.dtype

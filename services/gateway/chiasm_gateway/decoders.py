@@ -7,15 +7,17 @@ from contextlib import aclosing
 from typing import Any, NamedTuple, TypeAlias
 
 import grpc
+from google.protobuf.message import Message
 
-from chiasm.errors import DeadlineError, InvalidRequestError, NotFoundError, UnavailableError
+from chiasm.errors import ChiasmError, DeadlineError, InvalidRequestError, NotFoundError, UnavailableError
 from chiasm.peers import PROBE_TIMEOUT, Peer, PeerPool, by_affinity
-from chiasm.rpc import error_from_status
+from chiasm.rpc import UNREACHABLE, error_from_status
 from chiasm.v1 import decoder_pb2 as wire
 from chiasm.v1.decoder_pb2_grpc import DecoderStub
 
 _LOAD_TOLERANCE = 1.25  # of the mean, before a conversation leaves the decoder that has its prefix
 _ATTEMPTS = 2
+_OPENING = 256  # characters or tokens of a prompt that is no chat
 
 
 class Report(NamedTuple):
@@ -24,6 +26,7 @@ class Report(NamedTuple):
 
 
 _Decoder: TypeAlias = Peer[Any, Report]
+Responses: TypeAlias = AsyncGenerator[wire.GenerateResponse, None]
 
 
 class Decoders:
@@ -57,7 +60,7 @@ class Decoders:
         if all(problems):
             raise UnavailableError(problems[0])
 
-    async def generate(self, model: str, request: wire.GenerateRequest) -> AsyncGenerator[wire.GenerateResponse, None]:
+    async def generate(self, model: str, request: wire.GenerateRequest) -> Responses:
         """A decoder that fails before its first token is replaced by the next best."""
         *spares, last = self._rank(model, request)[:_ATTEMPTS]
         for decoder in (*spares, last):
@@ -72,24 +75,35 @@ class Decoders:
                 if has_answered or decoder is last:
                     raise
 
-    async def _call(
-        self, decoder: _Decoder, request: wire.GenerateRequest
-    ) -> AsyncGenerator[wire.GenerateResponse, None]:
+    async def ask(self, model: str, method: str, request: Message) -> Any:
+        """A call that generates nothing."""
+        decoder = self._rank(model, request)[0]
+        try:
+            return await getattr(decoder.stub, method)(request, timeout=self._timeout)
+        except grpc.RpcError as status:
+            raise self._failure(decoder, status) from status
+
+    async def _call(self, decoder: _Decoder, request: wire.GenerateRequest) -> Responses:
         decoder.in_flight += 1
         call = decoder.stub.Generate(request, timeout=self._timeout)
         try:
             while (response := await call.read()) is not grpc.aio.EOF:
                 yield response
         except grpc.RpcError as status:
-            error = error_from_status(status)
-            if isinstance(error, DeadlineError):
-                error = DeadlineError(f"The request took more than {self._timeout} seconds (--request-timeout).")
-            raise error from status
+            raise self._failure(decoder, status) from status
         finally:
             call.cancel()
             decoder.in_flight -= 1
 
-    def _rank(self, model: str, request: wire.GenerateRequest) -> list[_Decoder]:
+    def _failure(self, decoder: _Decoder, status: grpc.RpcError) -> ChiasmError:
+        error = error_from_status(status, "decoder")
+        if error.code == UNREACHABLE:
+            self.pool.set_problem(decoder, error)
+        if isinstance(error, DeadlineError):
+            return DeadlineError(f"The request took more than {self._timeout} seconds (--request-timeout).")
+        return error
+
+    def _rank(self, model: str, request: Message) -> list[_Decoder]:
         ready = [peer for peer in self.pool.ready() if peer.report and model in peer.report.description.served_names]
         if not ready:
             raise UnavailableError(f"No decoder of {model} is ready.")
@@ -104,8 +118,11 @@ async def _probe(stub: Any) -> Report:
     return Report(description, await stub.Load(wire.DecoderLoadRequest(), timeout=PROBE_TIMEOUT))
 
 
-def _conversation_key(request: wire.GenerateRequest) -> bytes:
-    """The first question's picture, or else its text: what later turns and new questions have in common."""
+def _conversation_key(request: Message) -> bytes:
+    """What later turns and new questions have in common: the first question's picture, or else its text."""
+    if not isinstance(request, wire.GenerateRequest):
+        return b""
     parts = next((message.content for message in request.chat.messages if message.role == "user"), ())
     picture = next((part.media.data for part in parts if part.HasField("media")), None)
-    return hashlib.sha256(picture or "".join(part.text for part in parts).encode()).digest()
+    opening = f"{request.raw_text.text[:_OPENING]}{request.token_ids.ids[:_OPENING]}"
+    return hashlib.sha256(picture or "".join([opening, *(part.text for part in parts)]).encode()).digest()

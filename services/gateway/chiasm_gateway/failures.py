@@ -15,8 +15,14 @@ class TooLargeError(errors.ChiasmError):
     """A body over the limit."""
 
 
+class UnauthorizedError(errors.ChiasmError):
+    """A missing or wrong API key."""
+
+
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 _STATUS: dict[type[errors.ChiasmError], int] = {
     errors.InvalidRequestError: 400,
+    UnauthorizedError: 401,
     errors.NotFoundError: 404,
     TooLargeError: 413,
     errors.MismatchError: 503,
@@ -48,7 +54,7 @@ async def errors_as_json(request: web.Request, handler: Handler) -> web.StreamRe
         return web.json_response(body, status=error.status, headers=headers)
     except Exception as error:
         status = status_of(error)
-        return web.json_response(describe(error), status=status, headers={"Retry-After": "1"} if status == 503 else {})
+        return web.json_response(describe(error), status=status, headers=_HEADERS.get(status))
 
 
 def _body(status: int, message: str, param: str | None = None, code: str | None = None) -> dict[str, Any]:

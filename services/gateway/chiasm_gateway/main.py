@@ -1,6 +1,7 @@
 """Puts a gateway together."""
 
 import logging
+import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -14,10 +15,12 @@ from chiasm_gateway.routes import Routes
 log = logging.getLogger(__name__)
 
 _DRAIN_SECONDS = 1
+_SWITCH_INTERVAL = 0.001  # how long a stream waits for the GIL while a thread reads a large body
 
 
 @asynccontextmanager
 async def running(settings: GatewaySettings) -> AsyncIterator[None]:
+    sys.setswitchinterval(_SWITCH_INTERVAL)
     decoders = Decoders(settings.decoder_address, settings.request_timeout)
     application = Routes(settings, decoders).application()
     # Cancelling a handler when its client leaves is what stops the decoder, and through it the encoders.

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import Iterator
 from contextlib import aclosing, contextmanager
 from dataclasses import dataclass
 
@@ -10,8 +10,8 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from chiasm.v1.decoder_pb2 import GenerateResponse, Usage
-from chiasm_gateway.decoders import Decoders
+from chiasm.v1.decoder_pb2 import Usage
+from chiasm_gateway.decoders import Decoders, Responses
 from chiasm_gateway.failures import status_of
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160)
@@ -20,6 +20,7 @@ _CLIENT_LEFT = 499
 _TOKEN_COUNTS = {  # by their field in Usage
     "prompt_tokens": "Prompt tokens, images included.",
     "completion_tokens": "Generated tokens.",
+    "reasoning_tokens": "Generated tokens inside a thought.",
     "cached_tokens": "Prompt tokens that the prefix cache supplied.",
     "image_tokens": "Embedding slots in prompts.",
 }
@@ -67,9 +68,7 @@ class Metrics:
             self._in_flight.dec()
             self._requests.labels(outcome.model, outcome.status).inc()
 
-    async def watch(
-        self, outcome: Outcome, responses: AsyncGenerator[GenerateResponse, None]
-    ) -> AsyncGenerator[GenerateResponse, None]:
+    async def watch(self, outcome: Outcome, responses: Responses) -> Responses:
         usage = Usage()
         try:
             async with aclosing(responses):

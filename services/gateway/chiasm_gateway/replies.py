@@ -1,11 +1,12 @@
-"""From the decoder's deltas to OpenAI's replies, whole and in chunks."""
+"""What chat and completion replies have in common."""
 
 import time
-from collections.abc import Iterable, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 from chiasm.v1 import decoder_pb2 as wire
-from chiasm_gateway.schema import ChatRequest
+from chiasm_gateway.schema import GenerationRequest
 
 Json: TypeAlias = dict[str, Any]
 
@@ -13,59 +14,69 @@ _FINISH_REASONS = {wire.FINISH_REASON_STOP: "stop", wire.FINISH_REASON_LENGTH: "
 _LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 
-class ChatReply:
-    def __init__(self, chat: ChatRequest, request_id: str, model: str) -> None:
-        self._chat = chat
-        self._heading = {"id": request_id, "created": int(time.time()), "model": model}
-        self._begun: set[int] = set()
+class Reply(ABC):
+    """Turns the decoder's responses into one whole reply, or into chunks."""
+
+    whole_object: str
+    chunk_object: str
+
+    def __init__(self, request: GenerationRequest, reply_id: str, model: str) -> None:
+        self._options = request.stream_options
+        self._heading: Json = {"id": reply_id, "created": int(time.time()), "model": model}
+        self._start = wire.Start()
 
     def whole(self, responses: list[wire.GenerateResponse]) -> Json:
-        deltas: list[list[wire.ChoiceDelta]] = [[] for _ in range(self._chat.n)]
+        merged: dict[int, wire.ChoiceDelta] = {}
         for response in responses:
+            self._note_start(response)
             for delta in response.choices:
-                deltas[delta.index].append(delta)
-        choices = [
-            {
-                "message": {"role": "assistant", "content": "".join(delta.text for delta in own), "refusal": None},
-                **self._choice(own[-1], (entry for delta in own for entry in delta.logprobs)),
-            }
-            for own in deltas
-        ]
-        return {**self._heading, "object": "chat.completion", "choices": choices, "usage": _usage(responses[-1].usage)}
+                text = merged.setdefault(delta.index, wire.ChoiceDelta()).text
+                merged[delta.index].MergeFrom(delta)
+                merged[delta.index].text = text + delta.text
+        choices = [self._whole_choice(merged[index]) for index in sorted(merged)]
+        return {**self._heading, "object": self.whole_object, "choices": choices, "usage": _usage(responses[-1].usage)}
 
     def chunks(self, response: wire.GenerateResponse) -> Iterator[Json]:
+        self._note_start(response)
+        usage = _usage(response.usage) if self._options.continuous_usage_stats else None
         for delta in response.choices:
-            if delta.index not in self._begun:
-                self._begun.add(delta.index)
-                opening = {"role": "assistant", "content": ""}
-                yield self._chunk([{"index": delta.index, "delta": opening, "logprobs": None, "finish_reason": None}])
-            yield self._chunk([{"delta": {"content": delta.text}, **self._choice(delta, delta.logprobs)}])
+            for choice in self._streamed_choices(delta):
+                yield self._chunk([choice], usage)
 
     def closing_chunks(self, usage: wire.Usage) -> Iterator[Json]:
-        if self._chat.stream_options.include_usage:
-            yield {**self._chunk([]), "usage": _usage(usage)}
+        if self._options.include_usage:
+            yield self._chunk([], _usage(usage))
 
-    def _chunk(self, choices: list[Json]) -> Json:
-        chunk = {**self._heading, "object": "chat.completion.chunk", "choices": choices}
-        return {**chunk, "usage": None} if self._chat.stream_options.include_usage else chunk
+    @abstractmethod
+    def _whole_choice(self, delta: wire.ChoiceDelta) -> Json: ...
 
-    def _choice(self, last: wire.ChoiceDelta, logprobs: Iterable[wire.Logprobs]) -> Json:
-        content = [{**_token(entry.chosen), "top_logprobs": [_token(top) for top in entry.top]} for entry in logprobs]
-        stop_field = last.WhichOneof("stop_reason")
-        return {
-            "index": last.index,
-            "logprobs": {"content": content, "refusal": None} if self._chat.logprobs else None,
-            "finish_reason": _FINISH_REASONS.get(last.finish_reason),
-            "stop_reason": getattr(last, stop_field) if stop_field else None,
-        }
+    @abstractmethod
+    def _streamed_choices(self, delta: wire.ChoiceDelta) -> Iterator[Json]: ...
+
+    def _note_start(self, response: wire.GenerateResponse) -> None:
+        if response.HasField("start"):
+            self._start = response.start
+            self._heading["system_fingerprint"] = response.start.system_fingerprint
+
+    def _chunk(self, choices: list[Json], usage: Json | None) -> Json:
+        chunk = {**self._heading, "object": self.chunk_object, "choices": choices}
+        return {**chunk, "usage": usage} if usage or self._options.include_usage else chunk
 
 
-def _token(token: wire.Token) -> Json:
+def ending(delta: wire.ChoiceDelta) -> Json:
+    stop_field = delta.WhichOneof("stop_reason")
     return {
-        "token": token.piece.decode(errors="backslashreplace"),
-        "logprob": max(_LOWEST_LOGPROB, token.logprob),
-        "bytes": list(token.piece),
+        "finish_reason": _FINISH_REASONS.get(delta.finish_reason),
+        "stop_reason": getattr(delta, stop_field) if stop_field else None,
     }
+
+
+def token_text(piece: bytes) -> str:
+    return piece.decode(errors="backslashreplace")
+
+
+def logprob(token: wire.Token) -> float:
+    return max(_LOWEST_LOGPROB, token.logprob)
 
 
 def _usage(usage: wire.Usage) -> Json:
@@ -74,4 +85,5 @@ def _usage(usage: wire.Usage) -> Json:
         "completion_tokens": usage.completion_tokens,
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens, "image_tokens": usage.image_tokens},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
     }

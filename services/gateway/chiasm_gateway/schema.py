@@ -1,36 +1,30 @@
-"""The shape of a chat request. A field that is not listed here is refused by name, never ignored."""
+"""The shapes of requests. The decoder checks what the values mean."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal
 
-import orjson
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BeforeValidator, Discriminator, Field, Tag
 
-from chiasm.errors import InvalidRequestError
-
-# The ranges that the wire can carry. The decoder checks what the values mean.
-Count = Annotated[int, Field(ge=0, lt=2**31)]
+from chiasm import limits
+from chiasm_gateway.shapes import Shape
 
 
-def _text_as_part(content: Any) -> Any:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+def _whole(number: Any) -> Any:
+    return int(number) if isinstance(number, float) and number.is_integer() else number
 
 
-class Shape(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True)
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
 
-    @model_validator(mode="before")
-    @classmethod
-    def _null_means_absent(cls, value: Any) -> Any:
-        return {key: item for key, item in value.items() if item is not None} if isinstance(value, dict) else value
 
-    @classmethod
-    def parse(cls, body: bytes) -> Self:
-        try:
-            return cls.model_validate(orjson.loads(body.removeprefix(b"\xef\xbb\xbf")))
-        except orjson.JSONDecodeError as error:
-            raise InvalidRequestError(f"The body is not valid JSON: {error}.") from error
-        except ValidationError as error:
-            raise _explain(error) from error
+def _at_most(count: int) -> Any:
+    return Field(max_length=count, fail_fast=True)
+
+
+# The ranges that the wire can carry.
+Count = Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(_whole)]
+Signed = Annotated[int, Field(ge=-(2**31), lt=2**31), BeforeValidator(_whole)]
+TokenIds = Annotated[list[Annotated[int, Field(ge=0, lt=2**31)]], Field(fail_fast=True)]
+JsonObject = dict[str, Any]
 
 
 class ImageUrl(Shape):
@@ -48,54 +42,183 @@ class ImagePart(Shape):
     image_url: Annotated[ImageUrl, BeforeValidator(lambda url: {"url": url} if isinstance(url, str) else url)]
 
 
+def _part_tag(part: Any) -> str | None:
+    kind = part.get("type") if isinstance(part, dict) else None
+    return "text_part" if kind == "text" else "image_part" if kind == "image_url" else None
+
+
+Part = Annotated[
+    Annotated[TextPart, Tag("text_part")] | Annotated[ImagePart, Tag("image_part")],
+    Discriminator(_part_tag, custom_error_type="part", custom_error_message="The type should be text or image_url"),
+]
+Content = Annotated[
+    list[Part],
+    _at_most(limits.MAX_PARTS),
+    BeforeValidator(lambda content: [{"type": "text", "text": content}] if isinstance(content, str) else content),
+]
+
+
+class CalledFunction(Shape):
+    name: str
+    arguments: str | JsonObject = ""
+    parsed_arguments: Any = None  # the openai client's copy of the arguments
+
+
+class ToolCall(Shape):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: CalledFunction
+    index: int | None = None  # left over from a stream
+
+
 class Message(Shape):
-    role: Literal["system", "user", "assistant"]
-    content: Annotated[
-        list[Annotated[TextPart | ImagePart, Field(discriminator="type")]], BeforeValidator(_text_as_part)
-    ]
+    harmless: ClassVar = {"annotations": [[]], "refusal": [""]}
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Content | None = None
+    name: str = ""
+    reasoning: str = ""
+    reasoning_content: str = ""
+    tool_calls: Annotated[list[ToolCall], _at_most(limits.MAX_PARTS)] = []
+    tool_call_id: str = ""
+    parsed: Any = None  # the openai client's copy of the content
+
+
+class Function(Shape):
+    name: str
+    description: str = ""
+    parameters: JsonObject = {}
+    strict: bool = False
+
+
+class Tool(Shape):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class FunctionName(Shape):
+    name: str = Field(min_length=1)
+
+
+class ToolChoice(Shape):
+    type: Literal["auto", "none", "required", "function"]
+    function: FunctionName | None = None
+
+
+class JsonSchema(Shape):
+    name: str = ""
+    description: str = ""
+    schema_: JsonObject = Field(alias="schema")
+    strict: bool = True  # a schema is always enforced
+
+
+class ResponseFormat(Shape):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
 
 
 class StreamOptions(Shape):
+    harmless: ClassVar = {"include_obfuscation": [False]}
+
     include_usage: bool = False
+    continuous_usage_stats: bool = False
 
 
-class ChatRequest(Shape):
+class ModelRequest(Shape):
     model: str | None = None
-    messages: list[Message]
+
+
+class GenerationRequest(ModelRequest):
+    harmless: ClassVar = {
+        "best_of": [1],
+        "echo": [False],
+        "include_stop_str_in_output": [False],
+        "modalities": [["text"]],
+        "service_tier": ["auto", "default"],
+        "skip_special_tokens": [True],
+        "store": [False],
+        "suffix": [""],
+        "use_beam_search": [False],
+    }
+
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    n: Count = 1
-    logprobs: bool = False
-    top_logprobs: Count = 0
-    user: str | None = None  # OpenAI's label for an end user; it has no effect on an answer
+    n: Annotated[Count, Field(ge=1, le=limits.MAX_CHOICES)] = 1
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    cache_salt: str = Field(default="", max_length=1024)
+    priority: Signed = 0
 
     temperature: float | None = None
     top_p: float | None = None
-    top_k: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
+    top_k: Signed | None = None
     min_p: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
-    logit_bias: dict[Annotated[str, Field(pattern="^[0-9]{1,9}$")], float] = {}
-    seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
+    logit_bias: Annotated[
+        dict[Annotated[str, Field(pattern="^[0-9]{1,9}$")], float], _at_most(limits.MAX_BIASED_TOKENS)
+    ] = {}
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**63), BeforeValidator(_whole)] | None = None
 
     max_tokens: Count | None = None
-    max_completion_tokens: Count | None = None
     min_tokens: Count = 0
-    stop: Annotated[list[str], BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop)] = []
-    stop_token_ids: list[Count] = []
+    stop: Annotated[list[str], _at_most(limits.MAX_STOPS), BeforeValidator(_listed)] = []
+    stop_token_ids: TokenIds = []
     ignore_eos: bool = False
 
+    # Labels for OpenAI's own records and routing, which never change an answer.
+    user: str = ""
+    safety_identifier: str = ""
+    prompt_cache_key: str = ""
+    metadata: JsonObject = {}
 
-def _explain(error: ValidationError) -> InvalidRequestError:
-    first = error.errors(include_url=False, include_input=False)[0]
-    steps = list(first["loc"])
-    if len(steps) > 4 and steps[2] == "content":
-        del steps[4]  # pydantic names the kind of part here
-    place = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:64]}" for step in steps).lstrip(".")
-    if first["type"] == "extra_forbidden":
-        return InvalidRequestError(f"{place} is not supported.", param=place, code="unsupported_parameter")
-    if first["type"] == "missing":
-        return InvalidRequestError(f"{place} is required.", param=place, code="missing_required_parameter")
-    problem = "Input should be an object" if first["type"].startswith("model_") else first["msg"][:200]
-    return InvalidRequestError(f"{place or 'The body'}: {problem}.", param=place or None)
+
+class Conversation(ModelRequest):
+    messages: Annotated[list[Message], _at_most(limits.MAX_MESSAGES)]
+    tools: Annotated[list[Tool], _at_most(limits.MAX_TOOLS)] = []
+    chat_template_kwargs: JsonObject = {}
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
+
+
+class ChatRequest(Conversation, GenerationRequest):
+    harmless: ClassVar = GenerationRequest.harmless
+
+    logprobs: bool = False
+    top_logprobs: Count = 0
+    max_completion_tokens: Count | None = None
+    tool_choice: Annotated[ToolChoice, BeforeValidator(lambda it: {"type": it} if isinstance(it, str) else it)] = (
+        ToolChoice(type="auto")
+    )
+    parallel_tool_calls: bool = True
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    thinking_token_budget: Count | None = None
+
+
+def _prompts(prompt: Any) -> Any:
+    is_one = isinstance(prompt, str) or (isinstance(prompt, list) and prompt and isinstance(prompt[0], int))
+    prompts = [prompt] if is_one else prompt
+    for each in prompts if isinstance(prompts, list) and prompts else [None]:
+        is_ids = isinstance(each, list) and all(type(token) is int and 0 <= token < 2**31 for token in each)
+        if not is_ids and not isinstance(each, str):
+            raise ValueError("Input should be a string, a list of token ids, or a list of either")
+    return prompts
+
+
+class CompletionRequest(GenerationRequest):
+    prompt: Annotated[list[str | list[int]], BeforeValidator(_prompts)]
+    max_tokens: Count | None = 16
+    logprobs: Count | None = None
+    echo: bool = False
+    add_special_tokens: bool = True
+
+
+class TokenizeRequest(Conversation):
+    messages: Annotated[list[Message], _at_most(limits.MAX_MESSAGES)] = []
+    prompt: str | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+
+
+class DetokenizeRequest(ModelRequest):
+    tokens: TokenIds

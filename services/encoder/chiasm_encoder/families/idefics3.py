@@ -89,7 +89,7 @@ def _scale_to(width: int, height: int, longest: int, multiple: int) -> tuple[int
 
 class Model:
     def __init__(self, checkpoint: Checkpoint, kernels: Kernels) -> None:
-        tower = _TOWER_DEFAULTS | checkpoint.config["vision_config"]
+        tower = _TOWER_DEFAULTS | checkpoint.config.get("vision_config", {})
         self._processor = processor = (
             _PROCESSOR_DEFAULTS
             | checkpoint.read_json("preprocessor_config.json")
@@ -101,7 +101,7 @@ class Model:
         if processor["max_image_size"]["longest_edge"] != self._tile_size:
             raise StartupError(f"The processor's max_image_size must be the tower's image_size, {self._tile_size}.")
 
-        self.hidden_size: int = checkpoint.config["text_config"].get("hidden_size", 4096)
+        self.hidden_size: int = checkpoint.text_config.get("hidden_size", 4096)
         self._kernels = kernels
         self._side = self._tile_size // self._patch_size
         self._shuffle = checkpoint.config.get("scale_factor", 2)

@@ -1,0 +1,48 @@
+"""`chiasm explain`: what the model would be shown. Nothing is generated."""
+
+import json
+
+from chiasm.errors import InvalidRequestError
+from chiasm_cli.api import Api, Json, read_file
+from chiasm_cli.chat import messages_for, printable
+from chiasm_cli.commands import ExplainSettings
+
+
+async def run(settings: ExplainSettings) -> None:
+    request = _read_request(settings)
+    async with Api.connect(settings) as api:
+        seen = await api.post("/v1/explain", request | {"model": settings.model or request.get("model") or api.model})
+    print(printable(json.dumps(seen, indent=2, ensure_ascii=False) if settings.raw else _describe(seen)))
+
+
+def _read_request(settings: ExplainSettings) -> Json:
+    if settings.request is None and settings.question:
+        return {"messages": messages_for(settings)}
+    if settings.request is None or settings.question or settings.image or settings.system:
+        raise InvalidRequestError("Give either a question, with any pictures, or --request.")
+    try:
+        request = json.loads(read_file(settings.request))
+    except ValueError as error:
+        raise InvalidRequestError(f"{settings.request} is not valid JSON: {error}.") from error
+    if not isinstance(request, dict):
+        raise InvalidRequestError(f"{settings.request} must hold a chat request, which is a JSON object.")
+    return request
+
+
+def _describe(seen: Json) -> str:
+    reasoning, facts = seen["reasoning"], {"Model": f"{seen['model']} ({seen['system_fingerprint']})"}
+    facts["Prompt"] = f"{seen['prompt_tokens']} tokens, fingerprint {seen['prompt_fingerprint']}"
+    for number, image in enumerate(seen["images"], 1):
+        size = f"{image['width']}x{image['height']}, tiles {image['tiles']}, tokens {image['tokens']}"
+        facts[f"Image {number}"] = "; ".join([size, *image["corrections"]])
+    stops = [f"{token['text']} ({token['id']})" for token in seen["stop_tokens"]]
+    facts["Stops at"] = ", ".join([*stops, *map(json.dumps, seen["stop_strings"])])
+    facts["Sampling"] = ", ".join(
+        f"{name} {value}" for name, value in seen["sampling"].items() if value not in (None, {})
+    )
+    facts["Reasoning"] = "none"
+    if reasoning["parser"]:
+        budget = "" if reasoning["budget"] is None else f", at most {reasoning['budget']} tokens"
+        facts["Reasoning"] = f"{' ... '.join(reasoning['markers'])}, {reasoning['state']}{budget}"
+    facts["Tool calls"] = seen["tool_call_parser"] or "none"
+    return "\n".join([seen["prompt"], "", *(f"{name:<11} {value}" for name, value in facts.items())])

@@ -1,0 +1,40 @@
+"""The fixed limits on a request. docs/api.md lists them, with those that have a flag."""
+
+from chiasm.errors import InvalidRequestError
+
+MAX_JSON_VALUES = 250_000
+MAX_NESTING = 64
+MAX_MESSAGES = 2048
+MAX_PARTS = 4096  # in all messages together, tool calls included
+MAX_CHOICES = 128
+MAX_TOOLS = 256
+MAX_SCHEMA_BYTES = 128 * 1024  # each schema, and the template's variables
+MAX_TOP_LOGPROBS = 20
+MAX_STOPS = 64
+MAX_STOP_CHARACTERS = 1024
+MAX_BIASED_TOKENS = 1024
+
+
+def require_within(param: str, value: float, low: float, high: float, aspect: str = "") -> None:
+    if not low <= value <= high:  # NaN fails too
+        message = f"{aspect} {param} must be from {low} to {high}, and is {value}."
+        raise InvalidRequestError(message.lstrip(), param=param)
+
+
+def require_image_count(count: int, limit: int) -> None:
+    if count and not limit:
+        raise InvalidRequestError("This model takes only text here, and the request has an image.", param="messages")
+    if count > limit:
+        raise InvalidRequestError(
+            f"The request has {count} images, and the limit is {limit} (--limit-mm-per-prompt).", param="messages"
+        )
+
+
+def require_shallow(value: object, param: str | None = None) -> None:
+    depth, level = 0, [value]
+    while level := [node for node in level if isinstance(node, dict | list)]:
+        depth += 1
+        level = [child for node in level for child in (node.values() if isinstance(node, dict) else node)]
+    if depth > MAX_NESTING:
+        message = f"{param or 'The body'} is nested {depth} levels deep, and the limit is {MAX_NESTING}."
+        raise InvalidRequestError(message, param=param)

@@ -1,0 +1,108 @@
+"""The table of output formats.
+
+A format's `signs` are strings that give it away in a chat template, or failing that among a checkpoint's added
+tokens and model type. The first row that matches wins.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal, TypeVar
+
+
+@dataclass(frozen=True)
+class ReasoningFormat:
+    name: str
+    start: str
+    end: str
+    answer_start: str = ""  # a wrapper around the answer, for models that write one
+    answer_end: str = ""
+    signs: tuple[str, ...] = ()
+
+    @property
+    def markers(self) -> list[str]:
+        return [marker for marker in (self.start, self.end, self.answer_start, self.answer_end) if marker]
+
+
+@dataclass(frozen=True)
+class ToolSyntax:
+    """A call is `start`, a body and `end`. The strings are as the model writes them; reading ignores their spaces.
+
+    object: {"name": NAME, "<arguments_key>": ARGUMENTS}
+    named:  NAME, `before_arguments`, ARGUMENTS
+    pairs:  NAME, then a key and a value in tags for each argument
+    """
+
+    name: str
+    body: Literal["object", "named", "pairs"]
+    start: str = ""  # without one, only a declared tool's name at the start of the answer makes a call
+    end: str = ""
+    arguments_key: str = "arguments"
+    before_arguments: str = "\n"
+    group_start: str = ""  # around all the calls of an answer
+    group_end: str = ""
+    result_role: str = "tool"
+    signs: tuple[str, ...] = ()
+
+    @property
+    def markers(self) -> list[str]:
+        tags = [KEY_START, KEY_END, VALUE_START, VALUE_END] if self.body == "pairs" else []
+        return [marker for marker in (self.start, self.end, self.group_start, self.group_end, *tags) if marker]
+
+
+KEY_START, KEY_END, VALUE_START, VALUE_END = "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"
+
+_THINK = ("<think>", "</think>")
+REASONING_FORMATS = {
+    row.name: row
+    for row in (
+        ReasoningFormat("glm41v", *_THINK, "<answer>", "</answer>", signs=("<answer>",)),
+        ReasoningFormat("think", *_THINK, signs=_THINK),
+        ReasoningFormat("marco_o1", "<Thought>", "</Thought>", "<Output>", "</Output>", signs=("<Thought>",)),
+        ReasoningFormat("kimi", "◁think▷", "◁/think▷", signs=("think▷", "kimi_vl")),
+    )
+}
+
+TOOL_SYNTAXES = {
+    row.name: row
+    for row in (
+        ToolSyntax("glm45", "pairs", "<tool_call>", "\n</tool_call>", signs=(KEY_START,)),
+        ToolSyntax(
+            "deepseek",
+            "named",
+            start="<｜tool▁call▁begin｜>function<｜tool▁sep｜>",
+            before_arguments="\n```json\n",
+            end="\n```<｜tool▁call▁end｜>",
+            group_start="<｜tool▁calls▁begin｜>",
+            group_end="<｜tool▁calls▁end｜>",
+            signs=("<｜tool▁calls▁begin｜>",),
+        ),
+        ToolSyntax(
+            "internlm",
+            "object",
+            start="<|action_start|><|plugin|>\n",
+            end="<|action_end|>",
+            arguments_key="parameters",
+            result_role="environment",
+            signs=("<|action_start|>",),
+        ),
+        ToolSyntax("hermes", "object", "<tool_call>\n", "\n</tool_call>", signs=("<tool_call>",)),
+        ToolSyntax("llama3", "object", arguments_key="parameters", signs=("<|start_header_id|>",)),
+        ToolSyntax("glm4", "named", result_role="observation", signs=("可用工具",)),
+    )
+}
+
+ALL_MARKERS = {marker for row in REASONING_FORMATS.values() for marker in row.markers}
+ALL_MARKERS |= {marker for row in TOOL_SYNTAXES.values() for marker in row.markers}
+
+# vLLM's names for the same formats.
+REASONING_FORMATS |= dict.fromkeys(("deepseek_r1", "qwen3", "glm45"), REASONING_FORMATS["think"])
+TOOL_SYNTAXES |= {"deepseek_v3": TOOL_SYNTAXES["deepseek"], "llama3_json": TOOL_SYNTAXES["llama3"]}
+
+_Row = TypeVar("_Row", ReasoningFormat, ToolSyntax)
+
+
+def detect(rows: Iterable[_Row], template: str, vocabulary: str) -> _Row | None:
+    matches = (
+        row for evidence in (template, vocabulary) for row in rows if any(sign in evidence for sign in row.signs)
+    )
+    return next(matches, None)

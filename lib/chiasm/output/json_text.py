@@ -1,0 +1,88 @@
+"""What tool calls need to know of JSON and its schemas."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import orjson
+
+from chiasm.output.reader import Reader, Reading, Sink
+
+_IN_STRING = re.compile(r'["\\]')
+_OUTSIDE_STRINGS = re.compile(r'["{}\[\],<`]')  # the last two are never JSON, and begin a call's end marker
+_TYPE_NAMES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
+_MAX_SCHEMA_NODES = 256
+
+
+def read_value(reader: Reader, sink: Sink) -> Reading[None]:
+    """Pass on the text of one JSON value as it arrives. Only its extent is checked."""
+    depth, in_string = 0, False
+    while (yield from reader.peek()):
+        found = (_IN_STRING if in_string else _OUTSIDE_STRINGS).search(reader.text)
+        sink(reader.take(found.start() if found else len(reader.text)))
+        if not found:
+            continue
+        character = found[0]
+        if character in "<`" or (not depth and character in "}],"):
+            return
+        sink(reader.take(1))
+        if character == "\\":
+            sink(reader.take(len((yield from reader.peek()))))
+        in_string ^= character == '"'
+        depth += (character in "{[") - (character in "}]")
+        if not depth and not in_string:
+            return
+
+
+def read_whole_value(reader: Reader) -> Reading[str]:
+    pieces: list[str] = []
+    yield from read_value(reader, pieces.append)
+    return "".join(pieces)
+
+
+def parse(text: str, fallback: Any = None) -> Any:
+    try:
+        return orjson.loads(text)
+    except orjson.JSONDecodeError:
+        return fallback
+
+
+def quote(text: str) -> str:
+    return orjson.dumps(text).decode()
+
+
+def type_name(value: Any) -> str:
+    return _TYPE_NAMES.get(type(value), "null")
+
+
+def alternatives(schema: Any, root: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """The plain schemas behind references and unions."""
+    found: list[Mapping[str, Any]] = []
+    pending = [schema]
+    for _ in range(_MAX_SCHEMA_NODES):  # references may form a loop
+        if not pending:
+            break
+        node = pending.pop(0)
+        if not isinstance(node, dict):
+            found.append({})
+        elif isinstance(reference := node.get("$ref"), str):
+            target: Any = root
+            for step in reference.split("/")[1:]:
+                target = target.get(step) if isinstance(target, dict) else None
+            pending.append(target)
+        elif isinstance(union := node.get("anyOf") or node.get("oneOf") or node.get("allOf"), list):
+            pending += union
+        else:
+            found.append(node)
+    return found
+
+
+def types_of(schema: Any, root: Mapping[str, Any]) -> set[str]:
+    """The JSON types that a schema names; empty if it names none."""
+    types: set[str] = set()
+    for node in alternatives(schema, root):
+        named = node.get("type", [])
+        values = [node["const"]] if "const" in node else node.get("enum")
+        types.update(map(str, named if isinstance(named, list) else [named]))
+        types.update(map(type_name, values if isinstance(values, list) else []))
+    return types | {"integer", "number"} if types & {"integer", "number"} else types

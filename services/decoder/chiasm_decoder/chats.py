@@ -1,0 +1,71 @@
+"""Checks a chat as it comes over the wire, and reads the JSON inside it."""
+
+from typing import Any
+
+import orjson
+
+from chiasm import limits
+from chiasm.errors import InvalidRequestError
+from chiasm.output.calls import TOOL_NAME
+from chiasm.v1.common_pb2 import Media
+from chiasm.v1.decoder_pb2 import ENDING_CONTINUE, Chat, Ending
+
+_ROLES = ("system", "user", "assistant", "tool")
+
+
+def check_chat(chat: Chat) -> dict[str, Media]:
+    """Returns the media by their place in the chat."""
+    if not chat.messages:
+        raise InvalidRequestError("There must be at least one message.", param="messages")
+    limits.require_within("messages", len(chat.messages), 1, limits.MAX_MESSAGES, "The size of")
+    parts = sum(len(message.content) + len(message.tool_calls) for message in chat.messages)
+    limits.require_within("messages", parts, 0, limits.MAX_PARTS, "The number of parts and tool calls in")
+    media = {}
+    for i, message in enumerate(chat.messages):
+        if message.role not in _ROLES:
+            problem = f"The role {message.role!r} is not one of {', '.join(_ROLES)}."
+            raise InvalidRequestError(problem, param=f"messages[{i}].role")
+        if message.role != "assistant" and (message.tool_calls or message.reasoning):
+            raise InvalidRequestError("Only an assistant has reasoning and tool calls.", param=f"messages[{i}]")
+        for j, part in enumerate(message.content):
+            if part.WhichOneof("kind") is None:
+                raise InvalidRequestError("A part must be text or media.", param=f"messages[{i}].content[{j}]")
+            if part.HasField("media"):
+                media[f"messages[{i}].content[{j}]"] = part.media
+
+    last = chat.messages[-1]
+    if chat.ending not in Ending.values():
+        raise InvalidRequestError(f"The ending {chat.ending} is unknown to this decoder.")
+    if chat.ending == ENDING_CONTINUE and (last.role != "assistant" or last.tool_calls):
+        problem = "continue_final_message needs the last message to be an assistant's, with no tool calls."
+        raise InvalidRequestError(problem, param="continue_final_message")
+    return media
+
+
+def read_tools(chat: Chat) -> dict[str, dict[str, Any]]:
+    """Each tool's parameter schema, by name."""
+    limits.require_within("tools", len(chat.tools), 0, limits.MAX_TOOLS, "The size of")
+    tools = {}
+    for i, tool in enumerate(chat.tools):
+        place = f"tools[{i}].function"
+        if not TOOL_NAME.fullmatch(tool.name):
+            problem = f"The tool name {tool.name[:200]!r} must be 1 to 128 letters, digits or any of _ . : -"
+            raise InvalidRequestError(problem, param=f"{place}.name")
+        if tool.name in tools:
+            raise InvalidRequestError(f"Two tools are named {tool.name!r}.", param=f"{place}.name")
+        tools[tool.name] = read_object(tool.parameters, f"{place}.parameters")
+    return tools
+
+
+def read_object(text: str, param: str, max_bytes: int | None = limits.MAX_SCHEMA_BYTES) -> dict[str, Any]:
+    """Empty text is an empty object."""
+    if max_bytes:
+        limits.require_within(param, len(text.encode()), 0, max_bytes, "The size in bytes of")
+    try:
+        value = orjson.loads(text.strip() or "{}")
+    except orjson.JSONDecodeError as error:
+        raise InvalidRequestError(f"{param} is not valid JSON: {error}.", param=param) from error
+    if not isinstance(value, dict):
+        raise InvalidRequestError(f"{param} must be a JSON object.", param=param)
+    limits.require_shallow(value, param)
+    return value

@@ -1,0 +1,109 @@
+"""One choice as it is written: its text, its end, and which tokens may come next. It lives on the engine's thread."""
+
+import codecs
+from typing import NamedTuple
+
+import numpy as np
+
+from chiasm.output.formats import ReasoningFormat
+from chiasm.output.thought import Kind, Phase, Thought
+from chiasm.v1.decoder_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, FINISH_REASON_UNSPECIFIED, FinishReason
+from chiasm_decoder.constraints import Allowed, Constraint
+from chiasm_decoder.sequence import Options
+from chiasm_decoder.stop_strings import StopStrings
+from chiasm_decoder.vocabulary import Vocabulary
+
+
+class Progress(NamedTuple):
+    text: str  # new, in whole characters
+    reasoning_tokens: int  # so far
+    finish_reason: FinishReason.ValueType = FINISH_REASON_UNSPECIFIED
+    stop_reason: int | str | None = None
+
+
+class Choice:
+    def __init__(
+        self,
+        options: Options,
+        vocabulary: Vocabulary,
+        markers: ReasoningFormat | None,
+        phase: Phase,
+        constraint: Constraint | None = None,
+        *,
+        drop_first_space: bool = False,
+    ) -> None:
+        self.allowed: Allowed | None = None  # None allows every token
+        self._options = options
+        self._vocabulary = vocabulary
+        self._end_marker = markers.end if markers else ""
+        self._thought = Thought(markers, phase)
+        self._stops = StopStrings(options.stop_strings)
+        self._constraint = constraint
+        self._drop_space = drop_first_space
+        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+        self._generated = 0
+        self._thought_tokens = 0  # chosen while a thought was open
+        self._reasoning_tokens = 0  # of those, up to the last that was no marker
+        self._forced: list[int] = []
+        self._steer()
+
+    def add(self, token_id: int) -> Progress:
+        self._generated += 1
+        if token_id in self._options.stop_token_ids:
+            return self._finish("", FINISH_REASON_STOP, token_id)
+        was_thinking = self._thought.is_open
+        self._thought_tokens += was_thinking and not self._forced
+        del self._forced[:1]
+
+        piece = b"" if token_id in self._vocabulary.hidden_ids else self._vocabulary.pieces[token_id]
+        if self._drop_space and piece:
+            piece, self._drop_space = piece.removeprefix(b" "), False
+        text = self._pass_on(self._thought.feed(self._utf8.decode(piece)))
+        if self._stops.found is not None:
+            return Progress(text, self._reasoning_tokens, FINISH_REASON_STOP, self._stops.found)
+
+        if self._constraint and not self._thought.is_open:
+            if was_thinking:
+                self._constraint.begin_answer()
+            elif self._constraint.accept(token_id):
+                return self._finish(text, FINISH_REASON_STOP)
+        if self._generated == self._options.max_tokens:
+            return self._finish(text, FINISH_REASON_LENGTH)
+        self._steer()
+        return Progress(text, self._reasoning_tokens)
+
+    def _pass_on(self, pieces: list[tuple[Kind, str]]) -> str:
+        """Stop strings apply to the answer alone."""
+        text = ""
+        for kind, piece in pieces:
+            if kind is Kind.REASONING:
+                self._reasoning_tokens = self._thought_tokens
+            if self._stops.found is not None:
+                break
+            if kind is Kind.ANSWER:
+                text += self._stops.add(piece, may_stop=self._generated > self._options.min_tokens)
+            else:
+                text += self._stops.release() + piece
+        return text
+
+    def _finish(self, text: str, reason: FinishReason.ValueType, stop_token: int | None = None) -> Progress:
+        """Releases what was held back. A character cut short by the end is left out."""
+        text += self._pass_on(self._thought.feed("", last=True)) + self._stops.release()
+        if self._stops.found is not None:
+            return Progress(text, self._reasoning_tokens, FINISH_REASON_STOP, self._stops.found)
+        return Progress(text, self._reasoning_tokens, reason, stop_token)
+
+    def _steer(self) -> None:
+        thought, budget = self._thought, self._options.thinking_budget
+        if not thought.is_open:
+            self._forced = []
+        elif budget is not None and self._thought_tokens >= budget and not self._forced:
+            self._utf8.reset()
+            self._forced = self._vocabulary.spell(self._end_marker.removeprefix(thought.unfinished_marker))
+
+        if self._forced:
+            self.allowed = np.arange(len(self._vocabulary.pieces)) == self._forced[0]
+        elif self._constraint and thought.is_open:
+            self.allowed = self._constraint.in_thought(thought.unfinished_marker.encode() + self._utf8.getstate()[0])
+        else:
+            self.allowed = self._constraint.in_answer() if self._constraint else None

@@ -1,0 +1,153 @@
+"""Puts a chat in the form that one template takes. What the template would drop is written out as text."""
+
+import json
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+from chiasm.output.calls import write_calls
+from chiasm.output.formats import TOOL_SYNTAXES, ToolSyntax
+from chiasm.v1.decoder_pb2 import Chat, Message
+from chiasm_decoder.chats import read_object, read_tools
+from chiasm_decoder.vocabulary import Vocabulary
+
+Turn: TypeAlias = dict[str, Any]  # until the end, its content is a list of texts, with None for a picture
+
+
+@dataclass(frozen=True)
+class Habits:
+    """What a template can take. The defaults ask the least of it."""
+
+    roles_with_parts: frozenset[str] = frozenset()  # their content is a list, and not a string
+    system: Literal["anywhere", "first", "never"] = "never"
+    tools: Literal["variable", "message", "never"] = "never"
+    calls: Literal["objects", "strings", "metadata", "never"] = "never"
+    no_content: str | None = ""  # beside a call
+    rich_calls: bool = False  # several in one message, and beside text
+    result_role: str | None = None
+
+
+@dataclass(frozen=True)
+class Conversation:
+    vocabulary: Vocabulary
+    habits: Habits
+    syntax: ToolSyntax
+    placeholder: str
+
+    def arrange(self, chat: Chat) -> tuple[list[Turn], list[Turn] | None]:
+        """The template's `messages` and `tools`."""
+        turns: list[Turn] = []
+        for index, message in enumerate(chat.messages):
+            self._append(turns, message, f"messages[{index}]")
+        tools = self._tools(chat)
+        if tools and self.habits.tools == "never":
+            if turns[0]["role"] != "system":
+                turns.insert(0, {"role": "system", "content": []})
+            turns[0]["content"] = _joined(turns[0]["content"], [self._describe(tools)])
+        turns = self._place_system(turns)
+        if tools and self.habits.tools == "message":
+            turns.insert(0, {"role": "system", "content": [], "tools": tools})
+        for turn in turns:
+            is_silent_call = "tool_calls" in turn and not any(turn["content"])
+            turn["content"] = self.habits.no_content if is_silent_call else self._content(turn)
+        return turns, tools if tools and self.habits.tools == "variable" else None
+
+    def protect(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self.protect(key): self.protect(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.protect(item) for item in value]
+        return self.vocabulary.protect(value) if isinstance(value, str) else value
+
+    def _append(self, turns: list[Turn], message: Message, place: str) -> None:
+        is_models_own = message.role == "assistant"  # where the markers that it wrote must read as it wrote them
+        content = [
+            None if part.HasField("media") else self.vocabulary.protect(part.text, but_markers=is_models_own)
+            for part in message.content
+        ]
+        extras = {"name": message.name, "tool_call_id": message.tool_call_id, "reasoning_content": message.reasoning}
+        turn = {"role": message.role, "content": content, **self.protect({k: v for k, v in extras.items() if v})}
+        if message.tool_calls:
+            turns += self._with_calls(turn, message, place)
+        elif message.role != "tool":
+            turns.append(turn)
+        elif self.habits.result_role:
+            turns.append(turn | {"role": self.habits.result_role})
+        else:
+            earlier = turns.pop()["content"] if turns and turns[-1]["role"] == "user" else []
+            turns.append({"role": "user", "content": _joined(earlier, _joined(["The tool returned:"], content, "\n"))})
+
+    def _with_calls(self, turn: Turn, message: Message, place: str) -> list[Turn]:
+        calls = [
+            (
+                self.protect(call.name),
+                self.protect(read_object(call.arguments, f"{place}.tool_calls[{i}].function.arguments", None)),
+            )
+            for i, call in enumerate(message.tool_calls)
+        ]
+        form, has_text = self.habits.calls, any(text != "" for text in turn["content"])
+        if form == "metadata":
+            own = [{"role": "assistant", "metadata": name, "content": [_dump(arguments)]} for name, arguments in calls]
+            return [turn, *own] if has_text else [*own]
+        if form == "never" or ((has_text or len(calls) > 1) and not self.habits.rich_calls):
+            return [turn | {"content": _joined(turn["content"], [write_calls(self.syntax, calls)], "\n")}]
+        listed = [
+            {
+                "id": self.protect(call.id),
+                "type": "function",
+                "function": {"name": name, "arguments": arguments if form == "objects" else _dump(arguments)},
+            }
+            for call, (name, arguments) in zip(message.tool_calls, calls, strict=True)
+        ]
+        return [turn | {"tool_calls": listed}]
+
+    def _tools(self, chat: Chat) -> list[Turn]:
+        schemas = read_tools(chat)
+        functions = [
+            {
+                "name": tool.name,
+                "description": tool.description,
+                "parameters": schemas[tool.name] or {"type": "object", "properties": {}},
+            }
+            for tool in chat.tools
+        ]
+        return [{"type": "function", "function": self.protect(function)} for function in functions]
+
+    def _describe(self, tools: list[Turn]) -> str:
+        listing = "\n".join(_dump(tool["function"]) for tool in tools)
+        example = write_calls(self.syntax, [("tool_name", {"parameter": "value"})])
+        return f"You can call these tools:\n{listing}\n\nTo call one, answer in this form:\n{example}"
+
+    def _place_system(self, turns: list[Turn]) -> list[Turn]:
+        systems, others = ([turn for turn in turns if (turn["role"] == "system") is wanted] for wanted in (True, False))
+        if self.habits.system == "anywhere" or not systems:
+            return turns
+        content: list[str | None] = []
+        for turn in systems:
+            content = _joined(content, turn["content"])
+        if self.habits.system == "first":
+            return [systems[0] | {"content": content}, *others]
+        if others and others[0]["role"] == "user":
+            content = _joined(content, others.pop(0)["content"])
+        return [{"role": "user", "content": content}, *others]
+
+    def _content(self, turn: Turn) -> str | list[dict[str, str]]:
+        if turn["role"] not in self.habits.roles_with_parts:
+            return "\n".join(self.placeholder if text is None else text for text in turn["content"])
+        return [
+            {"type": "image"} if text is None else {"type": "text", "text": text} for text in turn["content"] or [""]
+        ]
+
+
+DESCRIBED_SYNTAX = TOOL_SYNTAXES["hermes"]  # for a model that has none of its own
+
+
+def _joined(first: list[str | None], second: list[str | None], gap: str = "\n\n") -> list[str | None]:
+    if not first or first == [""]:
+        return second
+    if second and first[-1] is not None and second[0] is not None:
+        return [*first[:-1], first[-1] + gap + second[0], *second[1:]]
+    return first + second
+
+
+def _dump(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

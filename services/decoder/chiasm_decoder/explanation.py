@@ -1,0 +1,42 @@
+"""What the model would be shown, and how it would be run."""
+
+import hashlib
+from array import array
+
+from chiasm.v1 import decoder_pb2 as wire
+from chiasm_decoder.jobs import Job
+from chiasm_decoder.vocabulary import Vocabulary
+
+_SAMPLING_FIELDS = {field.name for field in wire.Sampling.DESCRIPTOR.fields} - {"seed"}
+
+
+def explain(job: Job, vocabulary: Vocabulary, start: wire.Start, seed: int | None) -> wire.ExplainResponse:
+    prompt, options = job.request.prompt, job.request.options
+    images = [
+        wire.ExplainedImage(
+            place=picture.place,
+            digest=picture.plan.digest,
+            width=picture.plan.width,
+            height=picture.plan.height,
+            corrections=picture.plan.corrections,
+            units=len(picture.slots),
+            slots=sum(picture.slots.values()),
+        )
+        for picture in job.built.pictures
+    ]
+    fingerprint = hashlib.sha256(array("i", prompt.token_ids))
+    for image in images:
+        fingerprint.update(f"{image.digest} {image.width}x{image.height} {image.units}".encode())
+    return wire.ExplainResponse(
+        prompt=vocabulary.decode(prompt.token_ids) if job.built.text is None else job.built.text,
+        token_ids=prompt.token_ids,
+        prompt_fingerprint=fingerprint.hexdigest()[:32],
+        images=images,
+        sampling=wire.Sampling(seed=seed, **{name: getattr(options, name) for name in _SAMPLING_FIELDS}),
+        max_tokens=options.max_tokens,
+        stop_tokens=[wire.Token(id=token, piece=vocabulary.pieces[token]) for token in sorted(options.stop_token_ids)],
+        stop_strings=options.stop_strings,
+        start=start,
+        thinking_budget=options.thinking_budget,
+        is_constrained=job.is_constrained,
+    )

@@ -1,0 +1,180 @@
+"""Writes the Lark grammar of a structured answer: JSON, tool calls in the model's own syntax, or either."""
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from chiasm.errors import InvalidRequestError
+from chiasm.output import json_text
+from chiasm.output.formats import KEY_END, KEY_START, VALUE_END, VALUE_START, ReasoningFormat, ToolSyntax
+from chiasm.v1.decoder_pb2 import Chat, Structure
+from chiasm_decoder.chats import read_object, read_tools
+
+# Every run of whitespace is bounded, or a model that is pushed off its course may write nothing else.
+_JSON_OPTIONS = {"whitespace_pattern": r" |\n[ \t]{0,16}", "whitespace_flexible": True, "coerce_one_of": True}
+_TERMINALS = [r"SPACE: /[ \n]{1,4}/", "TEXT: /(?s:.*)/"]
+_ANY_OBJECT = {"type": "object"}
+_UNENFORCED_IN_BARE_STRINGS = {"pattern", "format"}
+
+
+@dataclass(frozen=True)
+class Grammar:
+    param: str  # what to blame if it cannot be enforced
+    rules: list[str]  # `answer` and all that it needs
+    markers: ReasoningFormat | None
+
+    def lark(self, *, may_think: bool = False) -> str:
+        """With `may_think`, the output may instead open a thought, where the grammar lets go."""
+        start = "start: SPACE? answer"
+        if self.markers and self.markers.answer_start:
+            start = f"start: (SPACE? {_literal(self.markers.answer_start)})? SPACE? answer"
+        if self.markers and may_think:
+            start += f" | SPACE? {_literal(self.markers.start)}"
+        return "\n".join([start, *self.rules, *_TERMINALS])
+
+
+def write_grammar(
+    structure: Structure, chat: Chat, syntax: ToolSyntax | None, markers: ReasoningFormat | None
+) -> Grammar | None:
+    """None if the model is free to write anything."""
+    tools, is_forced = read_tools(chat), structure.must_call or bool(structure.tool_name)
+    if structure.tool_name and structure.tool_name not in tools:
+        raise InvalidRequestError(
+            f"tool_choice names {structure.tool_name!r}, which is not in tools.", param="tool_choice"
+        )
+    if is_forced and not tools:
+        raise InvalidRequestError("tool_choice needs tools.", param="tool_choice")
+    strict = {tool.name for tool in chat.tools if tool.strict or is_forced}
+    if not (structure.json_schema or strict or (tools and structure.at_most_one_call)):
+        return None
+
+    writer = _Writer(has_json_answer=bool(structure.json_schema) and not is_forced)
+    answers = []
+    if writer.has_json_answer:
+        answers.append(writer.json(read_object(structure.json_schema, "response_format")))
+    if tools and syntax:
+        # A tool that is not strict is held to no more than it would be without a grammar.
+        offered = {
+            name: schema if name in strict else None
+            for name, schema in tools.items()
+            if structure.tool_name in ("", name)
+        }
+        only_one = structure.at_most_one_call or bool(structure.tool_name)
+        answers.append(writer.calls(syntax, offered, only_one, may_talk=not answers and not is_forced))
+    param = "response_format" if writer.has_json_answer else "tools"
+    return Grammar(param, [f"answer: {' | '.join(answers)}", *writer.rules], markers)
+
+
+class _Writer:
+    """Each method returns an expression, and adds the rules that it needs."""
+
+    def __init__(self, has_json_answer: bool) -> None:
+        self.has_json_answer = has_json_answer
+        self.rules: list[str] = []
+
+    def json(self, schema: Mapping[str, Any]) -> str:
+        return self._rule(f"%json {json.dumps({**schema, 'x-guidance': _JSON_OPTIONS})}")
+
+    def calls(
+        self, syntax: ToolSyntax, tools: Mapping[str, Mapping[str, Any] | None], only_one: bool, may_talk: bool
+    ) -> str:
+        body = self._rule(" | ".join(self._body(syntax, name, schema) for name, schema in tools.items()))
+        start, end = _literal(syntax.start), _literal(syntax.end)
+        more = "" if only_one else f"(SPACE? {start} {body} {end})*"
+        opener = (syntax.group_start or syntax.start).strip()
+        after_opener = _literal((syntax.group_start + syntax.start).removeprefix(opener))
+        rest = f"{after_opener} {body} {end} {more} {_literal(syntax.group_end)}"
+        if not may_talk:
+            return f"{_literal(opener)} {rest}"
+        if opener:
+            return f"{self._rule(f'TEXT {_literal(opener)}', lazy=True)} {rest} | TEXT"
+        # With no marker, text is whatever does not begin as a call does.
+        openings = [f'{{"name": "{name}"' if syntax.body == "object" else f"{name}\n" for name in tools]
+        self.rules.append(rf"TALK: /\S(?s:.*)/ & ~({_either(map(_literal, openings))} TEXT)")
+        return f"{rest} | TALK"
+
+    def _body(self, syntax: ToolSyntax, name: str, schema: Mapping[str, Any] | None) -> str:
+        if syntax.body == "pairs":
+            return f"{_literal(name)} {self._pairs(name, schema)}"
+        schema = _ANY_OBJECT if schema is None else _closed(schema)
+        if syntax.body == "object" and not syntax.start and self.has_json_answer:
+            # The lexer never backs up, so a literal that begins with a brace would shut out the JSON answer.
+            fields = {"name": {"const": name}, syntax.arguments_key: schema}
+            return self.json(_closed({"properties": fields, "required": list(fields), **_definitions(schema)}))
+        arguments = self.json(schema)
+        if syntax.body == "named":
+            return f"{_literal(name + syntax.before_arguments)} {arguments}"
+        opening = json.dumps({"name": name, syntax.arguments_key: 0}, ensure_ascii=False).removesuffix("0}")
+        return f'{_literal(opening)} {arguments} "}}"'
+
+    def _pairs(self, tool: str, schema: Mapping[str, Any] | None) -> str:
+        before, between = _literal(f"\n{KEY_START}"), _literal(f"{KEY_END}\n{VALUE_START}")
+        if schema is None:
+            return f"({before} /[^<]{{1,128}}/ {between} {self._bare_string(tool, {})})*"
+        [root, *others] = json_text.alternatives(schema, schema) or [{}]
+        properties, required = root.get("properties", {}), root.get("required", [])
+        if others or not isinstance(properties, dict) or not isinstance(required, list):
+            raise InvalidRequestError(
+                f"This model needs the parameters of {tool} to be one plain object.", param="tools"
+            )
+        pairs = []
+        for key, own in (dict.fromkeys(map(str, required), True) | properties).items():
+            values = [
+                self._bare_string(tool, option)
+                if json_text.types_of(option, schema) in ({"string"}, set())
+                else f"{self.json({**_definitions(schema), **option})} {_literal(VALUE_END)}"
+                for option in _by_type(json_text.alternatives(own, schema))
+            ]
+            pairs.append(f"({before} {_literal(key)} {between} {_either(values)}){'' if key in required else '?'}")
+        return " ".join(pairs)
+
+    def _bare_string(self, tool: str, schema: Mapping[str, Any]) -> str:
+        """With its end tag."""
+        end = _literal(VALUE_END)
+        if isinstance(values := [schema["const"]] if "const" in schema else schema.get("enum"), list):
+            return _either(_literal(str(value) + VALUE_END) for value in values)
+        if keywords := sorted(_UNENFORCED_IN_BARE_STRINGS & schema.keys()):
+            raise InvalidRequestError(
+                f"This model writes strings bare, so {keywords[0]!r} in {tool} cannot be enforced.", param="tools"
+            )
+        if "minLength" not in schema and "maxLength" not in schema:
+            return self._rule(f"TEXT {end}", lazy=True)
+        low, high = (schema.get(key, "") for key in ("minLength", "maxLength"))
+        if not all(bound == "" or isinstance(bound, int) for bound in (low, high)):
+            raise InvalidRequestError(f"minLength and maxLength in {tool} must be integers.", param="tools")
+        return self._rule(f"/[^<]{{{low or 0},{high}}}/ {end}", lazy=True)
+
+    def _rule(self, expression: str, *, lazy: bool = False) -> str:
+        name = f"rule{len(self.rules)}"
+        self.rules.append(f"{name}{'[lazy]' if lazy else ''}: {expression}")
+        return name
+
+
+def _closed(schema: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A function takes only the parameters that it lists, unless its schema says otherwise."""
+    lists_them = "properties" in schema or not schema
+    return {**_ANY_OBJECT, **({"additionalProperties": False} if lists_them else {}), **schema}
+
+
+def _definitions(schema: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: schema[key] for key in ("$defs", "definitions") if key in schema}
+
+
+def _by_type(schemas: list[Mapping[str, Any]]) -> Iterable[Mapping[str, Any]]:
+    """Splits a list of types, because a string is written differently from the rest."""
+    for schema in schemas:
+        if isinstance(values := schema.get("enum"), list):
+            yield from ({"const": value} for value in values)
+        elif isinstance(types := schema.get("type"), list):
+            yield from ({**schema, "type": name} for name in types)
+        else:
+            yield schema
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False) if text else ""
+
+
+def _either(expressions: Iterable[str]) -> str:
+    return f"({' | '.join(expressions)})"

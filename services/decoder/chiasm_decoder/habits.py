@@ -1,0 +1,64 @@
+"""Finds out what a chat template can take, by trying it. Templates drop what they do not know without a word."""
+
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from chiasm.client import message
+from chiasm.errors import InvalidRequestError
+from chiasm.output.formats import ToolSyntax
+from chiasm.v1.decoder_pb2 import Chat, Message, Tool, ToolCall
+from chiasm_decoder.conversation import Habits
+
+_WORD = re.compile(r"Pr0be\d")
+# A list or an object printed as Python does, a list of parts as JSON, or JSON quoted twice.
+_GARBLED = re.compile(r"""'Pr0be\d'|"text": "Pr0be|\\"Pr0be""")
+
+QUESTION = Chat(messages=[message("user", "Pr0be0")])
+
+
+def find_habits(render: Callable[[Chat, Habits], str], syntax: ToolSyntax) -> Habits:
+    habits = Habits()
+
+    def adopt(turns: list[Message], *candidates: dict[str, Any], tools: list[Tool] | None = None) -> None:
+        """Keep the first candidate with which everything shows."""
+        nonlocal habits
+        for candidate in candidates:
+            trial = replace(habits, **candidate)
+            if shows_all(Chat(messages=turns, tools=tools), lambda chat: render(chat, trial)):  # noqa: B023 (called at once)
+                habits = trial
+                return
+
+    def with_parts(role: str, **more: Any) -> dict[str, Any]:
+        return {"roles_with_parts": habits.roles_with_parts | {role}, **more}
+
+    ask, answer, again = message("user", "Pr0be0"), message("assistant", "Pr0be1"), message("user", "Pr0be2")
+    rule, late_rule = message("system", "Pr0be3"), message("system", "Pr0be4")
+    adopt([ask], with_parts("user"))
+    adopt([ask, answer, again], with_parts("assistant"))
+    adopt([rule, ask], with_parts("system", system="first"), {"system": "first"})
+    adopt([rule, ask, answer, late_rule, again], {"system": "anywhere"})
+    adopt([ask], {"tools": "variable"}, {"tools": "message"}, tools=[Tool(name="Pr0be5")])
+
+    first, second = (ToolCall(id="a1b2c3d4e", name=f"Pr0be{n}", arguments=f'{{"Pr0be{n + 1}": 1}}') for n in (5, 7))
+    call = Message(role="assistant", tool_calls=[first])
+    forms = [{"calls": form, "no_content": empty} for form in ("objects", "strings") for empty in ("", None)]
+    adopt([ask, call, again], *forms, *([{"calls": "metadata"}] if syntax.name == "glm4" else []))
+    adopt(
+        [ask, Message(role="assistant", content=answer.content, tool_calls=[first, second]), again],
+        {"rich_calls": True},
+    )
+
+    result = Message(role="tool", content=again.content, tool_call_id=first.id)
+    roles = dict.fromkeys([syntax.result_role, "tool"])
+    adopt([ask, call, result], *({"result_role": role} for role in roles), with_parts("tool", result_role="tool"))
+    return habits
+
+
+def shows_all(chat: Chat, render: Callable[[Chat], str]) -> bool:
+    try:
+        rendered = render(chat)
+    except InvalidRequestError:
+        return False
+    return set(_WORD.findall(str(chat))) <= set(_WORD.findall(rendered)) and not _GARBLED.search(rendered)

@@ -1,0 +1,106 @@
+"""Checks a request and works out all that follows from it. Generate runs the result, and Explain describes it."""
+
+import asyncio
+from dataclasses import dataclass, replace
+
+from chiasm.errors import InvalidRequestError
+from chiasm.output.formats import ReasoningFormat, ToolSyntax
+from chiasm.output.thought import Phase, phase_after
+from chiasm.v1.decoder_pb2 import ENDING_CONTINUE, Chat, GenerateRequest
+from chiasm_decoder.chats import read_object
+from chiasm_decoder.choice import Choice
+from chiasm_decoder.constraints import Constraint, Constraints
+from chiasm_decoder.grammar import write_grammar
+from chiasm_decoder.options import OptionReader, read_choices
+from chiasm_decoder.prompts import BuiltPrompt, PromptBuilder
+from chiasm_decoder.sequence import Prompt, Request
+from chiasm_decoder.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True)
+class Job:
+    request: Request
+    built: BuiltPrompt
+    phase: Phase
+    is_constrained: bool
+    choices: list[Choice]
+
+
+@dataclass(frozen=True)
+class Jobs:
+    vocabulary: Vocabulary
+    prompts: PromptBuilder
+    options: OptionReader
+    constraints: Constraints
+    markers: ReasoningFormat | None
+    syntax: ToolSyntax | None
+
+    async def prepare(self, request: GenerateRequest, deadline: float | None) -> Job:
+        read_choices(request)
+        if request.HasField("chat"):
+            built = await self.prompts.from_chat(request.chat, deadline)
+        elif request.HasField("raw_text"):
+            built = await self.prompts.from_text(request.raw_text)
+        elif request.HasField("token_ids"):
+            self.options.check_tokens("prompt", request.token_ids.ids)
+            built = BuiltPrompt(Prompt(list(request.token_ids.ids)))
+        else:
+            raise InvalidRequestError("The request needs chat, raw_text or token_ids.")
+        return await asyncio.to_thread(self._assemble, request, built)
+
+    def _assemble(self, request: GenerateRequest, built: BuiltPrompt) -> Job:
+        chat, is_chat = request.chat, request.HasField("chat")
+        markers = self.markers if is_chat else None
+        begun = "".join(part.text for part in chat.messages[-1].content) if chat.ending == ENDING_CONTINUE else ""
+        phase = phase_after(built.text or "", begun, markers)
+        options = replace(self.options.read(request, built.prompt), thinking_budget=self._budget(request, markers))
+        constraint = self._constrain(request, markers, phase, begun)
+        drop_space = self.vocabulary.drops_first_space and is_chat and not begun
+        choices = [
+            Choice(
+                options, self.vocabulary, markers, phase, constraint and constraint.copy(), drop_first_space=drop_space
+            )
+            for _ in range(read_choices(request))
+        ]
+        return Job(Request(built.prompt, options, len(choices)), built, phase, bool(constraint), choices)
+
+    def _budget(self, request: GenerateRequest, markers: ReasoningFormat | None) -> int | None:
+        budget = request.thinking_budget if request.HasField("thinking_budget") else None
+        if budget and markers is None:
+            raise InvalidRequestError(
+                "thinking_token_budget and reasoning_effort need a reasoning format, and this model is served "
+                "without one (--reasoning-parser).",
+                param="thinking_token_budget",
+                code="unsupported_parameter",
+            )
+        return 0 if self._forbids_thinking(request.chat, markers) else budget
+
+    def _forbids_thinking(self, chat: Chat, markers: ReasoningFormat | None) -> bool:
+        """Also refuses the variables that the template would ignore."""
+        variables = read_object(chat.template_variables, "chat_template_kwargs")
+        unused = {name: value for name, value in variables.items() if not self.prompts.template.uses(name)}
+        wish = unused.pop("enable_thinking", None)
+        if wish is not None and wish is not False and not (wish is True and markers):
+            unused["enable_thinking"] = wish
+        if unused:
+            raise InvalidRequestError(
+                f"This model's chat template has no variable {next(iter(unused))[:100]!r} to set.",
+                param="chat_template_kwargs",
+                code="unsupported_parameter",
+            )
+        return wish is False
+
+    def _constrain(
+        self, request: GenerateRequest, markers: ReasoningFormat | None, phase: Phase, begun: str
+    ) -> Constraint | None:
+        grammar = write_grammar(request.structure, request.chat, self.syntax, markers)
+        if grammar is None:
+            return None
+        conflicts = {
+            "min_tokens": request.stopping.min_tokens,
+            "ignore_eos": request.stopping.ignore_eos,
+            "continue_final_message": begun.strip() and phase is Phase.ANSWER,
+        }
+        for param in filter(conflicts.get, conflicts):
+            raise InvalidRequestError(f"{param} cannot be combined with enforced {grammar.param}.", param=param)
+        return self.constraints.compile(grammar, phase)

@@ -1,0 +1,52 @@
+"""The reply to /v1/explain."""
+
+from chiasm.output.thought import Phase
+from chiasm.v1 import decoder_pb2 as wire
+from chiasm_gateway.replies import Json, token_text
+
+_STATES = {
+    Phase.ANSWER: "answering",
+    Phase.UNDECIDED: "undecided",
+    Phase.OPENED: "open",
+    Phase.REASONING: "open",
+    Phase.CLOSED: "closed",
+}
+
+
+def describe(explained: wire.ExplainResponse, model: str) -> Json:
+    start, sampling = explained.start, explained.sampling
+    markers = start.output_format.reasoning
+    values = {field.name: getattr(sampling, field.name) for field in wire.Sampling.DESCRIPTOR.fields}
+    values["logit_bias"] = {str(token): bias for token, bias in sampling.logit_bias.items()}
+    values["seed"] = sampling.seed if sampling.HasField("seed") else None
+    return {
+        "object": "chat.explanation",
+        "model": model,
+        "system_fingerprint": start.system_fingerprint,
+        "prompt": explained.prompt,
+        "prompt_tokens": len(explained.token_ids),
+        "prompt_fingerprint": explained.prompt_fingerprint,
+        "images": [
+            {
+                "place": image.place,
+                "sha256": image.digest,
+                "width": image.width,
+                "height": image.height,
+                "corrections": list(image.corrections),
+                "tiles": image.units,
+                "tokens": image.slots,
+            }
+            for image in explained.images
+        ],
+        "stop_tokens": [{"id": token.id, "text": token_text(token.piece)} for token in explained.stop_tokens],
+        "stop_strings": list(explained.stop_strings),
+        "sampling": {**values, "max_tokens": explained.max_tokens},
+        "reasoning": {
+            "parser": markers.name or None,
+            "markers": [markers.start, markers.end] if markers.name else None,
+            "state": _STATES[Phase(start.phase)],
+            "budget": explained.thinking_budget if explained.HasField("thinking_budget") else None,
+        },
+        "tool_call_parser": start.output_format.tool_syntax or None,
+        "constrained": explained.is_constrained,
+    }

@@ -1,0 +1,97 @@
+"""Gets the bytes behind a request's picture URLs."""
+
+import asyncio
+import socket
+from importlib.metadata import version
+from typing import Any
+
+import aiohttp
+from yarl import URL
+
+from chiasm.errors import InvalidRequestError
+from chiasm.machine import MIB
+from chiasm.settings import GatewayOptions
+from chiasm.tasks import gather_or_cancel
+from chiasm_gateway.addresses import is_public
+from chiasm_gateway.data_urls import is_data_url, read_data_url
+from chiasm_gateway.translate import Link
+
+_MAX_REDIRECTS = 5
+_MAX_URL_CHARACTERS = 8192
+_HEADERS = {"User-Agent": f"chiasm/{version('chiasm')}", "Accept": "image/*, */*;q=0.5"}
+
+
+class _RefusedError(Exception):
+    """The reason, to follow the link's place in a sentence. Being no OSError, aiohttp lets it through."""
+
+
+class MediaFetch:
+    """For one request. Its links are fetched side by side, and share the limits on size and time."""
+
+    def __init__(self, options: GatewayOptions) -> None:
+        self._options = options
+        self._allowed_hosts = {_plain(URL.build(host=host.strip("[]"))) for host in options.allowed_media_domains}
+        self._fetched_bytes = 0
+
+    async def fill(self, links: list[Link]) -> None:
+        for link, data in zip(links, await gather_or_cancel(map(self._read, links)), strict=True):
+            link.media.data = data
+
+    async def _read(self, link: Link) -> bytes:
+        if is_data_url(link.url):
+            return await asyncio.to_thread(read_data_url, link.url, link.place)
+        try:
+            async with asyncio.timeout(self._options.media_timeout):
+                return await self._download(link.url)
+        except _RefusedError as error:
+            reason = str(error)
+        except TimeoutError:
+            reason = f"was not fetched within {self._options.media_timeout:g} seconds (--media-timeout)"
+        except (aiohttp.ClientError, ValueError) as error:
+            reason = f"could not be fetched: {str(error)[:300].rstrip('.')}"
+        raise InvalidRequestError(f"{link.place} {reason}.", param=link.place, code="invalid_image_url")
+
+    async def _download(self, text: str) -> bytes:
+        url = URL(text.strip() if len(text) <= _MAX_URL_CHARACTERS else "")
+        connector = aiohttp.TCPConnector(socket_factory=self._open_socket)
+        async with aiohttp.ClientSession(connector=connector, headers=_HEADERS) as session:
+            for _ in range(_MAX_REDIRECTS + 1):
+                self._check(url)
+                async with session.get(url, allow_redirects=False) as response:
+                    if response.status // 100 == 3 and "Location" in response.headers:
+                        url = url.join(URL(response.headers["Location"]))
+                    elif response.status == 200:
+                        return await self._read_body(response)
+                    else:
+                        raise _RefusedError(f"could not be fetched: {url.host} answered HTTP {response.status}")
+        raise _RefusedError(f"was redirected more than {_MAX_REDIRECTS} times")
+
+    def _check(self, url: URL) -> None:
+        if url.scheme not in ("http", "https") or not url.host:
+            raise _RefusedError("must be an http, https or data URL")
+        if self._allowed_hosts and _plain(url) not in self._allowed_hosts:
+            raise _RefusedError(f"leads to {url.host}, which is not in --allowed-media-domains")
+
+    def _open_socket(self, target: tuple[Any, ...]) -> socket.socket:
+        """Sees the very address that is about to be dialled, whatever the name resolved to before."""
+        family, kind, protocol, _, (address, *_) = target
+        if not self._allowed_hosts and not is_public(address):
+            raise _RefusedError("leads to a private, loopback or link-local address; see --allowed-media-domains")
+        return socket.socket(family, kind, protocol)
+
+    async def _read_body(self, response: aiohttp.ClientResponse) -> bytes:
+        self._require_room(response.content_length or 0)
+        pieces = []
+        async for piece in response.content.iter_any():
+            self._require_room(len(piece))
+            self._fetched_bytes += len(piece)
+            pieces.append(piece)
+        return b"".join(pieces)
+
+    def _require_room(self, more: int) -> None:
+        if (total := self._fetched_bytes + more) > (limit := self._options.max_media_mib) * MIB:
+            raise _RefusedError(f"brings the media to {total} bytes, over the limit of {limit} MiB (--max-media-mib)")
+
+
+def _plain(url: URL) -> str:
+    return (url.raw_host or "").rstrip(".")

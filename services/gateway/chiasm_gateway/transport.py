@@ -1,0 +1,66 @@
+"""Reading a body and writing a reply, without holding up other streams."""
+
+import asyncio
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import TypeVar
+
+import orjson
+from aiohttp import web
+
+from chiasm.errors import InvalidRequestError
+from chiasm.machine import MIB
+from chiasm_gateway import failures
+from chiasm_gateway.decoders import Responses
+from chiasm_gateway.replies import Json, Reply
+
+_STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+_INLINE_BYTES = 32 * 1024
+
+_Parsed = TypeVar("_Parsed")
+
+
+async def read_body(request: web.Request, parse: Callable[[bytes], _Parsed]) -> _Parsed:
+    def require_room(size: int, wording: str) -> None:
+        if size > request.client_max_size:
+            limit = f"{request.client_max_size // MIB} MiB (--max-body-mib)"
+            raise failures.TooLargeError(f"The body has {wording}{size} bytes, and the limit is {limit}.")
+
+    require_room(request.content_length or 0, "")
+    pieces, size = [], 0
+    try:
+        async for piece in request.content.iter_any():
+            pieces.append(piece)
+            require_room(size := size + len(piece), "at least ")
+    except web.RequestPayloadError as error:
+        raise InvalidRequestError(f"The body cannot be read: {error}") from error
+    if size <= _INLINE_BYTES:
+        return parse(b"".join(pieces))
+    return await asyncio.to_thread(lambda: parse(b"".join(pieces)))
+
+
+def json_reply(body: Json) -> web.Response:
+    return web.Response(body=orjson.dumps(body), content_type="application/json")
+
+
+async def stream_reply(request: web.Request, reply: Reply, responses: Responses) -> web.StreamResponse:
+    # The headers wait for the first token, so that a failure before it still gets its own status.
+    response = await anext(responses)
+    stream = web.StreamResponse(headers=_STREAM_HEADERS)
+    with suppress(ConnectionError):  # the client left
+        await stream.prepare(request)
+        try:
+            await stream.write(_events(reply.chunks(response)))
+            async for response in responses:
+                await stream.write(_events(reply.chunks(response)))
+            ending = _events(reply.closing_chunks(response.usage)) + b"data: [DONE]\n\n"
+        except ConnectionError:
+            raise
+        except Exception as error:
+            ending = _events([failures.describe(error)])
+        await stream.write_eof(ending)
+    return stream
+
+
+def _events(chunks: Iterable[Json]) -> bytes:
+    return b"".join(b"data: %b\n\n" % orjson.dumps(chunk) for chunk in chunks)

@@ -1,0 +1,174 @@
+"""Characters, stop strings, thinking budgets and grammars, with the test in the model's place."""
+
+import json
+import random
+
+import jsonschema
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from chiasm.checkpoint import Checkpoint
+from chiasm.errors import InvalidRequestError
+from chiasm.output.calls import write_calls
+from chiasm.output.formats import REASONING_FORMATS, TOOL_SYNTAXES
+from chiasm.output.thought import Phase
+from chiasm.v1.decoder_pb2 import FINISH_REASON_STOP, Chat, Structure, Tool
+from chiasm_decoder.choice import Choice
+from chiasm_decoder.constraints import Constraints
+from chiasm_decoder.grammar import write_grammar
+from chiasm_decoder.sequence import Options
+from chiasm_decoder.vocabulary import Vocabulary
+from tests.support import tiny
+from tests.support.outputs import TOOLS, parsed
+
+THINK = REASONING_FORMATS["think"]
+SYNTAXES = sorted({syntax.name for syntax in TOOL_SYNTAXES.values()})
+LETTERS = "abé🙂"
+
+
+@pytest.fixture(scope="module")
+def vocabulary(tmp_path_factory):
+    """Bytes, and a few markers as special tokens."""
+    folder = tiny.save_text_model(tmp_path_factory.mktemp("bytes"))
+    markers = ["<think>", "</think>", "<tool_call>", "<|action_start|>", "<|plugin|>", "<|action_end|>"]
+    tiny.save_tokenizer(folder, special_tokens=tiny.SPECIAL_TOKENS + markers)
+    return Vocabulary(Checkpoint.open(str(folder)), tiny.VOCABULARY)
+
+
+def options(**changes):
+    return Options(**{"max_tokens": 2000, "stop_token_ids": frozenset([tiny.END])} | changes)
+
+
+def write(choice, token_ids):
+    """The text and the last progress. Where a wanted token is not allowed, the first allowed one goes before it."""
+    text, wanted = "", [*token_ids, tiny.END]
+    while True:
+        is_allowed = choice.allowed is None or choice.allowed[wanted[0]]
+        progress = choice.add(wanted.pop(0) if is_allowed else int(choice.allowed.argmax()))
+        text += progress.text
+        if progress.finish_reason:
+            return text, progress
+
+
+@given(st.text(LETTERS), st.lists(st.text(LETTERS, min_size=1, max_size=4), max_size=3))
+def test_bytes_come_out_as_whole_characters_up_to_the_first_stop_string(vocabulary, text, stops):
+    ends = [end for end in range(len(text) + 1) if text[:end].endswith(tuple(stops))]
+    stop = max((stop for stop in stops if text[: ends[0]].endswith(stop)), key=len) if ends else None
+    said, progress = write(Choice(options(stop_strings=tuple(stops)), vocabulary, None, Phase.ANSWER), text.encode())
+    assert (said, progress.stop_reason) == ((text[: ends[0] - len(stop)], stop) if stop else (text, tiny.END))
+
+
+@pytest.mark.parametrize(
+    ("changes", "text", "expected"),
+    [
+        ({"stop_strings": ("ab",), "min_tokens": 11}, "</think>abcab", "</think>abc"),
+        ({"stop_strings": ("\n", "so")}, "so\nso\n</think>\n\nYes\nNo", "so\nso\n</think>\n\nYes"),
+        ({"stop_strings": ("</think>",)}, "a</think>b</think>c", "a</think>b"),
+        ({"max_tokens": 4}, "a🙂", "a"),
+        ({"thinking_budget": 3}, "abcdef", "abc</think>def"),
+        ({"thinking_budget": 0}, "abc", "</think>abc"),
+        ({"thinking_budget": 5}, "ab</tXY", "ab</think>XY"),
+        ({"thinking_budget": 2}, "aéb", "a</think>\N{REPLACEMENT CHARACTER}b"),
+        ({"thinking_budget": 50}, "a</think>" + "b" * 60, "a</think>" + "b" * 60),
+    ],
+)
+def test_stopping_and_budgets(vocabulary, changes, text, expected):
+    assert write(Choice(options(**changes), vocabulary, THINK, Phase.OPENED), text.encode())[0] == expected
+
+
+@pytest.mark.parametrize("spell", ["bytes", "special tokens"])
+def test_reasoning_tokens_leave_out_the_markers(vocabulary, spell):
+    text = "<think>four</think>answer"
+    token_ids = text.encode() if spell == "bytes" else vocabulary.encode(text + "<image>")
+    said, progress = write(Choice(options(), vocabulary, THINK, Phase.UNDECIDED), token_ids)
+    assert (said, progress.reasoning_tokens) == (text, 4)
+
+
+def constrained(vocabulary, syntax="hermes", phase=Phase.UNDECIDED, tools=(), strict=False, end=tiny.END, **structure):
+    chat = Chat(tools=[Tool(name=name, parameters=json.dumps(TOOLS[name]), strict=strict) for name in tools])
+    grammar = write_grammar(Structure(**structure), chat, TOOL_SYNTAXES[syntax], THINK)
+    constraint = Constraints(vocabulary, frozenset([end]), THINK).compile(grammar, phase)
+    return Choice(options(thinking_budget=20), vocabulary, THINK, phase, constraint)
+
+
+def wander(choice, seed):
+    """As a model that knows nothing but is quick to close what it opened."""
+    chance, text = random.Random(seed), ""
+    while True:
+        allowed = np.flatnonzero(choice.allowed).tolist()
+        closing = [token for token in allowed if token in (*b'"}]<', tiny.END)]
+        progress = choice.add(chance.choice(closing if closing and chance.random() < 0.4 else allowed))
+        text += progress.text
+        if progress.finish_reason:
+            assert progress.finish_reason == FINISH_REASON_STOP
+            return text
+
+
+def accepts(choice, vocabulary, text):
+    tokens = vocabulary.encode(text)
+    while tokens and choice.allowed[tokens[0]]:
+        if choice.add(tokens.pop(0)).finish_reason:
+            return not tokens
+    return not tokens and bool(choice.allowed[tiny.END])
+
+
+@pytest.mark.parametrize("phase", [Phase.UNDECIDED, Phase.OPENED, Phase.CLOSED])
+def test_whatever_the_model_picks_the_answer_fits_the_schema(vocabulary, phase):
+    for seed in range(20):
+        text = wander(constrained(vocabulary, phase=phase, json_schema=json.dumps(TOOLS["weather"])), seed)
+        jsonschema.validate(json.loads(parsed([text], THINK, phase, None)[1]), TOOLS["weather"])
+
+
+@pytest.mark.parametrize("syntax", SYNTAXES)
+@pytest.mark.parametrize("structure", [{"must_call": True}, {"tool_name": "weather"}], ids=["required", "named"])
+def test_whatever_the_model_picks_a_forced_call_parses_and_fits(vocabulary, syntax, structure):
+    for seed in range(15):
+        text = wander(constrained(vocabulary, syntax, tools=TOOLS, **structure), seed)
+        _, content, calls = parsed([text], THINK, Phase.UNDECIDED, TOOL_SYNTAXES[syntax])
+        assert calls and not content, text
+        assert "tool_name" not in structure or [name for name, _ in calls] == ["weather"]
+        for name, arguments in calls:
+            jsonschema.validate(json.loads(arguments), TOOLS[name] or {"const": {}})
+
+
+@pytest.mark.parametrize("syntax", SYNTAXES)
+def test_a_free_model_may_talk_but_its_calls_are_held_to_what_was_asked(vocabulary, syntax):
+    def is_possible(text, **wishes):
+        return accepts(constrained(vocabulary, syntax, tools=TOOLS, **wishes), vocabulary, text)
+
+    good, bad = ("weather", {"city": "Oslo", "days": 3}), ("weather", {"city": "Oslo", "days": 30})
+    one, two, wrong = (write_calls(TOOL_SYNTAXES[syntax], calls) for calls in ([good], [good, good], [bad]))
+    texts = ["It <b>is</b> {fine}.", f"<think>a</think>\n{one}", two, wrong]
+    assert [is_possible(text, strict=True) for text in texts] == [True, True, True, False]
+    assert [is_possible(text, at_most_one_call=True) for text in texts] == [True, True, False, True]
+    assert [is_possible(text, json_schema="{}") for text in ('{"a": 1}', one, "Fine.")] == [True, True, False]
+
+
+def test_whitespace_cannot_run_away(vocabulary):
+    texts = ['{\n  "a": [\n    1\n  ]\n}', "{" + " " * 30 + "}", "{\n\n\n}", "\n" * 9 + "{}"]
+    assert [accepts(constrained(vocabulary, json_schema="{}"), vocabulary, text) for text in texts] == [True] + [
+        False
+    ] * 3
+
+
+def test_no_token_runs_past_the_end_of_a_thought_into_a_constrained_answer(smolvlm_folder):
+    vocabulary = Vocabulary(Checkpoint.open(str(smolvlm_folder)), 49280)
+    choice = constrained(vocabulary, phase=Phase.OPENED, end=49279, json_schema="{}")
+    for token in vocabulary.encode("Hm</think"):
+        choice.add(token)
+    assert [choice.allowed[vocabulary.pieces.index(piece)] for piece in (b">", b"></", b"<end_of_utterance>")] == [
+        1,
+        0,
+        0,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [({"uniqueItems": True}, "uniqueItems"), ({"type": "dog"}, "dog"), ({"$ref": "#/nowhere"}, "nowhere")],
+)
+def test_a_schema_that_cannot_be_enforced_is_refused(vocabulary, schema, cause):
+    with pytest.raises(InvalidRequestError, match=f"response_format cannot be enforced.*{cause}"):
+        constrained(vocabulary, json_schema=json.dumps(schema))
