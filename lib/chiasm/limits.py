@@ -1,9 +1,13 @@
 """The fixed limits on a request. docs/api.md lists them, with those that have a flag."""
 
+from itertools import chain
+from typing import Any
+
 from chiasm.errors import InvalidRequestError
 
 MAX_JSON_VALUES = 250_000
 MAX_NESTING = 64
+MAX_TEXT_CHARACTERS = 8_000_000  # in a whole body, media URLs aside
 MAX_MESSAGES = 2048
 MAX_PARTS = 4096  # in all messages together, tool calls included
 MAX_CHOICES = 128
@@ -30,11 +34,12 @@ def require_image_count(count: int, limit: int) -> None:
         )
 
 
-def require_shallow(value: object, param: str | None = None) -> None:
-    depth, level = 0, [value]
-    while level := [node for node in level if isinstance(node, dict | list)]:
-        depth += 1
-        level = [child for node in level for child in (node.values() if isinstance(node, dict) else node)]
-    if depth > MAX_NESTING:
+def json_levels(value: object, param: str | None = None) -> list[list[Any]]:
+    """A JSON value's keys and values, level by level. Refuses a value that is nested too deep."""
+    levels: list[list[Any]] = [[value]]
+    while containers := [node for node in levels[-1] if isinstance(node, dict | list)]:
+        levels.append([*chain(*containers), *chain(*(node.values() for node in containers if isinstance(node, dict)))])
+    if (depth := len(levels) - 1) > MAX_NESTING:
         message = f"{param or 'The body'} is nested {depth} levels deep, and the limit is {MAX_NESTING}."
         raise InvalidRequestError(message, param=param)
+    return levels

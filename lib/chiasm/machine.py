@@ -43,10 +43,18 @@ def return_freed_memory() -> None:
         trim(0)
 
 
+def usable_cpus() -> set[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
+def busy_seconds(cpus: set[int]) -> float:
+    """The time that all processes together have spent on these CPUs."""
+    times = psutil.cpu_times(percpu=True)
+    return sum(each.user + each.nice + each.system for cpu, each in enumerate(times) if cpu in cpus)
+
+
 def usable_cores() -> int:
-    cores = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
-    if hasattr(os, "sched_getaffinity"):
-        cores.append(len(os.sched_getaffinity(0)))
+    cores = [psutil.cpu_count(logical=False) or os.cpu_count() or 1, len(usable_cpus())]
     for folder in _cgroup_folders():
         quota = _words(folder / "cpu.max")
         if quota and quota[0].isdecimal():

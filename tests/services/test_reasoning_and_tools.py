@@ -141,6 +141,7 @@ def test_the_real_model_gives_valid_json_about_a_photo(smolvlm, data):
         .choices[0]
         .message.parsed.animal.lower()
     )
+    request["messages"] = [user(photo, "What animal is this? Answer in JSON with the single key animal.")]
     reply = smolvlm.openai.chat.completions.create(response_format={"type": "json_object"}, max_tokens=200, **request)
     assert isinstance(json.loads(reply.choices[0].message.content), dict)
 

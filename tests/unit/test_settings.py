@@ -1,10 +1,8 @@
 import argparse
-import mmap
 from pathlib import Path
 
 import pytest
 
-from chiasm.cores import CoreShare
 from chiasm.errors import StartupError
 from chiasm.machine import GIB, MIB
 from chiasm.settings import DecoderOptions, ServeSettings
@@ -77,15 +75,3 @@ def test_the_cache_follows_the_memory_and_holds_one_context():
 def test_an_impossible_budget_names_the_setting(options, remedy):
     with pytest.raises(StartupError, match=remedy):
         budget(**options)
-
-
-def test_whoever_works_alone_has_all_the_cores():
-    flags, sizes = mmap.mmap(-1, 2), ([], [])
-    first, second = (CoreShare(flags, seat, 5, sizes[seat].append) for seat in range(2))
-    with first.working():
-        first.rebalance()
-        with second.working():
-            first.rebalance()
-            second.rebalance()
-        first.rebalance()
-    assert sizes == ([5, 3, 5], [2])

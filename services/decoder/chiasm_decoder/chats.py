@@ -67,5 +67,5 @@ def read_object(text: str, param: str, max_bytes: int | None = limits.MAX_SCHEMA
         raise InvalidRequestError(f"{param} is not valid JSON: {error}.", param=param) from error
     if not isinstance(value, dict):
         raise InvalidRequestError(f"{param} must be a JSON object.", param=param)
-    limits.require_shallow(value, param)
+    limits.json_levels(value, param)
     return value

@@ -68,9 +68,9 @@ class Encoders:
         return description
 
     async def _plan(self, place: str, media: Media, deadline: float | None) -> Picture:
-        if not media.data:
+        if not (data := media.data):  # each read of the field copies the file
             raise InvalidRequestError("The image is empty.", param=place)
-        media.digest = await digest_of(media.data, media.digest)
+        media.digest = await digest_of(data, media.digest)
 
         async def ask(stub: Any, sent: Media) -> wire.PlanResponse:
             request = wire.PlanRequest(media=sent, fingerprint=self._fingerprint)

@@ -72,7 +72,8 @@ class Vocabulary:
 
     def protect(self, text: str, *, but_markers: bool = False) -> str:
         """Make `encode` treat this as plain text, whatever is joined to its end."""
-        text = (self._non_marker_start if but_markers else self._special_start).sub(rf"\g<0>{self.seam}", text)
+        for first, pattern in (self._non_marker_start if but_markers else self._special_start).items():
+            text = pattern.sub(first.replace("\\", r"\\") + self.seam, text)
         end = len(text.rstrip())  # a template may trim the rest
         if any(text[start:end] in self._special_prefixes for start in range(max(0, end - self._longest_special), end)):
             return text[:end] + self.seam + text[end:]
@@ -100,11 +101,13 @@ class Vocabulary:
         return str(self._tokenizer.decode(list(token_ids), skip_special_tokens=False))
 
 
-def _first_characters(tokens: Iterable[str]) -> re.Pattern[str]:
-    """Matches the first character of each occurrence, which a search finds quickly."""
+def _first_characters(tokens: Iterable[str]) -> dict[str, re.Pattern[str]]:
+    """Patterns that match only the first character of each occurrence, which is quick to find and to replace."""
     groups = groupby(sorted(filter(None, tokens)), key=lambda token: token[0])
-    branches = [f"{re.escape(first)}(?={'|'.join(re.escape(token[1:]) for token in own)})" for first, own in groups]
-    return re.compile("|".join(branches) or "(?!)")
+    return {
+        first: re.compile(f"{re.escape(first)}(?={'|'.join(re.escape(token[1:]) for token in own)})")
+        for first, own in groups
+    }
 
 
 def _byte_level_piece(token: str) -> bytes:

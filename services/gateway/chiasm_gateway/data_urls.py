@@ -1,12 +1,16 @@
 """Reads the bytes out of a data URL, however loosely it was written."""
 
 import binascii
+import re
+from contextlib import suppress
 from urllib.parse import unquote_to_bytes
 
+import pybase64  # it releases the GIL, and is some thirty times as fast as the standard library
+
 from chiasm.errors import InvalidRequestError
-from chiasm.machine import MIB
 
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
+_SLICE = re.compile(r".{1,65536}(?<!%)(?<!%.)|.+", re.DOTALL)  # never ends inside an escape
 
 
 def is_data_url(url: str) -> bool:
@@ -18,19 +22,17 @@ def read_data_url(url: str, place: str) -> bytes:
     header, comma, payload = url.partition(",")
     if not comma:
         raise InvalidRequestError(f"{place} has no comma. Write it as data:image/png;base64,iVBOR...", param=place)
-    data = unquote_to_bytes(payload) if "%" in payload else payload.encode()
-    if "base64" not in (parameter.strip().lower() for parameter in header[-1024:].partition(":")[2].split(";")):
-        return data
+    is_base64 = "base64" in (parameter.strip().lower() for parameter in header[-1024:].partition(":")[2].split(";"))
+    if is_base64:
+        with suppress(ValueError):
+            return pybase64.b64decode(payload, validate=True)
 
     # In slices, between which other threads get the GIL.
-    pieces, rest = [], b""
+    slices = [unquote_to_bytes(found[0]) for found in _SLICE.finditer(payload)]
+    if not is_base64:
+        return b"".join(slices)
+    data = b"".join(piece.translate(_URL_SAFE, b" \t\r\n") for piece in slices).rstrip(b"=")
     try:
-        for start in range(0, len(data), MIB):
-            rest += data[start : start + MIB].translate(_URL_SAFE, b" \t\r\n")
-            whole = max(0, len(rest) // 4 * 4 - 4)
-            pieces.append(binascii.a2b_base64(rest[:whole], strict_mode=True))
-            rest = rest[whole:]
-        rest = rest.rstrip(b"=")
-        return b"".join([*pieces, binascii.a2b_base64(rest + b"=" * (-len(rest) % 4), strict_mode=True)])
+        return pybase64.b64decode(data + b"=" * (-len(data) % 4), validate=True)
     except binascii.Error as error:
         raise InvalidRequestError(f"{place} is not valid base64: {error}.", param=place) from error

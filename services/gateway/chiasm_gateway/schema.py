@@ -84,6 +84,19 @@ class Message(Shape):
     parsed: Any = None  # the openai client's copy of the content
 
 
+def _count_parts(messages: Any) -> Any:
+    """Before they are checked one by one, which takes far longer."""
+    turns = [turn for turn in messages if isinstance(turn, dict)] if isinstance(messages, list) else []
+    parts = sum(
+        len(turn[key]) for turn in turns for key in ("content", "tool_calls") if isinstance(turn.get(key), list)
+    )
+    limits.require_within("messages", parts, 0, limits.MAX_PARTS, "The number of parts and tool calls in")
+    return messages
+
+
+Messages = Annotated[list[Message], _at_most(limits.MAX_MESSAGES), BeforeValidator(_count_parts)]
+
+
 class Function(Shape):
     name: str
     description: str = ""
@@ -174,11 +187,15 @@ class GenerationRequest(ModelRequest):
 
 
 class Conversation(ModelRequest):
-    messages: Annotated[list[Message], _at_most(limits.MAX_MESSAGES)]
+    messages: Messages
     tools: Annotated[list[Tool], _at_most(limits.MAX_TOOLS)] = []
     chat_template_kwargs: JsonObject = {}
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
+
+    def url_characters(self) -> int:
+        parts = (part for message in self.messages for part in message.content or ())
+        return sum(len(part.image_url.url) for part in parts if isinstance(part, ImagePart))
 
 
 class ChatRequest(Conversation, GenerationRequest):
@@ -214,7 +231,7 @@ class CompletionRequest(GenerationRequest):
 
 
 class TokenizeRequest(Conversation):
-    messages: Annotated[list[Message], _at_most(limits.MAX_MESSAGES)] = []
+    messages: Messages = []
     prompt: str | None = None
     add_special_tokens: bool | None = None
     return_token_strs: bool = False

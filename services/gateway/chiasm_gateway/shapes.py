@@ -1,6 +1,7 @@
 """From a body's bytes to a checked request. A field that a shape does not list is refused by name, never ignored."""
 
 import json
+from functools import cache
 from typing import Any, ClassVar, Self
 
 import orjson
@@ -8,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic_core import PydanticCustomError
 
 from chiasm.errors import InvalidRequestError
-from chiasm.limits import MAX_JSON_VALUES, MAX_NESTING, require_shallow
+from chiasm.limits import MAX_JSON_VALUES, MAX_NESTING, MAX_TEXT_CHARACTERS, json_levels
 
 _UNION_TAGS = {"text_part", "image_part"}  # steps in pydantic's locations that are no part of the request
 
@@ -24,7 +25,7 @@ class Shape(BaseModel):
     def _known_fields(cls, value: Any) -> Any:
         if not isinstance(value, dict):
             return value
-        fields = {field.alias or name for name, field in cls.model_fields.items()}
+        fields = _field_names(cls)
         given = {key: item for key, item in value.items() if item is not None}  # null means absent
         for key, item in given.items():
             if key not in fields and item not in cls.harmless.get(key, []):
@@ -33,10 +34,24 @@ class Shape(BaseModel):
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
+        value = _read_json(body)
+        characters = sum(len(node) for level in json_levels(value) for node in level if isinstance(node, str))
         try:
-            return cls.model_validate(_read_json(body))
+            request = cls.model_validate(value)
         except ValidationError as error:
             raise _explain(error) from error
+        if (characters := characters - request.url_characters()) > MAX_TEXT_CHARACTERS:
+            problem = f"The body has {characters} characters of text, and the limit is {MAX_TEXT_CHARACTERS}."
+            raise InvalidRequestError(problem, code="context_length_exceeded")
+        return request
+
+    def url_characters(self) -> int:
+        return 0
+
+
+@cache
+def _field_names(shape: type[Shape]) -> frozenset[str]:
+    return frozenset(field.alias or name for name, field in shape.model_fields.items())
 
 
 def _read_json(body: bytes) -> Any:
@@ -52,7 +67,6 @@ def _read_json(body: bytes) -> Any:
                 f"The body is nested over 1024 levels deep, and the limit is {MAX_NESTING}."
             ) from error
         raise InvalidRequestError(f"The body is not valid JSON: {error}.") from error
-    require_shallow(value)
     return value
 
 

@@ -1,0 +1,39 @@
+import mmap
+from types import SimpleNamespace
+
+import pytest
+
+from chiasm import cores
+from chiasm.cores import CoreShare, Neighbours
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """Five CPUs, whose clocks the test moves."""
+    clocks = SimpleNamespace(wall=0, own=0, busy=0)
+    monkeypatch.setattr(cores, "time", SimpleNamespace(monotonic=lambda: clocks.wall, process_time=lambda: clocks.own))
+    monkeypatch.setattr(cores, "busy_seconds", lambda _: clocks.busy)
+    monkeypatch.setattr(cores, "usable_cpus", lambda: set(range(5)))
+    return clocks
+
+
+def test_whoever_works_alone_has_all_the_cores(machine):
+    flags, sizes = mmap.mmap(-1, 2), ([], [])
+    first, second = (CoreShare(flags, seat, 5, sizes[seat].append, Neighbours()) for seat in range(2))
+    with first.working():
+        first.rebalance()
+        with second.working():
+            first.rebalance()
+            second.rebalance()
+        first.rebalance()
+    assert sizes == ([5, 3, 5], [2])
+
+
+def test_a_team_makes_way_for_other_processes_and_comes_back(machine):
+    sizes = []
+    share = CoreShare(bytearray(1), 0, 5, sizes.append, Neighbours())
+    with share.working():
+        for own, others in [(4.7, 0.3), (3.3, 1.7), (0.2, 4.8), (1, 0)]:
+            machine.wall, machine.own, machine.busy = machine.wall + 1, machine.own + own, machine.busy + own + others
+            share.rebalance()
+    assert sizes == [5, 3, 1, 5]
