@@ -84,9 +84,9 @@ def read_file(path: Path) -> bytes:
         raise InvalidRequestError(f"Cannot read {path}: {error.strerror}.") from error
 
 
-def image_part(data: bytes, file_name: str, *, low_detail: bool = False) -> Json:
+def media_part(data: bytes, file_name: str, kind: str = "image", *, low_detail: bool = False) -> Json:
     url = f"data:{mimetypes.guess_type(file_name)[0] or 'image/jpeg'};base64,{base64.b64encode(data).decode()}"
-    return {"type": "image_url", "image_url": {"url": url, "detail": "low"} if low_detail else {"url": url}}
+    return {"type": f"{kind}_url", f"{kind}_url": {"url": url, "detail": "low"} if low_detail else {"url": url}}
 
 
 def text_part(text: str) -> Json:

@@ -15,7 +15,7 @@ from rich.table import Table
 
 from chiasm.errors import ChiasmError, InvalidRequestError
 from chiasm_cli import workload
-from chiasm_cli.api import Api, Json, image_part, text_part
+from chiasm_cli.api import Api, Json, media_part, text_part
 from chiasm_cli.commands import BenchSettings
 
 
@@ -55,13 +55,13 @@ class Bench:
         }
 
     async def image_round(self, picture: Image.Image) -> dict[str, float]:
-        image, question = (image_part(workload.unseen_png(picture), "picture.png"), text_part(workload.QUESTION))
+        image, question = (media_part(workload.unseen_png(picture), "picture.png"), text_part(workload.QUESTION))
         return {
             "cold_image_seconds": await self._first_token([image, question]),
             "new_question_seconds": await self._first_token([image, text_part(workload.SECOND_QUESTION)]),
             # In a system message, the prefix stays first even if the template moves images forward.
             "new_prefix_seconds": await self._first_token([image, question], system=workload.new_prefix()),
-            "worst_pause_seconds": await self._worst_pause(image_part(workload.unseen_png(picture), "picture.png")),
+            "worst_pause_seconds": await self._worst_pause(media_part(workload.unseen_png(picture), "picture.png")),
         }
 
     async def _ask(self, content: list[Json], tokens: int, arrivals: list[float], system: str | None = None) -> int:

@@ -6,7 +6,7 @@ from contextlib import aclosing
 
 from rich.console import Console
 
-from chiasm_cli.api import Api, Json, image_part, read_file, text_part
+from chiasm_cli.api import Api, Json, media_part, read_file, text_part
 from chiasm_cli.commands import ChatSettings, QuestionSettings
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -36,7 +36,11 @@ async def run(settings: ChatSettings) -> None:
 
 
 def messages_for(settings: QuestionSettings) -> list[Json]:
-    pictures = [image_part(read_file(path), path.name, low_detail=settings.low_detail) for path in settings.image]
+    pictures = [
+        media_part(read_file(path), path.name, kind, low_detail=settings.low_detail)
+        for kind, paths in (("image", settings.image), ("video", settings.video))
+        for path in paths
+    ]
     messages: list[Json] = [{"role": "system", "content": settings.system}] if settings.system else []
     return [*messages, {"role": "user", "content": [*pictures, text_part(settings.question)]}]
 

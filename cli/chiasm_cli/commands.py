@@ -17,6 +17,7 @@ class ClientSettings(Settings):
 class QuestionSettings(ClientSettings):
     question: str = Field(description="What to ask.")
     image: list[Path] = Field(default=[], description="A picture to show before the question. May be repeated.")
+    video: list[Path] = Field(default=[], description="A video to show before the question.")
     low_detail: bool = Field(default=False, description="One tile for each picture, which is much quicker.")
     system: str | None = Field(default=None, description="A system message.")
 
@@ -57,6 +58,7 @@ COMMANDS = {
     "gateway": Command("Run the HTTP gateway alone.", GatewaySettings, "chiasm_gateway.main", is_service=True),
     "decoder": Command("Run one decoder.", DecoderSettings, "chiasm_decoder.main", "model", is_service=True),
     "encoder": Command("Run one vision encoder.", EncoderSettings, "chiasm_encoder.main", "model", is_service=True),
+    "models": Command("List the architectures that can be served.", Settings, "chiasm_cli.models"),
     "chat": Command("Ask a question and stream the answer.", ChatSettings, "chiasm_cli.chat", "question"),
     "explain": Command("Show what the model would be given.", ExplainSettings, "chiasm_cli.explain", "question"),
     "bench": Command("Measure any OpenAI-compatible server.", BenchSettings, "chiasm_cli.bench"),

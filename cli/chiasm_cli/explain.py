@@ -18,7 +18,7 @@ async def run(settings: ExplainSettings) -> None:
 def _read_request(settings: ExplainSettings) -> Json:
     if settings.request is None and settings.question:
         return {"messages": messages_for(settings)}
-    if settings.request is None or settings.question or settings.image or settings.system:
+    if settings.request is None or settings.question or settings.image or settings.video or settings.system:
         raise InvalidRequestError("Give either a question, with any pictures, or --request.")
     try:
         request = json.loads(read_file(settings.request))
@@ -32,9 +32,10 @@ def _read_request(settings: ExplainSettings) -> Json:
 def _describe(seen: Json) -> str:
     reasoning, facts = seen["reasoning"], {"Model": f"{seen['model']} ({seen['system_fingerprint']})"}
     facts["Prompt"] = f"{seen['prompt_tokens']} tokens, fingerprint {seen['prompt_fingerprint']}"
-    for number, image in enumerate(seen["images"], 1):
-        size = f"{image['width']}x{image['height']}, tiles {image['tiles']}, tokens {image['tokens']}"
-        facts[f"Image {number}"] = "; ".join([size, *image["corrections"]])
+    for kind, unit in (("image", "tiles"), ("video", "frames")):
+        for number, item in enumerate(seen.get(f"{kind}s", []), 1):
+            size = f"{item['width']}x{item['height']}, {unit} {item[unit]}, tokens {item['tokens']}"
+            facts[f"{kind.title()} {number}"] = "; ".join([size, *item["corrections"]])
     stops = [f"{token['text']} ({token['id']})" for token in seen["stop_tokens"]]
     facts["Stops at"] = ", ".join([*stops, *map(json.dumps, seen["stop_strings"])])
     facts["Sampling"] = ", ".join(

@@ -20,7 +20,7 @@ def reference() -> str:
             shared = [key for key in fields if key in served and describe(fields[key]) == describe(served[key])]
             lines[-1] += f" As under `serve`: {', '.join(f'`{flag_for(key)}`' for key in shared)}."
             fields = {key: field for key, field in fields.items() if key not in shared}
-        lines += ["", "| Flag | Meaning |", "|---|---|"]
+        lines += ["", "| Flag | Meaning |", "|---|---|"] if fields else []
         lines += [f"| `{flag_for(key)}` | {describe(field)} |" for key, field in fields.items()]
         sections.append("\n".join(lines) + "\n")
     return "\n".join(sections)

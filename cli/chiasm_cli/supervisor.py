@@ -30,8 +30,8 @@ async def run(settings: ServeSettings) -> None:
     started = time.monotonic()
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # a download blocks the event loop, and can be resumed
     machine.require_port(settings.host, settings.port)
-    checkpoint = Checkpoint.open(settings.model, settings.revision)
-    encoders = settings.encoders if checkpoint.family.vision and settings.image_limit else 0
+    checkpoint = Checkpoint.open(settings.model, settings.revision, settings.load_format)
+    encoders = settings.encoders if settings.media_limits(checkpoint.family) else 0
     _require_memory(settings, checkpoint, encoders)
 
     stop = asyncio.Event()

@@ -28,8 +28,9 @@ class TensorInfo:
 
 
 class Checkpoint:
-    def __init__(self, name: str, folder: Path) -> None:
+    def __init__(self, name: str, folder: Path, is_dummy: bool = False) -> None:
         self.name = name
+        self.is_dummy = is_dummy  # its weights are made up, and its weight files are never read
         self.folder = folder
         if not (folder / "config.json").is_file():
             raise StartupError(f"{name} has no config.json, so it is not a model in the Hugging Face layout.")
@@ -37,12 +38,13 @@ class Checkpoint:
         self.family = _family(name, self.config)
 
     @classmethod
-    def open(cls, name: str, revision: str | None = None) -> "Checkpoint":
+    def open(cls, name: str, revision: str | None = None, load_format: str = "auto") -> "Checkpoint":
+        is_dummy = load_format == "dummy"
         folder = Path(name).expanduser()
         if folder.is_dir():
             if revision:
                 raise StartupError(f"--revision applies to models on the Hub, and {name} is a folder.")
-            return cls(name, folder.absolute())
+            return cls(name, folder.absolute(), is_dummy)
         if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
             raise StartupError(f"The model {name!r} is neither a folder nor a Hub name such as owner/model.")
         # The config comes first, so that an unsupported model is refused before its weights are fetched.
@@ -51,9 +53,12 @@ class Checkpoint:
         commit = cls(name, Path(config).parent).folder.name
         with _hub_errors(name, revision):
             snapshot = huggingface_hub.snapshot_download(
-                name, revision=commit, allow_patterns=_WANTED_FILES, ignore_patterns=["*/*"]
+                name,
+                revision=commit,
+                allow_patterns=_WANTED_FILES,
+                ignore_patterns=["*/*", *["*.safetensors"] * is_dummy],
             )
-        return cls(name, Path(snapshot))
+        return cls(name, Path(snapshot), is_dummy)
 
     def read_json(self, file_name: str) -> dict[str, Any]:
         """The file's object, or an empty one if the checkpoint has no such file."""
@@ -68,8 +73,16 @@ class Checkpoint:
 
     @property
     def text_config(self) -> dict[str, Any]:
-        config: dict[str, Any] = self.config.get("text_config", self.config)
+        config: dict[str, Any] = self.config.get("text_config") or self.config.get("llm_config") or self.config
         return config
+
+    def preprocessing(self, kind: str) -> dict[str, Any]:
+        """The processor's settings for "image" or "video", from whichever files this checkpoint's age has."""
+        image, processor = self.read_json("preprocessor_config.json"), self.read_json("processor_config.json")
+        own = processor.get(f"{kind}_processor") or (
+            kind == "video" and self.read_json("video_preprocessor_config.json")
+        )
+        return {key: value for key, value in (own or image).items() if value is not None}
 
     @property
     def published_dtype(self) -> str | None:
@@ -77,6 +90,8 @@ class Checkpoint:
 
     @cached_property
     def weight_files(self) -> list[Path]:
+        if self.is_dummy:
+            return []
         shards = self.read_json("model.safetensors.index.json").get("weight_map", {}).values()
         files = [self.folder / name for name in sorted(set(shards)) or ["model.safetensors"]]
         for file in files:
@@ -99,10 +114,11 @@ class Checkpoint:
 
     def weight_bytes(self, *, language: bool, dtype: str, widened_on_use: bool = True) -> int:
         """The memory that the language model, or else the vision side, takes once loaded."""
+        vision = self.family.vision.prefixes if self.family.vision else ()
         return sum(
             tensor.elements * (4 if dtype == "float32" and not (tensor.is_bfloat16 and widened_on_use) else 2)
             for name, tensor in self.tensors.items()
-            if name.startswith((self.family.body_prefix, f"{self.family.head}.")) == language
+            if name.startswith(vision) != language
         )
 
 

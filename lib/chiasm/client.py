@@ -13,7 +13,7 @@ from chiasm.v1.decoder_pb2 import Chat, Message, Part, Sampling, Stopping
 
 
 def message(role: str, *content: str | bytes | Media) -> Message:
-    """Strings are text, and bytes are an image file."""
+    """Strings are text, and bytes are an image file. A video is a `Media` with its kind set."""
     parts = [Part(text=item) if isinstance(item, str) else Part(media=_media(item)) for item in content]
     return Message(role=role, content=parts)
 

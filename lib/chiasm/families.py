@@ -1,27 +1,60 @@
-"""The architectures that Chiasm serves. A row points at one file in the decoder and one in the encoder."""
+"""The architectures that Chiasm serves. A row points at one file in the encoder, and a variant in the decoder."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Vision:
     module: str  # in chiasm_encoder.families
-    placeholder: str  # what the chat template writes for an image, and the token that fills a slot
+    prefixes: tuple[str, ...]  # of all the encoder's weights
+    placeholders: Mapping[str, tuple[str, ...]]  # by kind of media: what a chat template may write for an item
+    slot_tokens: Mapping[str, str]  # by kind of media: the token that fills a slot
+    layout: str | None = None  # in chiasm_decoder/layouts: the makers' prompt, if the template has no place for media
 
 
 @dataclass(frozen=True)
 class Family:
-    language: str  # a row of chiasm_decoder.model.variants
-    body_prefix: str = "model."  # where the language model's weights are, the output head aside
-    head: str = "lm_head"
+    models: str  # for people
+    language: str | None  # a row of chiasm_decoder.model.variants; None takes the text config's model_type
+    bodies: tuple[str, ...] = ("model",)  # where the language model may be, by the checkpoint's age
     vision: Vision | None = None
 
 
+_SMOLVLM = ("model.vision_model.", "model.connector.")
+_VISUAL = ("visual.", "model.visual.")
+_NESTED = ("model.language_model", "language_model.model", "model")
+
+_QWEN_PADS = {"image": "<|image_pad|>", "video": "<|video_pad|>"}
+_QWEN = Vision("qwen_vl", _VISUAL, {kind: (pad,) for kind, pad in _QWEN_PADS.items()}, _QWEN_PADS)
+_GLM = Vision(
+    "glm4v", _VISUAL, {"image": ("<|image|>",), "video": ("<|video|>",)}, dict.fromkeys(_QWEN_PADS, "<|image|>")
+)
+_INTERNVL = Vision(
+    "internvl",
+    ("vision_model.", "mlp1.", "vision_tower.", "multi_modal_projector.", "model.vision_tower.", "model.multi_modal"),
+    {"image": ("<image>", "<IMG_CONTEXT>"), "video": ("<video>",)},
+    dict.fromkeys(_QWEN_PADS, "<IMG_CONTEXT>"),
+    layout="internvl",
+)
+_IDEFICS3 = Vision("idefics3", _SMOLVLM, {"image": ("<image>",)}, {"image": "<image>"})
+_SMOLVLM2 = Vision(
+    "idefics3", _SMOLVLM, {"image": ("<image>",), "video": ("<video>",)}, dict.fromkeys(_QWEN_PADS, "<image>")
+)
+
 FAMILIES = {  # by the config's model_type
-    "llama": Family("llama"),
-    "qwen2": Family("qwen2"),
-    "qwen3": Family("qwen3"),
-    "glm4": Family("glm4"),
-    "internlm2": Family("internlm2", head="output"),
-    "idefics3": Family("llama", "model.text_model.", vision=Vision("idefics3", "<image>")),
+    "internvl_chat": Family("InternVL2, 2.5 and MPO, as published", None, _NESTED, _INTERNVL),
+    "internvl": Family("InternVL, converted for transformers", None, _NESTED, _INTERNVL),
+    "glm4v": Family("GLM-4.1V", "glm4v", _NESTED, _GLM),
+    "qwen2_vl": Family("Qwen2-VL", "qwen2_vl", _NESTED, _QWEN),
+    "qwen2_5_vl": Family("Qwen2.5-VL", "qwen2_vl", _NESTED, _QWEN),
+    "smolvlm": Family("SmolVLM2", None, ("model.text_model",), _SMOLVLM2),
+    "idefics3": Family("SmolVLM, Idefics3", None, ("model.text_model",), _IDEFICS3),
+    "llama": Family("Llama, SmolLM2, R1-Distill-Llama", "llama"),
+    "qwen2": Family("Qwen2, Qwen2.5, QwQ, Marco-o1, R1-Distill-Qwen", "qwen2"),
+    "qwen3": Family("Qwen3", "qwen3"),
+    "internlm2": Family("InternLM2, 2.5", "internlm2"),
+    "glm": Family("GLM-4-9B, converted for transformers", "glm"),
+    "glm4": Family("GLM-4-0414, GLM-Z1", "glm4"),
+    "deepseek_v3": Family("DeepSeek-V3, R1, Moonlight", "deepseek_v3"),
 }

@@ -17,13 +17,14 @@ def take_fingerprint(checkpoint: Checkpoint, options: ModelOptions) -> Fingerpri
     """Depends on content alone, so a copy of a checkpoint matches its original."""
     with ThreadPoolExecutor() as threads:
         weights = list(threads.map(_file_digest, checkpoint.weight_files))
-    preprocessing = [checkpoint.read_json(name) for name in ("preprocessor_config.json", "processor_config.json")]
+    preprocessing = [checkpoint.preprocessing(kind) for kind in ("image", "video")]
     return Fingerprint(
         parts={
             "config": short_digest(checkpoint.config),
-            "weights": short_digest(weights),
+            "weights": "dummy" if checkpoint.is_dummy else short_digest(weights),
             "preprocessing": short_digest(preprocessing),
             "--max-tiles": str(options.max_tiles or "unset"),
+            "--max-video-frames": str(options.max_video_frames),
         }
     )
 

@@ -1,9 +1,13 @@
 """The fixed limits on a request. docs/api.md lists them, with those that have a flag."""
 
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from itertools import chain
 from typing import Any
 
 from chiasm.errors import InvalidRequestError
+from chiasm.media import kind_of
+from chiasm.v1.common_pb2 import Media
 
 MAX_JSON_VALUES = 250_000
 MAX_NESTING = 64
@@ -25,13 +29,16 @@ def require_within(param: str, value: float, low: float, high: float, aspect: st
         raise InvalidRequestError(message.lstrip(), param=param)
 
 
-def require_image_count(count: int, limit: int) -> None:
-    if count and not limit:
-        raise InvalidRequestError("This model takes only text here, and the request has an image.", param="messages")
-    if count > limit:
-        raise InvalidRequestError(
-            f"The request has {count} images, and the limit is {limit} (--limit-mm-per-prompt).", param="messages"
-        )
+def require_media_counts(media: Iterable[Media], limits: Mapping[str, int]) -> None:
+    for kind, count in Counter(map(kind_of, media)).items():
+        if not limits:
+            raise InvalidRequestError(
+                f"This model takes only text here, and the request has {kind} input.", param="messages"
+            )
+        if count > (limit := limits.get(kind, 0)):
+            problem = f"The request has {count} {kind}{'s' * (count > 1)}, and the limit is {limit}"
+            cause = "--limit-mm-per-prompt" if limit else "this model takes none, or --limit-mm-per-prompt allows none"
+            raise InvalidRequestError(f"{problem} ({cause}).", param="messages")
 
 
 def json_levels(value: object, param: str | None = None) -> list[list[Any]]:

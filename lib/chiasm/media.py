@@ -5,6 +5,16 @@ import hashlib
 
 from chiasm.errors import InvalidRequestError
 from chiasm.machine import MIB
+from chiasm.v1.common_pb2 import KIND_VIDEO, Media
+
+
+def kind_of(media: Media) -> str:
+    return "video" if media.kind == KIND_VIDEO else "image"
+
+
+def by_digest(media: Media) -> Media:
+    """Everything that decides the embeddings, without the bytes."""
+    return Media(digest=media.digest, detail=media.detail, kind=media.kind, max_frames=media.max_frames)
 
 
 async def digest_of(data: bytes, claimed: str) -> str:

@@ -5,10 +5,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, PositiveInt
 
+from chiasm.families import Family
 from chiasm.output.formats import REASONING_FORMATS, TOOL_SYNTAXES
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-DEFAULT_IMAGE_LIMIT = 16
+DEFAULT_MEDIA_LIMITS = {"image": 16, "video": 2}
 API_KEY_VARIABLE = "CHIASM_API_KEY"  # keys with spaces between; unlike a flag, other users cannot see it
 
 
@@ -70,7 +71,9 @@ Words = Annotated[list[str], AfterValidator(_split_words)]
 Host = Annotated[str, Field(description="The address to listen on.")]
 Port = Annotated[int, Field(ge=1, le=65535, description="The port to listen on.")]
 Addresses = Annotated[list[str], AfterValidator(_split_addresses)]
-MediaLimits = Annotated[dict[Literal["image", "video"], NonNegativeInt], BeforeValidator(_parse_limits)]
+MediaLimits = Annotated[
+    dict[Literal["image", "video"], Annotated[int, Field(ge=0, lt=2**31)]], BeforeValidator(_parse_limits)
+]
 
 
 class Settings(BaseModel):
@@ -86,7 +89,13 @@ class ModelOptions(Settings):
     max_tiles: PositiveInt | None = Field(
         default=None,
         description="The most tiles for one image, its overview included. Encoder and decoder must agree on it. "
-        "Default: what the checkpoint uses.",
+        "Where a model has no tiles, one counts as 448x448 pixels. Default: what the checkpoint uses.",
+    )
+    max_video_frames: PositiveInt = Field(
+        default=256, description="The most frames taken from one video. Encoder and decoder must agree on it."
+    )
+    load_format: Literal["auto", "safetensors", "dummy"] = Field(
+        default="auto", description="dummy serves a config with random weights, to measure speed and memory."
     )
 
 
@@ -112,8 +121,12 @@ class DecoderOptions(ModelOptions):
     )
     limit_mm_per_prompt: MediaLimits = Field(
         default={},
-        description=f"The most media in one request, as image=2,video=0 or JSON. Default: {DEFAULT_IMAGE_LIMIT} "
-        "images. With image=0 no encoder is needed.",
+        description="The most media in one request, as image=2,video=0 or JSON. With both at 0 no encoder is needed. "
+        f"Default: {DEFAULT_MEDIA_LIMITS['image']} images and {DEFAULT_MEDIA_LIMITS['video']} videos.",
+    )
+    media_placement: Literal["model", "first", "as-written"] = Field(
+        default="model",
+        description="Where a message's media goes: as the model's makers put it, before the text, or as sent.",
     )
     chat_template: str | None = Field(
         default=None, description="A Jinja file, or a template itself, to use in place of the checkpoint's."
@@ -123,9 +136,10 @@ class DecoderOptions(ModelOptions):
     reasoning_end: str | None = Field(default=None, description="The tag that closes it.")
     tool_call_parser: Annotated[str, *_TOOL_CALLS] = "auto"
 
-    @property
-    def image_limit(self) -> int:
-        return self.limit_mm_per_prompt.get("image", DEFAULT_IMAGE_LIMIT)
+    def media_limits(self, family: Family) -> dict[str, int]:
+        """Only the kinds that the model takes and the flag allows."""
+        limits = DEFAULT_MEDIA_LIMITS | {str(kind): count for kind, count in self.limit_mm_per_prompt.items()}
+        return {kind: limits[kind] for kind in (family.vision.placeholders if family.vision else ()) if limits[kind]}
 
 
 class EncoderOptions(ModelOptions):

@@ -1,6 +1,7 @@
 """Every operation in ordinary torch: the reference for the tuned kernels, and the path on CUDA."""
 
 from dataclasses import dataclass
+from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -33,6 +34,7 @@ class CacheShape:
     block_size: int
     kv_heads: int
     head_dim: int
+    is_latent: bool = False  # values are the keys, and may be kept once; nobody reads their rotated part
 
 
 class Linear:
@@ -66,8 +68,8 @@ class LayerCache:
         kv_heads = self._keys.shape[2]
         queries, keys, values = qkv.split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
         queries = _rotate(queries, cos, sin)
-        self._keys.flatten(0, 1)[batch.slots] = _rotate(keys, cos, sin)
         self._values.flatten(0, 1)[batch.slots] = values
+        self._keys.flatten(0, 1)[batch.slots] = _rotate(keys, cos, sin)  # last, because the two may be one tensor
 
         results = []
         chunks = queries.split(batch.row_starts.diff().tolist())
@@ -106,11 +108,12 @@ class Kernels:
         return Linear(weight.to(self.device, self.dtype, copy=True), bias)
 
     def cache_block_bytes(self, shape: CacheShape) -> int:
-        return 2 * shape.block_size * shape.kv_heads * shape.head_dim * self.dtype.itemsize
+        return (2 - shape.is_latent) * shape.block_size * shape.kv_heads * shape.head_dim * self.dtype.itemsize
 
     def layer_cache(self, blocks: int, shape: CacheShape) -> LayerCache:
-        size = (2, blocks, shape.block_size, shape.kv_heads, shape.head_dim)
-        return LayerCache(*torch.empty(size, dtype=self.dtype, device=self.device))
+        size = (2 - shape.is_latent, blocks, shape.block_size, shape.kv_heads, shape.head_dim)
+        store = torch.empty(size, dtype=self.dtype, device=self.device)
+        return LayerCache(store[0], store[-1])
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return functional.rms_norm(x.float(), weight.shape, eps=eps).to(x.dtype) * weight
@@ -123,10 +126,19 @@ class Kernels:
         """May overwrite x."""
         return functional.gelu(x, approximate="tanh")
 
-    def full_attention(self, qkv: Tensor) -> Tensor:
-        """Unmasked attention within each item: [items, rows, 3, heads, dim] to [items * rows, heads * dim]."""
-        attended = functional.scaled_dot_product_attention(*qkv.permute(2, 0, 3, 1, 4))
-        return attended.transpose(1, 2).flatten(2).flatten(0, 1)
+    def full_attention(self, qkv: Tensor, lengths: list[int], cos: Tensor, sin: Tensor) -> Tensor:
+        """Unmasked attention within each run of rows: [rows, 3, heads, dim] to [rows, heads * dim].
+
+        cos and sin are as in `LayerCache.attend`, perhaps with no pairs. qkv may be overwritten.
+        """
+        parts = [_rotate(qkv[:, 0], cos, sin), _rotate(qkv[:, 1], cos, sin), qkv[:, 2]]
+        results, start = [], 0
+        for length, run in groupby(lengths):
+            end = start + length * len(list(run))
+            queries, keys, values = (part[start:end].unflatten(0, (-1, length)).transpose(1, 2) for part in parts)
+            results.append(functional.scaled_dot_product_attention(queries, keys, values).transpose(1, 2).flatten(0, 1))
+            start = end
+        return torch.cat(results).flatten(1)
 
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
         """One token for each row of float32 logits, filtered by min_p, then top_k, then top_p.

@@ -65,7 +65,6 @@ def tool(name="f", **more):
     return {"type": "function", "function": {"name": name, **more}}
 
 
-BAD_CALL = {"role": "assistant", "tool_calls": [{"id": "c", "function": {"name": "f", "arguments": "{"}}]}
 REFUSALS = [
     (nested(70), "nested 71 levels deep, and the limit is 64"),
     (nested(5000), "over 1024 levels deep, and the limit is 64"),
@@ -84,11 +83,13 @@ REFUSALS = [
     ({"tools": [tool("a b")]}, "tool name 'a b'"),
     ({"tool_choice": "required"}, "tool_choice needs tools"),
     ({"tools": [tool()], "tool_choice": tool("g")}, "names 'g'"),
-    ({"messages": [user("a"), BAD_CALL]}, "messages[1].tool_calls[0].function.arguments is not valid JSON"),
     ({"continue_final_message": True}, "last message to be an assistant's"),
     ({"chat_template_kwargs": {"messages": []}}, "no variable 'messages'"),
-    ({"chat_template_kwargs": {"mood": "calm"}}, "no variable 'mood'"),
-    ({"messages": [user({"type": "input_audio"})]}, "messages[0].content[0]: The type should be text or image_url"),
+    ({"chat_template_kwargs": {"for": 1}}, "no variable 'for'"),
+    (
+        {"messages": [user({"type": "input_audio"})]},
+        "messages[0].content[0]: The type should be text, image_url or video_url",
+    ),
     ({"modalities": ["audio"]}, "modalities is not supported"),
     ({"store": True}, "store is not supported"),
 ]
@@ -151,6 +152,11 @@ def test_by_default_a_loopback_address_is_never_dialled(reciter, site, host):
 
 def test_pictures_on_an_allowed_host_are_fetched_side_by_side_and_through_redirects(several_models, site):
     assert look(several_models, site, "http://127.0.0.1:{}/together/1", "HTTP://127.0.0.1:{}/to//together/2") == 18
+
+
+def test_a_signed_url_is_fetched_as_written(several_models, site):
+    assert look(several_models, site, "http://127.0.0.1:{}/a%3Ab%2Cc?key=A%2FB&x=1 2") == 9
+    assert site.paths == ["/a%3Ab%2Cc?key=A%2FB&x=1%202"]
 
 
 @pytest.mark.parametrize(

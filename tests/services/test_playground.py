@@ -61,5 +61,7 @@ def test_a_bad_picture_shows_its_error_and_spoils_no_later_question(page):
     expect(page.get_by_title("Remove a.png")).to_be_visible()
     send(page, "look")
     expect(page.locator(".error")).to_contain_text("not an image")
+    expect(page.get_by_label("Message")).to_have_value("look")
+    page.get_by_title("Remove a.png").click()
     send(page, "plain")
     expect(page.locator(".answer").last).to_have_text("No thought.")

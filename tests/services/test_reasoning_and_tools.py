@@ -85,7 +85,8 @@ def test_a_final_message_is_continued(reciter):
     messages = [user("think"), {"role": "assistant", "content": "<think>\nTw"}]
     seen = reciter.post("/v1/explain", {"messages": messages, "continue_final_message": True})[1]
     assert (seen["prompt"][-10:], seen["reasoning"]["state"]) == ("<think>\nTw", "open")
-    assert seen["prompt_tokens"] == len("^think$^<\nTw")
+    assert seen["prompt_tokens"] == len("^think$<\nTw")
+    assert ask(reciter, messages=messages, continue_final_message=True)[:2] == ("o. So é🙂", "Four. So it is.")
 
 
 @pytest.mark.parametrize(
@@ -93,6 +94,7 @@ def test_a_final_message_is_continued(reciter):
     [
         ({}, [OSLO, KOELN]),
         ({"tool_choice": "required"}, [OSLO, KOELN]),
+        ({"stop": ["Oslo", "\n"]}, [OSLO, KOELN]),
         ({"parallel_tool_calls": False}, [OSLO]),
         ({"tool_choice": {"type": "function", "function": {"name": "weather"}}}, [OSLO]),
     ],

@@ -57,17 +57,27 @@ class Oracle:
         return self.inputs(question)["input_ids"][0].tolist()
 
     def check(self, question, answer, tolerance=TOLERANCE):
-        """Scores the answer token by token, so a near-tie is allowed and hides nothing after it."""
-        scores = self._score(question, tuple(answer.token_ids))
-        theirs = scores.gather(1, torch.tensor(answer.token_ids)[:, None])[:, 0]
-        torch.testing.assert_close(torch.tensor(answer.logprobs), theirs, atol=tolerance, rtol=0)
-        torch.testing.assert_close(theirs, scores.amax(dim=1), atol=tolerance, rtol=0)
+        key = question, tuple(answer.token_ids)
+        if key not in self._scores:
+            inputs = {name: value for name, value in self.inputs(question).items() if name != "attention_mask"}
+            self._scores[key] = score(self._model, inputs.pop("input_ids")[0].tolist(), answer.token_ids, inputs)
+        check_answer(self._scores[key], answer.token_ids, answer.logprobs, tolerance)
 
-    @torch.inference_mode()
-    def _score(self, question, token_ids):
-        if (question, token_ids) not in self._scores:
-            inputs = self.inputs(question)
-            inputs["input_ids"] = torch.cat([inputs["input_ids"], torch.tensor([token_ids[:-1]])], dim=1)
-            del inputs["attention_mask"]
-            self._scores[question, token_ids] = self._model(**inputs).logits[0, -len(token_ids) :].log_softmax(dim=-1)
-        return self._scores[question, token_ids]
+
+@torch.inference_mode()
+def score(model, prompt, answer, media):
+    """transformers' log-probabilities at each position of the answer."""
+    token_ids = torch.tensor([prompt + answer[:-1]])
+    if any("grid" in name for name in media):
+        is_slot = (token_ids == model.config.image_token_id) | (token_ids == model.config.video_token_id)
+        media = {**media, "mm_token_type_ids": is_slot * (2 if "video_grid_thw" in media else 1)}
+    if hasattr(model.model, "rope_deltas"):
+        model.model.rope_deltas = None  # it remembers the last prompt's
+    return model(input_ids=token_ids, **media).logits[0, -len(answer) :].log_softmax(dim=-1)
+
+
+def check_answer(scores, answer, logprobs, tolerance=TOLERANCE):
+    """Token by token, so a near-tie is allowed and hides nothing after it."""
+    theirs = scores.gather(1, torch.tensor(answer)[:, None])[:, 0]
+    torch.testing.assert_close(torch.tensor(logprobs), theirs, atol=tolerance, rtol=0)
+    torch.testing.assert_close(theirs, scores.amax(dim=1), atol=tolerance, rtol=0)

@@ -1,9 +1,11 @@
 """Tiny checkpoints of the real architectures, with random weights and a byte-level tokenizer."""
 
 import json
+import re
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 SPECIAL_TOKENS = ["<|end|>", "<|im_start|>", "<|im_end|>", "<image>", "<fake_token_around_image>", "<global-img>"]
@@ -29,6 +31,27 @@ TEXT_SIZES = {
     "pad_token_id": None,
     "eos_token_id": END,
 }
+INTERNLM2_CONFIG = {
+    "model_type": "internlm2",
+    "rope_parameters": None,
+    "rope_theta": 10000,
+    "rope_scaling": {"type": "dynamic", "factor": 2.0},
+}
+DEEPSEEK = {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 24,
+    "kv_lora_rank": 20,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 12,
+    "v_head_dim": 10,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 20,
+    "n_shared_experts": 2,
+    "n_routed_experts": 8,
+    "n_group": 4,
+    "topk_group": 2,
+    "num_experts_per_tok": 3,
+}
 
 
 def save_tokenizer(folder, template=TEMPLATE, special_tokens=SPECIAL_TOKENS):
@@ -49,14 +72,43 @@ def save_tokenizer(folder, template=TEMPLATE, special_tokens=SPECIAL_TOKENS):
 def randomized(model, seed):
     """Unlike the usual start, this makes biases and norms matter, and attention sharp."""
     generator = torch.Generator().manual_seed(seed)
-    for name, parameter in model.named_parameters():
-        scale = 1.5 / parameter[0].numel() ** 0.5 if parameter.ndim > 1 else 0.3
+    for name, parameter in [*model.named_parameters(), *(each for each in model.named_buffers() if "bias" in each[0])]:
+        scale = (
+            1.5 / parameter.shape[-1] ** 0.5
+            if "experts" in name
+            else 1.5 / parameter[0].numel() ** 0.5
+            if parameter.ndim > 1
+            else 0.3
+        )
         offset = "norm" in name and name.endswith("weight")
         parameter.data = torch.randn(parameter.shape, generator=generator) * scale + offset
     return model.eval()
 
 
+def as_internlm2(weights):
+    """Llama's weights under InternLM2's names, with the rows of each KV head together."""
+    for name in [name for name in weights if "self_attn.q_proj" in name]:
+        by_kv_head = [weights.pop(name.replace("q_proj", f"{x}_proj")).view(2, -1, 16, 64) for x in "qkv"]
+        weights[name.replace("self_attn.q_proj", "attention.wqkv")] = torch.cat(by_kv_head, dim=1).view(-1, 64)
+    names = {
+        "embed_tokens": "tok_embeddings",
+        "lm_head": "output",
+        "self_attn.o_proj": "attention.wo",
+        "mlp.gate_proj": "feed_forward.w1",
+        "mlp.up_proj": "feed_forward.w3",
+        "mlp.down_proj": "feed_forward.w2",
+        "input_layernorm": "attention_norm",
+        "post_attention_layernorm": "ffn_norm",
+    }
+    return {re.sub("|".join(names), lambda found: names[found[0]], name): weights[name] for name in weights}
+
+
 def save_text_model(folder, model_type="llama", seed=0, **changes):
+    if model_type == "internlm2":
+        save_text_model(folder, "llama", seed)
+        save_file(as_internlm2(load_file(folder / "model.safetensors")), folder / "model.safetensors")
+        edit_json(folder / "config.json", **INTERNLM2_CONFIG)
+        return folder
     config = transformers.AutoConfig.for_model(model_type, **TEXT_SIZES | changes)
     randomized(transformers.AutoModelForCausalLM.from_config(config), seed).save_pretrained(folder)
     save_tokenizer(folder)

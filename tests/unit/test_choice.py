@@ -146,6 +146,41 @@ def test_a_free_model_may_talk_but_its_calls_are_held_to_what_was_asked(vocabula
     assert [is_possible(text, json_schema="{}") for text in ('{"a": 1}', one, "Fine.")] == [True, True, False]
 
 
+@pytest.mark.parametrize(
+    ("syntax", "text"),
+    [
+        ("llama3", '{"name":"weather","parameters":{"days":"x"}}'),
+        ("llama3", '{"type": "function"'),
+        ("glm4", 'now \n{"a": 1}'),
+    ],
+)
+def test_no_other_spelling_of_a_call_escapes_a_strict_tool(vocabulary, syntax, text):
+    assert not accepts(constrained(vocabulary, syntax, tools=TOOLS, strict=True), vocabulary, text)
+
+
+@pytest.mark.parametrize("syntax", ["hermes", "glm45"])
+@pytest.mark.parametrize(
+    ("schema", "arguments"),
+    [
+        ({"properties": {"a": {"type": "string", "minLength": 1}}}, {"a": "<b>x</b>"}),
+        ({"type": "object"}, {"any": "thing"}),
+        ({"additionalProperties": {"type": "integer"}}, {"any": 7}),
+        (
+            {"properties": {"a": {"type": "integer"}, "b": {"items": {"$ref": "#/properties/a"}, "type": "array"}}},
+            {"b": [1]},
+        ),
+        ({"properties": {"format": {"type": "string", "format": "path"}}}, {"format": "/tmp"}),
+        ({"properties": {"a": {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}}}, {"a": 12}),
+        ({"properties": {}, "required": ["unlisted"]}, {"unlisted": "x"}),
+        ({"properties": {f"p{n}": {"type": "boolean"} for n in range(600)}}, {"p7": True}),
+    ],
+)
+def test_schemas_as_people_write_them(vocabulary, monkeypatch, syntax, schema, arguments):
+    monkeypatch.setitem(TOOLS, "odd", schema)
+    choice = constrained(vocabulary, syntax, tools=["odd"], tool_name="odd")
+    assert accepts(choice, vocabulary, write_calls(TOOL_SYNTAXES[syntax], [("odd", arguments)]))
+
+
 def test_whitespace_cannot_run_away(vocabulary):
     texts = ['{\n  "a": [\n    1\n  ]\n}', "{" + " " * 30 + "}", "{\n\n\n}", "\n" * 9 + "{}"]
     assert [accepts(constrained(vocabulary, json_schema="{}"), vocabulary, text) for text in texts] == [True] + [

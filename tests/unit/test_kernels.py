@@ -47,10 +47,10 @@ def test_norm_and_activations():
     assert_close(TUNED.gelu_tanh(x.clone()), PLAIN.gelu_tanh(x), atol=1e-5, rtol=1e-5)
 
 
-@pytest.mark.parametrize("shape", [(1, 1, 3, 1, 8), (2, 37, 3, 3, 20), (1, 100, 3, 2, 64)])
-def test_full_attention(shape):
-    qkv = torch.randn(shape)
-    assert_close(TUNED.full_attention(qkv.clone()), PLAIN.full_attention(qkv))
+@pytest.mark.parametrize(("lengths", "head_dim", "pairs"), [([1], 8, 0), ([37, 37, 4, 16], 20, 10), ([100], 64, 0)])
+def test_full_attention(lengths, head_dim, pairs):
+    qkv, angles = torch.randn(sum(lengths), 3, 3, head_dim), torch.randn(sum(lengths), pairs)
+    assert_close(*(each.full_attention(qkv.clone(), lengths, angles.cos(), angles.sin()) for each in (TUNED, PLAIN)))
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.03)])

@@ -1,10 +1,7 @@
 """Every variant of our decoder against transformers' own, on tiny checkpoints."""
 
-import re
-
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from chiasm.checkpoint import Checkpoint
@@ -22,6 +19,7 @@ TOKENS = list(range(3, 43))
 KERNELS = {"tuned": CpuKernels(torch.float32), "plain": Kernels(torch.device("cpu"), torch.float32)}
 if torch.cuda.is_available():
     KERNELS["cuda"] = Kernels(torch.device("cuda"), torch.float32)
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
 
 
@@ -49,9 +47,12 @@ def check(model, oracle_folder, tolerance=1e-3):
         ("llama", {"attention_bias": True, "mlp_bias": True}),
         ("llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0, **LLAMA3}}),
         ("qwen2", {}),
-        ("qwen2", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}}),
+        ("qwen2", {"rope_parameters": YARN}),
         ("qwen3", {"head_dim": 24}),
         ("glm4", {"head_dim": 16}),
+        ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 3.0}}),
+        ("deepseek_v3", tiny.DEEPSEEK | {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}}),
+        ("deepseek_v3", tiny.DEEPSEEK | {"q_lora_rank": None, "n_group": 1, "topk_group": 1, "norm_topk_prob": False}),
     ],
 )
 def test_variant(tmp_path, model_type, changes, kernels):
@@ -64,26 +65,24 @@ def test_half_precision_stays_close(tmp_path, kernels):
 
 
 def test_internlm2_is_llama_with_other_names_and_grouped_rows(tmp_path):
-    llama, internlm = (tiny.save_text_model(tmp_path / name) for name in ("llama", "internlm"))
-    weights = load_file(llama / "model.safetensors")
-    for layer in ("model.layers.0", "model.layers.1"):
-        by_kv_head = [weights.pop(f"{layer}.self_attn.{name}_proj.weight").view(2, -1, 16, 64) for name in "qkv"]
-        weights[f"{layer}.attention.wqkv.weight"] = torch.cat(by_kv_head, dim=1).view(-1, 64)
-    names = {
-        "embed_tokens": "tok_embeddings",
-        "lm_head": "output",
-        "self_attn.o_proj": "attention.wo",
-        "mlp.gate_proj": "feed_forward.w1",
-        "mlp.up_proj": "feed_forward.w3",
-        "mlp.down_proj": "feed_forward.w2",
-        "input_layernorm": "attention_norm",
-        "post_attention_layernorm": "ffn_norm",
-    }
-    renamed = {re.sub("|".join(names), lambda found: names[found[0]], name): weights[name] for name in weights}
-    save_file(renamed, internlm / "model.safetensors")
-    scaling = {"rope_parameters": None, "rope_theta": 10000, "rope_scaling": {"type": "dynamic", "factor": 2.0}}
-    tiny.edit_json(internlm / "config.json", model_type="internlm2", **scaling)
+    llama, internlm = (tiny.save_text_model(tmp_path / name, name) for name in ("llama", "internlm2"))
     check(load(internlm), llama)
+
+
+def test_the_latent_cache_holds_one_short_vector_a_token(tmp_path):
+    model = load(tiny.save_text_model(tmp_path, "deepseek_v3", **tiny.DEEPSEEK), KERNELS["plain"])
+    assert model.block_bytes(1) == 2 * (8 + 20) * 4
+
+
+def test_the_context_follows_rope_scaling_and_stops_short_of_dual_chunk_attention(tmp_path):
+    def context(**changes):
+        tiny.edit_json(tiny.save_text_model(tmp_path, "qwen2") / "config.json", **changes)
+        config = read_config(Checkpoint.open(str(tmp_path)))
+        return config.context, "dual-chunk" in config.context_reason
+
+    yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}
+    assert context(rope_parameters=None, rope_scaling=yarn) == (16384, False)
+    assert context(dual_chunk_attention_config={"chunk_size": 1024, "local_size": 32}) == (1024, True)
 
 
 @pytest.mark.parametrize(

@@ -80,6 +80,8 @@ HERMES_CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n
         ),
         ("glm4", '\nweather\n{"city": "Oslo"}', "", [OSLO]),
         ("glm4", 'climate\n{"city": "Oslo"}', 'climate\n{"city": "Oslo"}', []),
+        ("hermes", HERMES_CALL[:-4], "", [OSLO]),
+        ("hermes", '<tool_call>{"name": "now", "arguments": ', "", [("now", "")]),
         ("glm4", "weather\nis fine", "weather\nis fine", []),
         (
             "internlm",

@@ -1,5 +1,8 @@
 """From a file to tiles."""
 
+import json
+
+import av
 import numpy as np
 import pytest
 import torch
@@ -9,7 +12,7 @@ from transformers import AutoProcessor
 from chiasm.checkpoint import Checkpoint
 from chiasm.errors import InvalidRequestError
 from chiasm_encoder import pictures
-from chiasm_encoder.families import load_vision_model
+from chiasm_encoder.families import Slots, load_vision_model
 from chiasm_kernels.cpu import CpuKernels
 from tests.support import tiny
 from tests.support.pictures import blotches, saved
@@ -29,7 +32,7 @@ def test_tiles_and_markers_are_those_of_transformers(tmp_path, changes):
     for size in SIZES:
         image, layout = blotches(*size), model.lay_out(*size, None)
         theirs = processor(text="<image>", images=[image], return_tensors="np")
-        text = "".join(segment if isinstance(segment, str) else "<image>" * segment for segment in layout.segments)
+        text = "".join(segment if isinstance(segment, str) else "<image>" * segment.size for segment in layout.segments)
         assert text == processor.tokenizer.decode(theirs["input_ids"][0])
         ours = np.stack(layout.cut(image)).transpose(0, 3, 1, 2) / 127.5 - 1
         np.testing.assert_allclose(ours, theirs["pixel_values"][0], atol=1e-6)
@@ -40,19 +43,19 @@ def test_a_tile_limit_holds_and_slots_match_tiles(tiny_vlm_folder, max_tiles):
     model = load_vision_model(Checkpoint.open(str(tiny_vlm_folder)), CpuKernels(torch.float32))
     for size in SIZES:
         layout = model.lay_out(*size, max_tiles)
-        assert 1 <= len(layout.cut(blotches(*size))) == layout.segments.count(9) <= max_tiles
+        assert 1 <= len(layout.cut(blotches(*size))) == layout.segments.count(Slots(9)) <= max_tiles
 
 
-@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF"])
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF", "HEIF"])
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_a_turned_picture_is_measured_and_decoded_upright(kind, orientation):
     stored = blotches(120, 80)
     stored.getexif()[ExifTags.Base.Orientation] = orientation
     upright = ImageOps.exif_transpose(stored)
-    file = saved(stored, kind, exif=stored.getexif())
+    file = saved(stored, kind, exif=stored.getexif().tobytes())
     assert pictures.measure(file, 10**6).size == upright.size
     assert difference(pictures.decode(file), upright) < 8
-    assert len(pictures.measure(file, 10**6).corrections) == (orientation != 1)
+    assert len(pictures.measure(file, 10**6).corrections) == (orientation != 1 and kind != "HEIF")
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
@@ -76,11 +79,56 @@ def test_transparency_goes_on_white_and_deep_greys_keep_their_shade():
     assert pictures.decode(saved(Image.new("I", (2, 2), 64), "TIFF")).getpixel((0, 0)) == (64, 64, 64)
 
 
-def test_every_valid_file_of_the_png_suite_decodes_to_its_measured_size(data):
-    files = [path.read_bytes() for path in (data / "pngsuite").rglob("[!x]*.png")]
-    assert len(files) > 100
-    for file in files:
-        assert pictures.decode(file).size == pictures.measure(file, 10**6).size
+def reference_pixels(path):
+    """RGBA. The suite has references for some files, and FFmpeg's decoder judges the rest."""
+    if listed := sorted(path.parents[1].glob(f"json/{path.stem}*.json")):
+        return np.array(json.loads(listed[-1].read_text()))
+    with av.open(path) as file:
+        frame = next(file.decode(video=0))
+    if frame.format.name == "pal8":
+        indices, palette = frame.to_ndarray()
+        return np.roll(palette[indices], -1, axis=2).astype(int)  # from ARGB
+    if frame.format.name in ("gray16be", "rgb48be"):  # whose conversion dithers
+        deep = np.atleast_3d(frame.to_ndarray())
+        return np.dstack([np.broadcast_to(deep, (*deep.shape[:2], 3)) >> 8, np.full(deep.shape[:2], 255)])
+    return frame.reformat(format="rgba").to_ndarray().astype(int)
+
+
+def test_every_file_of_the_png_suite_gives_its_reference_pixels_on_white(data):
+    paths, wrong = sorted((data / "pngsuite/png").glob("*.png")), []
+    assert len(paths) > 150
+    for path in paths:
+        decoded = pictures.decode(path.read_bytes())
+        assert decoded.size == pictures.measure(path.read_bytes(), 10**6).size
+        colours, alpha = np.split(reference_pixels(path).reshape(decoded.height, decoded.width, 4), [3], axis=2)
+        if np.abs(np.asarray(decoded) - (colours * alpha / 255 + 255 - alpha)).max() > 2:
+            wrong.append(path.name)
+    assert wrong == []
+
+
+def test_every_exif_orientation_of_a_real_photo_is_upright(data):
+    decoded = [pictures.decode((data / f"exif-orientation/Landscape_{n}.jpg").read_bytes()) for n in range(9)]
+    assert all(difference(each, decoded[1]) < 4 for each in decoded)
+
+
+@pytest.mark.parametrize(
+    ("kind", "mode"), [("JPEG", "CMYK"), ("TIFF", "CMYK"), ("GIF", "P"), ("BMP", "P"), ("JPEG", "L"), ("TIFF", "LA")]
+)
+def test_other_colour_modes(kind, mode):
+    stored = blotches(60, 40).convert(mode)
+    assert difference(pictures.decode(saved(stored, kind)), stored.convert("RGB")) < 4
+
+
+def test_an_animation_gives_its_first_frame():
+    red, blue = (Image.new("RGB", (4, 4), colour) for colour in ("red", "blue"))
+    assert pictures.decode(saved(red, "GIF", save_all=True, append_images=[blue])).getpixel((0, 0)) == (255, 0, 0)
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF"])
+def test_a_truncated_file_is_refused(kind):
+    file = saved(blotches(300, 200), kind)
+    with pytest.raises(InvalidRequestError, match=r"damaged or incomplete|not an image"):
+        pictures.decode(file[: len(file) * 2 // 3])
 
 
 def test_a_huge_picture_is_refused_from_its_header():

@@ -41,7 +41,7 @@ def load(pytestconfig, tiny_vlm_folder):
         markers, syntax = (
             choose(DecoderOptions(), sources[name], added_tokens) for choose in (choose_markers, choose_syntax)
         )
-        return ChatTemplate(sources[name], vocabulary, syntax, ""), markers, syntax
+        return ChatTemplate(sources[name], vocabulary, syntax, None), markers, syntax
 
     return load
 
@@ -103,6 +103,25 @@ def test_a_tool_round_trip(load, name, added_tokens, formats, phases, landmark, 
     written = history[history.index(write_calls(syntax, [("weather", {})])[:7]) :]
     [(tool, arguments)] = parsed([written], None, Phase.ANSWER, syntax)[2]
     assert (tool, json.loads(arguments)) == ("weather", {"city": "Tromsø"})
+
+
+@pytest.mark.parametrize("name", ["deepseek-r1-distill-qwen", "qwen3", "glm-4.5", "glm4-0414"])
+def test_a_second_round_and_broken_arguments_stay_in_the_history(load, name):
+    broken = Message(role="assistant", tool_calls=[ToolCall(name="weather", arguments='{"city": "Berg')])
+    talking = Message(role="assistant", content=message("", "Once more.").content, tool_calls=[CALL])
+    turns = [Message(role="assistant", tool_calls=[CALL]), RESULT, talking, RESULT, broken, RESULT]
+    prompt = load(name)[0].render(Chat(messages=[*QUESTION, *turns], tools=[WEATHER]))
+    assert "Once more." in prompt and '{"city": "Berg' in prompt
+
+
+@pytest.mark.parametrize("name", ["deepseek-r1", "QwQ-32B", "qwen3", "glm-4.5"])
+@pytest.mark.parametrize(
+    "last", [Message(role="assistant", reasoning="Let me"), message("assistant", "<think>\nLet me")]
+)
+def test_a_thought_that_was_cut_off_is_continued(load, name, last):
+    template, markers, _ = load(name)
+    prompt = template.render(Chat(messages=[*QUESTION, last], ending=ENDING_CONTINUE), markers)
+    assert prompt.endswith("<think>\nLet me") and prompt.count("think>") == 1
 
 
 @pytest.mark.parametrize("name", ["qwen3", "glm-4.5"])

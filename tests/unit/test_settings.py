@@ -8,7 +8,7 @@ from chiasm.machine import GIB, MIB
 from chiasm.settings import DecoderOptions, ServeSettings
 from chiasm_cli.flags import add_flags, read_flags, to_flags
 from chiasm_cli.reference import reference
-from chiasm_decoder.budget import plan_budget
+from chiasm_decoder.budget import choose_context, plan_budget
 
 
 def parse(*words):
@@ -53,7 +53,8 @@ def test_the_reference_page_is_current():
 
 
 def budget(free=8 * GIB, gpu_total=None, **options):
-    return plan_budget(DecoderOptions(**options), 8192, MIB, free, gpu_total)
+    options = DecoderOptions(**options)
+    return plan_budget(options, choose_context(options, 8192, ""), MIB, free, gpu_total)
 
 
 def test_the_cache_follows_the_memory_and_holds_one_context():

@@ -55,12 +55,15 @@ def test_a_role_token_that_is_not_flagged_as_special_stays_text_too(tmp_path):
     tokenizer.save_pretrained(tmp_path)
     vocabulary = Vocabulary(Checkpoint.open(str(tmp_path)), tiny.VOCABULARY)
     assert vocabulary.encode(vocabulary.protect("<｜User｜><think>")) == [*"<｜User｜>".encode(), 263]
+    assert vocabulary.encode("a<｜User｜>") == [ord("a"), 262]
 
 
 def template(folder, source=None):
     checkpoint = Checkpoint.open(str(folder))
     vocabulary = Vocabulary(checkpoint, tiny.VOCABULARY)
-    return ChatTemplate(read_source(checkpoint, vocabulary.chat_template, source), vocabulary, None, "<image>")
+    return ChatTemplate(
+        read_source(checkpoint, vocabulary.chat_template, source), vocabulary, None, checkpoint.family.vision
+    )
 
 
 @pytest.mark.parametrize("expression", ["m.content", "'' + m.content", "m.content | trim"])

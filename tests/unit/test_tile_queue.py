@@ -13,6 +13,7 @@ class Tower:
 
     def __init__(self):
         self.batches = []
+        self.cuts = 0
         self.leave = asyncio.Semaphore(0)
         self.queue = TileQueue(self.embed, ByteCache(10_000), min_batch=1, max_batch=2)
 
@@ -22,10 +23,11 @@ class Tower:
         return [tile.encode() for tile in tiles]
 
     def start(self, name, count):
-        async def cut():
+        async def cut(number):
             if name == "broken":
                 raise ValueError(name)
-            return [f"{name}{number}" for number in range(count)]
+            self.cuts += 1
+            return f"{name}{number}"
 
         async def collect():
             return [rows async for _, rows in self.queue.encode(name, range(count), cut)]
@@ -73,6 +75,12 @@ async def test_the_tiles_of_a_caller_that_left_are_dropped(tower):
     await tower.allow(0)
     await tower.allow(9)
     assert (len(tower.batches), tower.queue.queued_units) == (2, 0)
+
+
+async def test_tiles_are_cut_only_just_ahead_of_the_tower(tower):
+    tower.start("video", 1000)
+    await tower.allow(3)
+    assert (len(tower.batches), tower.cuts) == (4, 5)
 
 
 async def test_a_broken_image_fails_alone(tower):

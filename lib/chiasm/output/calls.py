@@ -60,16 +60,21 @@ class CallReader:
         self._events.append(Call(name))
 
     def _read_marked(self) -> Reading[None]:
-        opener = (self._syntax.group_start or self._syntax.start).strip()
-        while (yield from self._reader.until(self._content, opener)):
+        while (yield from self._reader.until(self._content, self._syntax.opener)):
             if not (yield from self._try_call()):
                 continue
             yield from self._reader.space()
             while self._syntax.group_start and (yield from self._reader.sees(self._syntax.start)):
                 yield from self._try_call()
                 yield from self._reader.space()
-            if (yield from self._reader.skip(self._syntax.group_end)):
-                yield from self._reader.space()
+            yield from self._skip_end(self._syntax.group_end)
+            yield from self._reader.space()
+
+    def _skip_end(self, marker: str) -> Reading[None]:
+        """Also what there is of it, if the output was cut off."""
+        reader = self._reader
+        if not (yield from reader.skip_loosely(marker)) and marker.split()[-1].startswith(reader.text):
+            reader.take(len(reader.text))
 
     def _read_unmarked(self) -> Reading[None]:
         while (yield from self._try_call()):
@@ -91,7 +96,7 @@ class CallReader:
         if taken is not None:
             self._content("".join(taken))
             return False
-        yield from reader.skip_loosely(syntax.end)
+        yield from self._skip_end(syntax.end)
         return True
 
     def _read_object(self) -> Reading[None]:
@@ -183,7 +188,7 @@ class CallReader:
         return name
 
     def _read_arguments(self) -> Reading[None]:
-        if (yield from self._reader.peek()) == "{":
+        if (yield from self._reader.peek()) in ("{", ""):
             yield from json_text.read_value(self._reader, self._arguments)
         else:
             self._arguments(_unquoted((yield from json_text.read_whole_value(self._reader))))
@@ -198,17 +203,18 @@ def _unquoted(arguments: str) -> str:
     return "{}" if value in (None, "") else value if isinstance(value, str) else arguments
 
 
-def write_calls(syntax: ToolSyntax, calls: Sequence[tuple[str, Mapping[str, Any]]]) -> str:
-    """As the model would have written them."""
+def write_calls(syntax: ToolSyntax, calls: Sequence[tuple[str, Mapping[str, Any] | str]]) -> str:
+    """As the model would have written them. Arguments that are a string were no valid JSON, and stay as they are."""
 
     def dump(value: Any) -> str:
         return json.dumps(value, ensure_ascii=False)
 
-    def body(name: str, arguments: Mapping[str, Any]) -> str:
+    def body(name: str, arguments: Mapping[str, Any] | str) -> str:
+        text = arguments if isinstance(arguments, str) else dump(arguments)
         if syntax.body == "object":
-            return dump({"name": name, syntax.arguments_key: arguments})
-        if syntax.body == "named":
-            return name + syntax.before_arguments + dump(arguments)
+            return f'{{"name": {dump(name)}, "{syntax.arguments_key}": {text}}}'
+        if syntax.body == "named" or isinstance(arguments, str):
+            return name + syntax.before_arguments + text
         return name + "".join(
             f"\n{KEY_START}{key}{KEY_END}\n{VALUE_START}{value if isinstance(value, str) else dump(value)}{VALUE_END}"
             for key, value in arguments.items()

@@ -44,6 +44,10 @@ class ToolSyntax:
     signs: tuple[str, ...] = ()
 
     @property
+    def opener(self) -> str:
+        return (self.group_start or self.start).strip()
+
+    @property
     def markers(self) -> list[str]:
         tags = [KEY_START, KEY_END, VALUE_START, VALUE_END] if self.body == "pairs" else []
         return [marker for marker in (self.start, self.end, self.group_start, self.group_end, *tags) if marker]

@@ -19,6 +19,23 @@ else:
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
+class _Kind:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _KindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Kind.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    KIND_UNSPECIFIED: _Kind.ValueType  # 0
+    """A picture."""
+    KIND_VIDEO: _Kind.ValueType  # 1
+
+class Kind(_Kind, metaclass=_KindEnumTypeWrapper): ...
+
+KIND_UNSPECIFIED: Kind.ValueType  # 0
+"""A picture."""
+KIND_VIDEO: Kind.ValueType  # 1
+global___Kind = Kind
+
 class _Detail:
     ValueType = typing.NewType("ValueType", builtins.int)
     V: typing_extensions.TypeAlias = ValueType
@@ -28,38 +45,45 @@ class _DetailEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTyp
     DETAIL_UNSPECIFIED: _Detail.ValueType  # 0
     """As many tiles as the model's makers use."""
     DETAIL_LOW: _Detail.ValueType  # 1
-    """One tile."""
+    """One tile, or as many pixels as one, for a picture or a frame."""
 
 class Detail(_Detail, metaclass=_DetailEnumTypeWrapper): ...
 
 DETAIL_UNSPECIFIED: Detail.ValueType  # 0
 """As many tiles as the model's makers use."""
 DETAIL_LOW: Detail.ValueType  # 1
-"""One tile."""
+"""One tile, or as many pixels as one, for a picture or a frame."""
 global___Detail = Detail
 
 @typing.final
 class Media(google.protobuf.message.Message):
-    """One picture. Its format is found from its bytes."""
+    """One picture or video. Its format is found from its bytes."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     DATA_FIELD_NUMBER: builtins.int
     DIGEST_FIELD_NUMBER: builtins.int
     DETAIL_FIELD_NUMBER: builtins.int
+    KIND_FIELD_NUMBER: builtins.int
+    MAX_FRAMES_FIELD_NUMBER: builtins.int
     data: builtins.bytes
     """The file as saved. An encoder that already holds it needs only the digest."""
     digest: builtins.str
     """SHA-256 of the file, in lower-case hex. Optional beside `data`, and then checked."""
     detail: global___Detail.ValueType
+    kind: global___Kind.ValueType
+    max_frames: builtins.int
+    """For a video, a limit below the encoder's own."""
     def __init__(
         self,
         *,
         data: builtins.bytes = ...,
         digest: builtins.str = ...,
         detail: global___Detail.ValueType = ...,
+        kind: global___Kind.ValueType = ...,
+        max_frames: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["data", b"data", "detail", b"detail", "digest", b"digest"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "detail", b"detail", "digest", b"digest", "kind", b"kind", "max_frames", b"max_frames"]) -> None: ...
 
 global___Media = Media
 

@@ -808,7 +808,7 @@ class Usage(google.protobuf.message.Message):
     cached_tokens: builtins.int
     """Prompt tokens that the prefix cache supplied."""
     image_tokens: builtins.int
-    """Embedding slots, without the markers around them."""
+    """Embedding slots of pictures and videos, without the markers around them."""
     reasoning_tokens: builtins.int
     """Completion tokens inside a thought, without its markers."""
     def __init__(
@@ -895,6 +895,7 @@ class ExplainedImage(google.protobuf.message.Message):
     CORRECTIONS_FIELD_NUMBER: builtins.int
     UNITS_FIELD_NUMBER: builtins.int
     SLOTS_FIELD_NUMBER: builtins.int
+    FRAMES_FIELD_NUMBER: builtins.int
     place: builtins.str
     """Its place in the request, such as messages[0].content[1]."""
     digest: builtins.str
@@ -903,6 +904,8 @@ class ExplainedImage(google.protobuf.message.Message):
     height: builtins.int
     units: builtins.int
     slots: builtins.int
+    frames: builtins.int
+    """How many are taken from a video; 0 for a picture."""
     @property
     def corrections(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     def __init__(
@@ -915,8 +918,9 @@ class ExplainedImage(google.protobuf.message.Message):
         corrections: collections.abc.Iterable[builtins.str] | None = ...,
         units: builtins.int = ...,
         slots: builtins.int = ...,
+        frames: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["corrections", b"corrections", "digest", b"digest", "height", b"height", "place", b"place", "slots", b"slots", "units", b"units", "width", b"width"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["corrections", b"corrections", "digest", b"digest", "frames", b"frames", "height", b"height", "place", b"place", "slots", b"slots", "units", b"units", "width", b"width"]) -> None: ...
 
 global___ExplainedImage = ExplainedImage
 

@@ -127,10 +127,13 @@ class PlanResponse(google.protobuf.message.Message):
     HEIGHT_FIELD_NUMBER: builtins.int
     LAYOUT_FIELD_NUMBER: builtins.int
     CORRECTIONS_FIELD_NUMBER: builtins.int
+    FRAMES_FIELD_NUMBER: builtins.int
     digest: builtins.str
     width: builtins.int
     """In pixels, once upright."""
     height: builtins.int
+    frames: builtins.int
+    """How many are taken from a video."""
     @property
     def layout(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Segment]:
         """What replaces the picture in the prompt. Units are numbered from 0 as their slots appear here."""
@@ -147,8 +150,9 @@ class PlanResponse(google.protobuf.message.Message):
         height: builtins.int = ...,
         layout: collections.abc.Iterable[global___Segment] | None = ...,
         corrections: collections.abc.Iterable[builtins.str] | None = ...,
+        frames: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["corrections", b"corrections", "digest", b"digest", "height", b"height", "layout", b"layout", "width", b"width"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["corrections", b"corrections", "digest", b"digest", "frames", b"frames", "height", b"height", "layout", b"layout", "width", b"width"]) -> None: ...
 
 global___PlanResponse = PlanResponse
 
@@ -158,21 +162,51 @@ class Segment(google.protobuf.message.Message):
 
     TEXT_FIELD_NUMBER: builtins.int
     SLOTS_FIELD_NUMBER: builtins.int
+    GRID_FIELD_NUMBER: builtins.int
     text: builtins.str
     """Markers, to be tokenized together with the text around them."""
     slots: builtins.int
     """This many positions, filled by the rows of one unit."""
+    @property
+    def grid(self) -> global___PositionGrid:
+        """Beside slots, for a model whose positions have three axes (M-RoPE)."""
+
     def __init__(
         self,
         *,
         text: builtins.str = ...,
         slots: builtins.int = ...,
+        grid: global___PositionGrid | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["kind", b"kind", "slots", b"slots", "text", b"text"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["kind", b"kind", "slots", b"slots", "text", b"text"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["grid", b"grid", "kind", b"kind", "slots", b"slots", "text", b"text"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["grid", b"grid", "kind", b"kind", "slots", b"slots", "text", b"text"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["text", "slots"] | None: ...
 
 global___Segment = Segment
+
+@typing.final
+class PositionGrid(google.protobuf.message.Message):
+    """Slot i is at (time, i / columns, i % columns), counted from the next free position."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    COLUMNS_FIELD_NUMBER: builtins.int
+    TIME_FIELD_NUMBER: builtins.int
+    SHARES_ORIGIN_FIELD_NUMBER: builtins.int
+    columns: builtins.int
+    time: builtins.int
+    shares_origin: builtins.bool
+    """Count from where the previous unit did, as the frames of one clip may."""
+    def __init__(
+        self,
+        *,
+        columns: builtins.int = ...,
+        time: builtins.int = ...,
+        shares_origin: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["columns", b"columns", "shares_origin", b"shares_origin", "time", b"time"]) -> None: ...
+
+global___PositionGrid = PositionGrid
 
 @typing.final
 class EncodeRequest(google.protobuf.message.Message):

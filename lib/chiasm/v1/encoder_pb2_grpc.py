@@ -6,7 +6,8 @@ from chiasm.v1 import encoder_pb2 as chiasm_dot_v1_dot_encoder__pb2
 
 
 class EncoderStub(object):
-    """Turns pictures into embeddings. A picture is cut into units, such as tiles, that are encoded independently.
+    """Turns pictures and videos into embeddings. Media is cut into units, such as tiles or groups of frames,
+    that are encoded independently.
 
     Plan and Encode fail with NOT_FOUND for a digest whose bytes they need and lack (call again with the
     bytes), INVALID_ARGUMENT for a file that is no picture, and FAILED_PRECONDITION for another fingerprint.
@@ -41,7 +42,8 @@ class EncoderStub(object):
 
 
 class EncoderServicer(object):
-    """Turns pictures into embeddings. A picture is cut into units, such as tiles, that are encoded independently.
+    """Turns pictures and videos into embeddings. Media is cut into units, such as tiles or groups of frames,
+    that are encoded independently.
 
     Plan and Encode fail with NOT_FOUND for a digest whose bytes they need and lack (call again with the
     bytes), INVALID_ARGUMENT for a file that is no picture, and FAILED_PRECONDITION for another fingerprint.
@@ -61,7 +63,7 @@ class EncoderServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Plan(self, request, context):
-        """Lays a picture out in tokens from its header alone.
+        """Lays media out in tokens, from a picture's header, or a video's packets and first frame.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -105,7 +107,8 @@ def add_EncoderServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Encoder(object):
-    """Turns pictures into embeddings. A picture is cut into units, such as tiles, that are encoded independently.
+    """Turns pictures and videos into embeddings. Media is cut into units, such as tiles or groups of frames,
+    that are encoded independently.
 
     Plan and Encode fail with NOT_FOUND for a digest whose bytes they need and lack (call again with the
     bytes), INVALID_ARGUMENT for a file that is no picture, and FAILED_PRECONDITION for another fingerprint.

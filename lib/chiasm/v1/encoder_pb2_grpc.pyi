@@ -18,7 +18,8 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
     ...
 
 class EncoderStub:
-    """Turns pictures into embeddings. A picture is cut into units, such as tiles, that are encoded independently.
+    """Turns pictures and videos into embeddings. Media is cut into units, such as tiles or groups of frames,
+    that are encoded independently.
 
     Plan and Encode fail with NOT_FOUND for a digest whose bytes they need and lack (call again with the
     bytes), INVALID_ARGUMENT for a file that is no picture, and FAILED_PRECONDITION for another fingerprint.
@@ -40,7 +41,7 @@ class EncoderStub:
         chiasm.v1.encoder_pb2.PlanRequest,
         chiasm.v1.encoder_pb2.PlanResponse,
     ]
-    """Lays a picture out in tokens from its header alone."""
+    """Lays media out in tokens, from a picture's header, or a video's packets and first frame."""
 
     Encode: grpc.UnaryStreamMultiCallable[
         chiasm.v1.encoder_pb2.EncodeRequest,
@@ -49,7 +50,8 @@ class EncoderStub:
     """Streams each unit as it is done, in the order asked. Cancelling drops those that no other call waits for."""
 
 class EncoderAsyncStub:
-    """Turns pictures into embeddings. A picture is cut into units, such as tiles, that are encoded independently.
+    """Turns pictures and videos into embeddings. Media is cut into units, such as tiles or groups of frames,
+    that are encoded independently.
 
     Plan and Encode fail with NOT_FOUND for a digest whose bytes they need and lack (call again with the
     bytes), INVALID_ARGUMENT for a file that is no picture, and FAILED_PRECONDITION for another fingerprint.
@@ -70,7 +72,7 @@ class EncoderAsyncStub:
         chiasm.v1.encoder_pb2.PlanRequest,
         chiasm.v1.encoder_pb2.PlanResponse,
     ]
-    """Lays a picture out in tokens from its header alone."""
+    """Lays media out in tokens, from a picture's header, or a video's packets and first frame."""
 
     Encode: grpc.aio.UnaryStreamMultiCallable[
         chiasm.v1.encoder_pb2.EncodeRequest,
@@ -79,7 +81,8 @@ class EncoderAsyncStub:
     """Streams each unit as it is done, in the order asked. Cancelling drops those that no other call waits for."""
 
 class EncoderServicer(metaclass=abc.ABCMeta):
-    """Turns pictures into embeddings. A picture is cut into units, such as tiles, that are encoded independently.
+    """Turns pictures and videos into embeddings. Media is cut into units, such as tiles or groups of frames,
+    that are encoded independently.
 
     Plan and Encode fail with NOT_FOUND for a digest whose bytes they need and lack (call again with the
     bytes), INVALID_ARGUMENT for a file that is no picture, and FAILED_PRECONDITION for another fingerprint.
@@ -106,7 +109,7 @@ class EncoderServicer(metaclass=abc.ABCMeta):
         request: chiasm.v1.encoder_pb2.PlanRequest,
         context: _ServicerContext,
     ) -> typing.Union[chiasm.v1.encoder_pb2.PlanResponse, collections.abc.Awaitable[chiasm.v1.encoder_pb2.PlanResponse]]:
-        """Lays a picture out in tokens from its header alone."""
+        """Lays media out in tokens, from a picture's header, or a video's packets and first frame."""
 
     @abc.abstractmethod
     def Encode(

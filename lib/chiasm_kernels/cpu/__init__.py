@@ -47,8 +47,8 @@ class CpuKernels(Kernels):
         elementwise.gelu_tanh(x.numpy())
         return x
 
-    def full_attention(self, qkv: Tensor) -> Tensor:
-        return attention.full_attention(qkv)
+    def full_attention(self, qkv: Tensor, lengths: list[int], cos: Tensor, sin: Tensor) -> Tensor:
+        return attention.full_attention(qkv, lengths, cos, sin)
 
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
         tokens = logits.numpy().argmax(axis=1)

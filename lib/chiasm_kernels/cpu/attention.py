@@ -45,20 +45,16 @@ class TiledLayerCache(LayerCache):
         return torch.from_numpy(out)
 
 
-def full_attention(qkv: Tensor) -> Tensor:
-    """Treats each item as a sequence in a cache of its own, with no rotation and no mask."""
-    items, rows, _, heads, head_dim = qkv.shape
-    blocks_each = -(-rows // PAGE_COLUMNS)
-    cache = TiledLayerCache(items * blocks_each, CacheShape(PAGE_COLUMNS, heads, head_dim), torch.float32)
-    slots = torch.arange(items * blocks_each * PAGE_COLUMNS, dtype=torch.int32).view(items, -1)
-    batch = PagedBatch(
-        row_starts=torch.arange(items + 1, dtype=torch.int32) * rows,
-        context_lengths=torch.full((items,), rows, dtype=torch.int32),
-        block_tables=torch.arange(items * blocks_each, dtype=torch.int32).view(items, -1),
-        slots=slots[:, :rows].flatten(),
-    )
-    no_angles = torch.empty(items * rows, 0)
-    return cache.attend(qkv.view(items * rows, 3 * heads, head_dim), no_angles, no_angles, batch, causal=False)
+def full_attention(qkv: Tensor, lengths: list[int], cos: Tensor, sin: Tensor) -> Tensor:
+    """Treats each run of rows as a sequence in a cache of its own, with no mask."""
+    rows, _, heads, head_dim = qkv.shape
+    counts = torch.tensor([0, *lengths], dtype=torch.int32)
+    blocks = -(-max(lengths) // PAGE_COLUMNS)
+    tables = torch.arange(len(lengths) * blocks, dtype=torch.int32).view(len(lengths), blocks)
+    slots = torch.arange(tables.numel() * PAGE_COLUMNS, dtype=torch.int32).view(len(lengths), -1)
+    batch = PagedBatch(counts.cumsum(0, dtype=torch.int32), counts[1:], tables, slots[slots[0] < counts[1:, None]])
+    cache = TiledLayerCache(tables.numel(), CacheShape(PAGE_COLUMNS, heads, head_dim), torch.float32)
+    return cache.attend(qkv.view(rows, 3 * heads, head_dim), cos, sin, batch, causal=False)
 
 
 @helper

@@ -15,11 +15,13 @@ from chiasm_kernels.plain import PagedBatch
 
 def build_input(chunks: list[Chunk], block_size: int, device: torch.device) -> ModelInput:
     tokens = array("i")
-    embeddings = []
+    embeddings, grid_positions = [], []
     tables = np.zeros((len(chunks), max(len(chunk.sequence.blocks) for chunk in chunks)), np.int32)
     for table, (sequence, start, end, _) in zip(tables, chunks, strict=True):
         table[: len(sequence.blocks)] = sequence.blocks
         if start < sequence.prompt_length:
+            if own := sequence.request.prompt.positions:
+                grid_positions.append((len(tokens), np.reshape(own[3 * start : 3 * end], (-1, 3))))
             for span in sequence.request.prompt.spans_within(start, end):
                 dtype, data = sequence.request.embeddings[span.unit]
                 rows = torch.frombuffer(data, dtype=getattr(torch, dtype)).view(span.end - span.start, -1)
@@ -32,13 +34,17 @@ def build_input(chunks: list[Chunk], block_size: int, device: torch.device) -> M
     owners = np.repeat(np.arange(len(chunks)), ends - starts)
     positions = np.arange(len(tokens)) + (starts - row_starts[:-1])[owners]
     slots = tables[owners, positions // block_size] * block_size + positions % block_size
+    shifts = np.array([chunk.sequence.request.prompt.position_shift for chunk in chunks])
+    rotary_positions = np.repeat((positions + shifts[owners])[:, None], 3, axis=1)
+    for first_row, places in grid_positions:
+        rotary_positions[first_row : first_row + len(places)] = places
 
     def tensor(values: "NDArray[Any] | array[int]") -> Tensor:
         return torch.from_numpy(np.array(values, np.int32)).to(device)
 
     return ModelInput(
         token_ids=tensor(tokens),
-        positions=tensor(positions),
+        positions=tensor(rotary_positions),
         embeddings=embeddings,
         paged=PagedBatch(tensor(row_starts), tensor(ends), tensor(tables), tensor(slots)),
         sampled_rows=tensor(row_starts[1:][samples > 0] - 1),

@@ -17,13 +17,19 @@ class Budget(NamedTuple):
     blocks: int
 
 
-def plan_budget(
-    options: DecoderOptions, model_context: int, block_bytes: int, free: int, gpu_total: int | None
-) -> Budget:
+def choose_context(options: DecoderOptions, longest: int, reason: str) -> int:
+    """`reason` says why the model gets less than its config claims, if it does."""
+    if (options.max_model_len or 0) > longest:
+        limit = f"this model takes at most {longest} tokens" + (f": {reason}" if reason else "")
+        raise StartupError(f"--max-model-len is {options.max_model_len}, and {limit}.")
+    if reason and not options.max_model_len:
+        log.warning("The context is %d tokens: %s", longest, reason)
+    return options.max_model_len or longest
+
+
+def plan_budget(options: DecoderOptions, context: int, block_bytes: int, free: int, gpu_total: int | None) -> Budget:
     """`free` is the memory left once the weights are loaded."""
-    context, block_size = options.max_model_len or model_context, options.block_size
-    if context > model_context:
-        raise StartupError(f"--max-model-len is {context}, and the model was made for at most {model_context} tokens.")
+    block_size = options.block_size
     if options.kv_cache_tokens:
         blocks = -(-options.kv_cache_tokens // block_size)
         require_memory(blocks * block_bytes, free, "the KV cache", "Lower --kv-cache-tokens.")

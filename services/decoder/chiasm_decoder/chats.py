@@ -7,6 +7,7 @@ import orjson
 from chiasm import limits
 from chiasm.errors import InvalidRequestError
 from chiasm.output.calls import TOOL_NAME
+from chiasm.output.formats import ReasoningFormat
 from chiasm.v1.common_pb2 import Media
 from chiasm.v1.decoder_pb2 import ENDING_CONTINUE, Chat, Ending
 
@@ -40,6 +41,15 @@ def check_chat(chat: Chat) -> dict[str, Media]:
         problem = "continue_final_message needs the last message to be an assistant's, with no tool calls."
         raise InvalidRequestError(problem, param="continue_final_message")
     return media
+
+
+def begun_answer(chat: Chat, markers: ReasoningFormat | None) -> str:
+    """The text that the model is to go on from, if any. Reasoning with no content is a thought that was cut off."""
+    if chat.ending != ENDING_CONTINUE:
+        return ""
+    last = chat.messages[-1]
+    text = "".join(part.text for part in last.content)
+    return f"{markers.start}\n{last.reasoning}" if markers and last.reasoning and not text else text
 
 
 def read_tools(chat: Chat) -> dict[str, dict[str, Any]]:

@@ -37,7 +37,7 @@ class Choice:
         self._vocabulary = vocabulary
         self._end_marker = markers.end if markers else ""
         self._thought = Thought(markers, phase)
-        self._stops = StopStrings(options.stop_strings)
+        self._stops = StopStrings(options.stop_strings, options.call_opener)
         self._constraint = constraint
         self._drop_space = drop_first_space
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")

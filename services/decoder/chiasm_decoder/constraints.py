@@ -15,6 +15,9 @@ from chiasm_decoder.vocabulary import Vocabulary
 
 Allowed: TypeAlias = NDArray[np.bool_]  # [vocabulary]
 
+# An object takes four items in a row for each optional property, and the largest schema has some thousands.
+_LIMITS = LLParserLimits(max_items_in_row=50_000, step_max_items=500_000, verbose_errors=False)
+
 
 class Constraint:
     """One choice's place in its grammar."""
@@ -64,7 +67,7 @@ class Constraints:
     def _matcher(self, lark: str, param: str) -> LLMatcher:
         if self._tokenizer is None:
             raise InvalidRequestError(f"{param} cannot be enforced: this model has no end token.", param=param)
-        matcher = LLMatcher(self._tokenizer, lark, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        matcher = LLMatcher(self._tokenizer, lark, log_level=0, limits=_LIMITS)
         _check(matcher, param)
         return matcher
 

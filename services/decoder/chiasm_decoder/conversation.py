@@ -2,15 +2,24 @@
 
 import json
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any, Literal, TypeAlias
 
+from chiasm.errors import InvalidRequestError
+from chiasm.families import Vision
+from chiasm.media import kind_of
 from chiasm.output.calls import write_calls
 from chiasm.output.formats import TOOL_SYNTAXES, ToolSyntax
 from chiasm.v1.decoder_pb2 import Chat, Message
 from chiasm_decoder.chats import read_object, read_tools
 from chiasm_decoder.vocabulary import Vocabulary
 
-Turn: TypeAlias = dict[str, Any]  # until the end, its content is a list of texts, with None for a picture
+Turn: TypeAlias = dict[str, Any]  # until the end, its content is a list of texts and `Kind`s
+
+
+class Kind(Enum):
+    IMAGE = "image"
+    VIDEO = "video"
 
 
 @dataclass(frozen=True)
@@ -18,6 +27,7 @@ class Habits:
     """What a template can take. The defaults ask the least of it."""
 
     roles_with_parts: frozenset[str] = frozenset()  # their content is a list, and not a string
+    media_parts: frozenset[str] = frozenset()  # the kinds that it writes a placeholder for
     system: Literal["anywhere", "first", "never"] = "never"
     tools: Literal["variable", "message", "never"] = "never"
     calls: Literal["objects", "strings", "metadata", "never"] = "never"
@@ -31,13 +41,14 @@ class Conversation:
     vocabulary: Vocabulary
     habits: Habits
     syntax: ToolSyntax
-    placeholder: str
+    vision: Vision | None
+    media_first: bool
 
     def arrange(self, chat: Chat) -> tuple[list[Turn], list[Turn] | None]:
         """The template's `messages` and `tools`."""
         turns: list[Turn] = []
-        for index, message in enumerate(chat.messages):
-            self._append(turns, message, f"messages[{index}]")
+        for message in chat.messages:
+            self._append(turns, message)
         tools = self._tools(chat)
         if tools and self.habits.tools == "never":
             if turns[0]["role"] != "system":
@@ -58,16 +69,20 @@ class Conversation:
             return [self.protect(item) for item in value]
         return self.vocabulary.protect(value) if isinstance(value, str) else value
 
-    def _append(self, turns: list[Turn], message: Message, place: str) -> None:
+    def _append(self, turns: list[Turn], message: Message) -> None:
         is_models_own = message.role == "assistant"  # where the markers that it wrote must read as it wrote them
         content = [
-            None if part.HasField("media") else self.vocabulary.protect(part.text, but_markers=is_models_own)
+            Kind(kind_of(part.media))
+            if part.HasField("media")
+            else self.vocabulary.protect(part.text, but_markers=is_models_own)
             for part in message.content
         ]
+        if self.media_first:
+            content.sort(key=lambda part: isinstance(part, str))
         extras = {"name": message.name, "tool_call_id": message.tool_call_id, "reasoning_content": message.reasoning}
         turn = {"role": message.role, "content": content, **self.protect({k: v for k, v in extras.items() if v})}
         if message.tool_calls:
-            turns += self._with_calls(turn, message, place)
+            turns += self._with_calls(turn, message)
         elif message.role != "tool":
             turns.append(turn)
         elif self.habits.result_role:
@@ -76,15 +91,11 @@ class Conversation:
             earlier = turns.pop()["content"] if turns and turns[-1]["role"] == "user" else []
             turns.append({"role": "user", "content": _joined(earlier, _joined(["The tool returned:"], content, "\n"))})
 
-    def _with_calls(self, turn: Turn, message: Message, place: str) -> list[Turn]:
-        calls = [
-            (
-                self.protect(call.name),
-                self.protect(read_object(call.arguments, f"{place}.tool_calls[{i}].function.arguments", None)),
-            )
-            for i, call in enumerate(message.tool_calls)
-        ]
+    def _with_calls(self, turn: Turn, message: Message) -> list[Turn]:
+        calls = [(self.protect(call.name), self.protect(_arguments(call.arguments))) for call in message.tool_calls]
         form, has_text = self.habits.calls, any(text != "" for text in turn["content"])
+        if any(isinstance(arguments, str) for _, arguments in calls):
+            form = "never"
         if form == "metadata":
             own = [{"role": "assistant", "metadata": name, "content": [_dump(arguments)]} for name, arguments in calls]
             return [turn, *own] if has_text else [*own]
@@ -121,7 +132,7 @@ class Conversation:
         systems, others = ([turn for turn in turns if (turn["role"] == "system") is wanted] for wanted in (True, False))
         if self.habits.system == "anywhere" or not systems:
             return turns
-        content: list[str | None] = []
+        content: list[str | Kind] = []
         for turn in systems:
             content = _joined(content, turn["content"])
         if self.habits.system == "first":
@@ -131,22 +142,36 @@ class Conversation:
         return [{"role": "user", "content": content}, *others]
 
     def _content(self, turn: Turn) -> str | list[dict[str, str]]:
+        def as_text(part: str | Kind) -> str:
+            return part if isinstance(part, str) else self.vision.placeholders[part.value][0] if self.vision else ""
+
         if turn["role"] not in self.habits.roles_with_parts:
-            return "\n".join(self.placeholder if text is None else text for text in turn["content"])
+            return "\n".join(map(as_text, turn["content"]))
         return [
-            {"type": "image"} if text is None else {"type": "text", "text": text} for text in turn["content"] or [""]
+            {"type": part.value}
+            if isinstance(part, Kind) and part.value in self.habits.media_parts
+            else {"type": "text", "text": as_text(part)}
+            for part in turn["content"] or [""]
         ]
 
 
 DESCRIBED_SYNTAX = TOOL_SYNTAXES["hermes"]  # for a model that has none of its own
 
 
-def _joined(first: list[str | None], second: list[str | None], gap: str = "\n\n") -> list[str | None]:
+def _joined(first: list[str | Kind], second: list[str | Kind], gap: str = "\n\n") -> list[str | Kind]:
     if not first or first == [""]:
         return second
-    if second and first[-1] is not None and second[0] is not None:
+    if second and isinstance(first[-1], str) and isinstance(second[0], str):
         return [*first[:-1], first[-1] + gap + second[0], *second[1:]]
     return first + second
+
+
+def _arguments(text: str) -> dict[str, Any] | str:
+    """A model may have written broken JSON, and the conversation must still go on."""
+    try:
+        return read_object(text, "arguments", None)
+    except InvalidRequestError:
+        return text
 
 
 def _dump(value: Any) -> str:

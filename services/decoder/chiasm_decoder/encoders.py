@@ -11,7 +11,7 @@ import grpc
 
 from chiasm.errors import ChiasmError, InvalidRequestError, MismatchError, NotFoundError, UnavailableError
 from chiasm.fingerprint import require_match
-from chiasm.media import digest_of
+from chiasm.media import by_digest, digest_of, kind_of
 from chiasm.peers import PROBE_TIMEOUT, Peer, PeerPool, by_affinity
 from chiasm.rpc import error_from_status
 from chiasm.tasks import gather_or_cancel
@@ -28,7 +28,9 @@ Deliver: TypeAlias = Callable[[Unit, Embedding], None]
 
 
 @dataclass(frozen=True)
-class Picture:
+class Item:
+    """A picture or a video of a request, with its layout."""
+
     place: str  # in the request, for errors
     media: Media  # with its bytes, so that any encoder can be asked until the request ends
     plan: wire.PlanResponse
@@ -36,7 +38,8 @@ class Picture:
     @cached_property
     def slots(self) -> dict[Unit, int]:
         counts = [segment.slots for segment in self.plan.layout if segment.slots]
-        return {Unit(self.plan.digest, self.media.detail, number): count for number, count in enumerate(counts)}
+        variant = (self.media.kind, self.media.detail, self.media.max_frames)
+        return {Unit(self.plan.digest, variant, number): count for number, count in enumerate(counts)}
 
 
 class Encoders:
@@ -53,13 +56,13 @@ class Encoders:
             return str(error)
         return ""
 
-    async def plan(self, media: Mapping[str, Media], deadline: float | None) -> list[Picture]:
+    async def plan(self, media: Mapping[str, Media], deadline: float | None) -> list[Item]:
         """`media` is keyed by place in the request."""
-        return await gather_or_cancel(self._plan(place, item, deadline) for place, item in media.items())
+        return await gather_or_cancel(self._plan(place, file, deadline) for place, file in media.items())
 
-    async def encode(self, picture: Picture, units: Iterable[Unit], deliver: Deliver, deadline: float | None) -> None:
+    async def encode(self, item: Item, units: Iterable[Unit], deliver: Deliver, deadline: float | None) -> None:
         """Delivers each unit as it arrives."""
-        await self._encode(picture, list(units), deliver, deadline, _ATTEMPTS)
+        await self._encode(item, list(units), deliver, deadline, _ATTEMPTS)
 
     async def _probe(self, stub: Any) -> wire.EncoderDescribeResponse:
         request = wire.EncoderDescribeRequest()
@@ -67,9 +70,9 @@ class Encoders:
         require_match(self._fingerprint, description.fingerprint)
         return description
 
-    async def _plan(self, place: str, media: Media, deadline: float | None) -> Picture:
+    async def _plan(self, place: str, media: Media, deadline: float | None) -> Item:
         if not (data := media.data):  # each read of the field copies the file
-            raise InvalidRequestError("The image is empty.", param=place)
+            raise InvalidRequestError(f"The {kind_of(media)} is empty.", param=place)
         media.digest = await digest_of(data, media.digest)
 
         async def ask(stub: Any, sent: Media) -> wire.PlanResponse:
@@ -81,13 +84,13 @@ class Encoders:
         while True:
             encoder = by_affinity(_key(media.digest, 0), self.pool.ready())[0]
             try:
-                return Picture(place, media, await self._call(encoder, place, media, ask))
+                return Item(place, media, await self._call(encoder, place, media, ask))
             except (UnavailableError, MismatchError):
                 if not (attempts := attempts - 1):
                     raise
 
     async def _encode(
-        self, picture: Picture, units: list[Unit], deliver: Deliver, deadline: float | None, attempts: int
+        self, item: Item, units: list[Unit], deliver: Deliver, deadline: float | None, attempts: int
     ) -> None:
         async def ask(missing: dict[int, Unit], stub: Any, sent: Media) -> None:
             request = wire.EncodeRequest(media=sent, fingerprint=self._fingerprint, units=list(missing))
@@ -96,7 +99,7 @@ class Encoders:
                 data = bytearray()
                 async for chunk in call:
                     data += chunk.data
-                    if chunk.first_row + chunk.rows == picture.slots[missing[chunk.unit]]:
+                    if chunk.first_row + chunk.rows == item.slots[missing[chunk.unit]]:
                         deliver(missing.pop(chunk.unit), Embedding(chunk.dtype, data))
                         data = bytearray()
             finally:
@@ -107,13 +110,13 @@ class Encoders:
         async def pull(encoder: _Encoder, share: list[Unit]) -> None:
             missing = {unit.number: unit for unit in share}
             try:
-                await self._call(encoder, picture.place, picture.media, partial(ask, missing))
+                await self._call(encoder, item.place, item.media, partial(ask, missing))
             except (UnavailableError, MismatchError):
                 if attempts == 1:
                     raise
-                await self._encode(picture, list(missing.values()), deliver, deadline, attempts - 1)
+                await self._encode(item, list(missing.values()), deliver, deadline, attempts - 1)
 
-        owners = _spread(picture, self.pool.ready())
+        owners = _spread(item, self.pool.ready())
         shares: dict[_Encoder, list[Unit]] = {}
         for unit in units:
             shares.setdefault(owners[unit], []).append(unit)
@@ -125,7 +128,7 @@ class Encoders:
         """Names the file by its digest, and sends its bytes only if the encoder lacks them."""
         encoder.in_flight += 1
         try:
-            for sent in (Media(digest=media.digest, detail=media.detail), media):
+            for sent in (by_digest(media), media):
                 try:
                     return await ask(encoder.stub, sent)
                 except grpc.RpcError as status:
@@ -137,16 +140,16 @@ class Encoders:
         if isinstance(error, UnavailableError | MismatchError):
             self.pool.set_problem(encoder, error)
         if isinstance(error, InvalidRequestError):
-            raise InvalidRequestError(f"{place}: {error}", param=place, code="invalid_image")
+            raise InvalidRequestError(f"{place}: {error}", param=place, code=f"invalid_{kind_of(media)}")
         raise error
 
 
-def _spread(picture: Picture, encoders: list[_Encoder]) -> dict[Unit, _Encoder]:
+def _spread(item: Item, encoders: list[_Encoder]) -> dict[Unit, _Encoder]:
     """Even shares by rendezvous hash. All units count, wanted or not, so that a repeat finds each cache."""
-    most = -(-len(picture.slots) // len(encoders))
+    most = -(-len(item.slots) // len(encoders))
     given: Counter[_Encoder] = Counter()
     owners = {}
-    for unit in picture.slots:
+    for unit in item.slots:
         owners[unit] = next(
             each for each in by_affinity(_key(unit.digest, unit.number), encoders) if given[each] < most
         )

@@ -14,19 +14,20 @@ def explain(job: Job, vocabulary: Vocabulary, start: wire.Start, seed: int | Non
     prompt, options = job.request.prompt, job.request.options
     images = [
         wire.ExplainedImage(
-            place=picture.place,
-            digest=picture.plan.digest,
-            width=picture.plan.width,
-            height=picture.plan.height,
-            corrections=picture.plan.corrections,
-            units=len(picture.slots),
-            slots=sum(picture.slots.values()),
+            place=item.place,
+            digest=item.plan.digest,
+            width=item.plan.width,
+            height=item.plan.height,
+            corrections=[*item.plan.corrections, *["fewer frames, to fit the context"] * bool(item.media.max_frames)],
+            frames=item.plan.frames,
+            units=len(item.slots),
+            slots=sum(item.slots.values()),
         )
-        for picture in job.built.pictures
+        for item in job.built.items
     ]
     fingerprint = hashlib.sha256(array("i", prompt.token_ids))
     for image in images:
-        fingerprint.update(f"{image.digest} {image.width}x{image.height} {image.units}".encode())
+        fingerprint.update(f"{image.digest} {image.width}x{image.height} {image.units} {image.frames}".encode())
     return wire.ExplainResponse(
         prompt=vocabulary.decode(prompt.token_ids) if job.built.text is None else job.built.text,
         token_ids=prompt.token_ids,

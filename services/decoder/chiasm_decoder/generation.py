@@ -55,11 +55,11 @@ class Generation:
                 fetch.cancel()
 
     def fetch(self, units: list[Unit]) -> None:
-        for picture in self._job.built.pictures:
-            own = [unit for unit in units if unit in picture.slots]
-            units = [unit for unit in units if unit not in picture.slots]  # a picture may be there twice
+        for item in self._job.built.items:
+            own = [unit for unit in units if unit in item.slots]
+            units = [unit for unit in units if unit not in item.slots]  # a picture may be there twice
             if own and self._unfinished > 0:
-                task = asyncio.create_task(self._encoders.encode(picture, own, self._supply, self._deadline))
+                task = asyncio.create_task(self._encoders.encode(item, own, self._supply, self._deadline))
                 task.add_done_callback(self._fetched)
                 self._fetches.append(task)
 

@@ -9,6 +9,7 @@ from chiasm.errors import InvalidRequestError
 from chiasm.output import json_text
 from chiasm.output.formats import KEY_END, KEY_START, VALUE_END, VALUE_START, ReasoningFormat, ToolSyntax
 from chiasm.v1.decoder_pb2 import Chat, Structure
+from chiasm_decoder import schemas
 from chiasm_decoder.chats import read_object, read_tools
 
 # Every run of whitespace is bounded, or a model that is pushed off its course may write nothing else.
@@ -74,7 +75,7 @@ class _Writer:
         self.rules: list[str] = []
 
     def json(self, schema: Mapping[str, Any]) -> str:
-        return self._rule(f"%json {json.dumps({**schema, 'x-guidance': _JSON_OPTIONS})}")
+        return self._rule(f"%json {json.dumps({**schemas.enforceable(schema), 'x-guidance': _JSON_OPTIONS})}")
 
     def calls(
         self, syntax: ToolSyntax, tools: Mapping[str, Mapping[str, Any] | None], only_one: bool, may_talk: bool
@@ -82,7 +83,7 @@ class _Writer:
         body = self._rule(" | ".join(self._body(syntax, name, schema) for name, schema in tools.items()))
         start, end = _literal(syntax.start), _literal(syntax.end)
         more = "" if only_one else f"(SPACE? {start} {body} {end})*"
-        opener = (syntax.group_start or syntax.start).strip()
+        opener = syntax.opener
         after_opener = _literal((syntax.group_start + syntax.start).removeprefix(opener))
         rest = f"{after_opener} {body} {end} {more} {_literal(syntax.group_end)}"
         if not may_talk:
@@ -90,18 +91,20 @@ class _Writer:
         if opener:
             return f"{self._rule(f'TEXT {_literal(opener)}', lazy=True)} {rest} | TEXT"
         # With no marker, text is whatever does not begin as a call does.
-        openings = [f'{{"name": "{name}"' if syntax.body == "object" else f"{name}\n" for name in tools]
-        self.rules.append(rf"TALK: /\S(?s:.*)/ & ~({_either(map(_literal, openings))} TEXT)")
+        opening = rf"{_either(map(_literal, tools))} /\s*\n/"
+        if syntax.body == "object":
+            opening = r'/\{\s*"(name|type|arguments|parameters)"/'
+        self.rules.append(rf"TALK: /\S(?s:.*)/ & ~({opening} TEXT)")
         return f"{rest} | TALK"
 
     def _body(self, syntax: ToolSyntax, name: str, schema: Mapping[str, Any] | None) -> str:
         if syntax.body == "pairs":
             return f"{_literal(name)} {self._pairs(name, schema)}"
-        schema = _ANY_OBJECT if schema is None else _closed(schema)
+        schema = _ANY_OBJECT if schema is None else schemas.closed(schema)
         if syntax.body == "object" and not syntax.start and self.has_json_answer:
             # The lexer never backs up, so a literal that begins with a brace would shut out the JSON answer.
-            fields = {"name": {"const": name}, syntax.arguments_key: schema}
-            return self.json(_closed({"properties": fields, "required": list(fields), **_definitions(schema)}))
+            fields = {"name": {"const": name}, syntax.arguments_key: {"$ref": "#"}}
+            return self.json(schemas.detached(schemas.closed({"properties": fields, "required": list(fields)}), schema))
         arguments = self.json(schema)
         if syntax.body == "named":
             return f"{_literal(name + syntax.before_arguments)} {arguments}"
@@ -110,8 +113,12 @@ class _Writer:
 
     def _pairs(self, tool: str, schema: Mapping[str, Any] | None) -> str:
         before, between = _literal(f"\n{KEY_START}"), _literal(f"{KEY_END}\n{VALUE_START}")
-        if schema is None:
-            return f"({before} /[^<]{{1,128}}/ {between} {self._bare_string(tool, {})})*"
+        if schema is None or not (
+            {"properties", "$ref", "required"} & schema.keys()
+            or schemas.closed(schema).get("additionalProperties") is False
+        ):
+            extra = (schema or {}).get("additionalProperties", True)
+            return f"({before} /[^<]{{1,128}}/ {between} {self._value(tool, extra, schema or {})})*"
         [root, *others] = json_text.alternatives(schema, schema) or [{}]
         properties, required = root.get("properties", {}), root.get("required", [])
         if others or not isinstance(properties, dict) or not isinstance(required, list):
@@ -120,21 +127,24 @@ class _Writer:
             )
         pairs = []
         for key, own in (dict.fromkeys(map(str, required), True) | properties).items():
-            values = [
-                self._bare_string(tool, option)
-                if json_text.types_of(option, schema) in ({"string"}, set())
-                else f"{self.json({**_definitions(schema), **option})} {_literal(VALUE_END)}"
-                for option in _by_type(json_text.alternatives(own, schema))
-            ]
-            pairs.append(f"({before} {_literal(key)} {between} {_either(values)}){'' if key in required else '?'}")
+            pair = f"{before} {_literal(key)} {between} {self._value(tool, own, schema)}"
+            pairs.append(pair if key in required else f"({pair})?")
         return " ".join(pairs)
 
-    def _bare_string(self, tool: str, schema: Mapping[str, Any]) -> str:
+    def _value(self, tool: str, schema: Any, root: Mapping[str, Any]) -> str:
         """With its end tag."""
+        return _either(
+            self._bare_string(tool, option)
+            if json_text.types_of(option, root) in ({"string"}, set())
+            else f"{self.json(schemas.detached(option, root))} {_literal(VALUE_END)}"
+            for option in schemas.by_type(json_text.alternatives(schema, root))
+        )
+
+    def _bare_string(self, tool: str, schema: Mapping[str, Any]) -> str:
         end = _literal(VALUE_END)
         if isinstance(values := [schema["const"]] if "const" in schema else schema.get("enum"), list):
             return _either(_literal(str(value) + VALUE_END) for value in values)
-        if keywords := sorted(_UNENFORCED_IN_BARE_STRINGS & schema.keys()):
+        if keywords := sorted(_UNENFORCED_IN_BARE_STRINGS & schemas.enforceable(schema).keys()):
             raise InvalidRequestError(
                 f"This model writes strings bare, so {keywords[0]!r} in {tool} cannot be enforced.", param="tools"
             )
@@ -143,33 +153,14 @@ class _Writer:
         low, high = (schema.get(key, "") for key in ("minLength", "maxLength"))
         if not all(bound == "" or isinstance(bound, int) for bound in (low, high)):
             raise InvalidRequestError(f"minLength and maxLength in {tool} must be integers.", param="tools")
-        return self._rule(f"/[^<]{{{low or 0},{high}}}/ {end}", lazy=True)
+        name = f"BOUNDED{len(self.rules)}"
+        self.rules.append(f"{name}: /(?s:.{{{low or 0},{high}}})/ & ~(TEXT {end} TEXT)")
+        return self._rule(f"{name} {end}", lazy=True)
 
     def _rule(self, expression: str, *, lazy: bool = False) -> str:
         name = f"rule{len(self.rules)}"
         self.rules.append(f"{name}{'[lazy]' if lazy else ''}: {expression}")
         return name
-
-
-def _closed(schema: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A function takes only the parameters that it lists, unless its schema says otherwise."""
-    lists_them = "properties" in schema or not schema
-    return {**_ANY_OBJECT, **({"additionalProperties": False} if lists_them else {}), **schema}
-
-
-def _definitions(schema: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: schema[key] for key in ("$defs", "definitions") if key in schema}
-
-
-def _by_type(schemas: list[Mapping[str, Any]]) -> Iterable[Mapping[str, Any]]:
-    """Splits a list of types, because a string is written differently from the rest."""
-    for schema in schemas:
-        if isinstance(values := schema.get("enum"), list):
-            yield from ({"const": value} for value in values)
-        elif isinstance(types := schema.get("type"), list):
-            yield from ({**schema, "type": name} for name in types)
-        else:
-            yield schema
 
 
 def _literal(text: str) -> str:

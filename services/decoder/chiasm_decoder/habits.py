@@ -45,14 +45,12 @@ def find_habits(render: Callable[[Chat, Habits], str], syntax: ToolSyntax) -> Ha
     call = Message(role="assistant", tool_calls=[first])
     forms = [{"calls": form, "no_content": empty} for form in ("objects", "strings") for empty in ("", None)]
     adopt([ask, call, again], *forms, *([{"calls": "metadata"}] if syntax.name == "glm4" else []))
-    adopt(
-        [ask, Message(role="assistant", content=answer.content, tool_calls=[first, second]), again],
-        {"rich_calls": True},
-    )
 
     result = Message(role="tool", content=again.content, tool_call_id=first.id)
     roles = dict.fromkeys([syntax.result_role, "tool"])
     adopt([ask, call, result], *({"result_role": role} for role in roles), with_parts("tool", result_role="tool"))
+    rich = Message(role="assistant", content=answer.content, tool_calls=[first, second])
+    adopt([ask, call, result, rich, result], {"rich_calls": True})  # some templates do worse in a second round
     return habits
 
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from chiasm.errors import InvalidRequestError
 from chiasm.output.formats import ReasoningFormat, ToolSyntax
 from chiasm.output.thought import Phase, phase_after
-from chiasm.v1.decoder_pb2 import ENDING_CONTINUE, Chat, GenerateRequest
-from chiasm_decoder.chats import read_object
+from chiasm.v1.decoder_pb2 import Chat, GenerateRequest
+from chiasm_decoder.chats import begun_answer, read_object
 from chiasm_decoder.choice import Choice
 from chiasm_decoder.constraints import Constraint, Constraints
 from chiasm_decoder.grammar import write_grammar
@@ -38,7 +38,7 @@ class Jobs:
     async def prepare(self, request: GenerateRequest, deadline: float | None) -> Job:
         read_choices(request)
         if request.HasField("chat"):
-            built = await self.prompts.from_chat(request.chat, deadline)
+            built = await self.prompts.from_chat(request.chat, deadline, answer=request.stopping.max_tokens)
         elif request.HasField("raw_text"):
             built = await self.prompts.from_text(request.raw_text)
         elif request.HasField("token_ids"):
@@ -51,9 +51,11 @@ class Jobs:
     def _assemble(self, request: GenerateRequest, built: BuiltPrompt) -> Job:
         chat, is_chat = request.chat, request.HasField("chat")
         markers = self.markers if is_chat else None
-        begun = "".join(part.text for part in chat.messages[-1].content) if chat.ending == ENDING_CONTINUE else ""
+        begun = begun_answer(chat, markers)
         phase = phase_after(built.text or "", begun, markers)
-        options = replace(self.options.read(request, built.prompt), thinking_budget=self._budget(request, markers))
+        opener = self.syntax.opener if self.syntax and chat.tools else ""
+        options = self.options.read(request, built.prompt)
+        options = replace(options, thinking_budget=self._budget(request, markers), call_opener=opener)
         constraint = self._constrain(request, markers, phase, begun)
         drop_space = self.vocabulary.drops_first_space and is_chat and not begun
         choices = [

@@ -19,7 +19,7 @@ from chiasm.output.wire import format_to_wire
 from chiasm.settings import DecoderSettings
 from chiasm.v1.decoder_pb2 import DecoderDescribeResponse
 from chiasm.v1.decoder_pb2_grpc import add_DecoderServicer_to_server
-from chiasm_decoder.budget import plan_budget
+from chiasm_decoder.budget import choose_context, plan_budget
 from chiasm_decoder.constraints import Constraints
 from chiasm_decoder.encoders import Encoders
 from chiasm_decoder.engine import Engine
@@ -31,7 +31,7 @@ from chiasm_decoder.output_format import choose_markers, choose_syntax
 from chiasm_decoder.prompts import PromptBuilder
 from chiasm_decoder.scheduler import Scheduler
 from chiasm_decoder.service import DecoderService
-from chiasm_decoder.template import ChatTemplate, read_source
+from chiasm_decoder.template import load_template, read_source
 from chiasm_decoder.vocabulary import Vocabulary
 from chiasm_kernels.select import free_memory, prepare_kernels
 
@@ -43,7 +43,7 @@ _SWITCH_INTERVAL = 0.0002
 
 @asynccontextmanager
 async def running(settings: DecoderSettings) -> AsyncIterator[None]:
-    service = _assemble(settings)
+    service = assemble(settings)
     sys.setswitchinterval(_SWITCH_INTERVAL)
     thread = ThreadPoolExecutor(1, "engine")
     log.info("Warming the kernels")
@@ -65,8 +65,8 @@ def _exit_if_failed(engine: Future[None]) -> None:
         os._exit(1)
 
 
-def _assemble(settings: DecoderSettings) -> DecoderService:
-    checkpoint = Checkpoint.open(settings.model, settings.revision)
+def assemble(settings: DecoderSettings) -> DecoderService:
+    checkpoint = Checkpoint.open(settings.model, settings.revision, settings.load_format)
     config = read_config(checkpoint)
     vocabulary = Vocabulary(
         checkpoint, config.vocabulary, filter(None, [settings.reasoning_start, settings.reasoning_end])
@@ -75,8 +75,8 @@ def _assemble(settings: DecoderSettings) -> DecoderService:
     clues = " ".join([checkpoint.config["model_type"], *vocabulary.added.values()])
     markers, syntax = choose_markers(settings, source, clues), choose_syntax(settings, source, clues)
     log.info("Reasoning format: %s. Tool syntax: %s", *(each.name if each else "none" for each in (markers, syntax)))
-    vision = checkpoint.family.vision
-    template = ChatTemplate(source, vocabulary, syntax, vision.placeholder if vision else "")
+    template = load_template(checkpoint, vocabulary, source, syntax, settings)
+    context = choose_context(settings, config.context, config.context_reason)
 
     kernels = prepare_kernels(checkpoint, settings.dtype, language=True)
     log.info("Loading the language model at %s on %s", kernels.dtype_name, kernels.device)
@@ -85,26 +85,33 @@ def _assemble(settings: DecoderSettings) -> DecoderService:
     block_size, on_gpu = settings.block_size, kernels.device.type == "cuda"
     gpu_total = torch.cuda.mem_get_info(kernels.device)[1] if on_gpu else None
     free = free_memory(kernels.device)
-    context, blocks = plan_budget(settings, config.context, model.block_bytes(block_size), free, gpu_total)
+    context, blocks = plan_budget(settings, context, model.block_bytes(block_size), free, gpu_total)
     log.info("The KV cache holds %d tokens, and a request up to %d", blocks * block_size, context)
     model.make_cache(blocks, block_size)
     step_tokens = settings.max_num_batched_tokens or (8192 if on_gpu else 256)
 
-    image_limit = settings.image_limit if vision else 0
+    media_limits = settings.media_limits(checkpoint.family)
+    for kind in sorted({kind for kind, count in settings.limit_mm_per_prompt.items() if count} - media_limits.keys()):
+        log.warning("This model takes no %s, whatever --limit-mm-per-prompt allows", kind)
     fingerprint = take_fingerprint(checkpoint, settings)
-    encoders = Encoders(settings.encoder_address if image_limit else [], fingerprint)
-    prompts = PromptBuilder(vocabulary, template, encoders, image_limit, context)
+    encoders = Encoders(settings.encoder_address if media_limits else [], fingerprint)
+    prompts = PromptBuilder(vocabulary, template, encoders, media_limits, context, markers)
     options = OptionReader(checkpoint, [vocabulary.eos_token_id, template.end_of_turn()], config.vocabulary, context)
     constraints = Constraints(vocabulary, options.end_tokens, markers)
     output_format = format_to_wire(markers, syntax)
-    deciding = [dict(fingerprint.parts), vocabulary.digest, source, checkpoint.read_json("generation_config.json")]
-    deciding += [str(output_format), kernels.dtype_name, version("chiasm")]
+    deciding = [
+        dict(fingerprint.parts),
+        vocabulary.digest,
+        template.source,
+        checkpoint.read_json("generation_config.json"),
+    ]
+    deciding += [str(output_format), settings.media_placement, kernels.dtype_name, version("chiasm")]
     return DecoderService(
         description=DecoderDescribeResponse(
             served_names=settings.served_model_name or [settings.model],
             fingerprint=fingerprint,
             max_model_len=context,
-            media_limits={"image": image_limit} if image_limit else {},
+            media_limits=media_limits,
             dtype=kernels.dtype_name,
             device=str(kernels.device),
             output_format=output_format,

@@ -1,18 +1,21 @@
 """From a chat or a text to the tokens and embedding slots that the model sees."""
 
 import asyncio
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from chiasm.errors import InvalidRequestError
-from chiasm.limits import require_image_count
+from chiasm.limits import require_media_counts
+from chiasm.output.formats import ReasoningFormat
 from chiasm.v1.decoder_pb2 import Chat, RawText
+from chiasm_decoder import slots
 from chiasm_decoder.chats import check_chat
-from chiasm_decoder.encoders import Encoders, Picture
-from chiasm_decoder.sequence import Prompt, Span
+from chiasm_decoder.encoders import Encoders, Item
+from chiasm_decoder.sequence import Prompt
 from chiasm_decoder.template import ChatTemplate
 from chiasm_decoder.vocabulary import Vocabulary
 
+_DEFAULT_ANSWER_TOKENS = 1024
 _SLICE_CHARACTERS = 32_768
 _TOKENS_LOST_TO_A_CUT = 16
 
@@ -21,7 +24,7 @@ _TOKENS_LOST_TO_A_CUT = 16
 class BuiltPrompt:
     prompt: Prompt
     text: str | None = None  # with each run of slots collapsed; None if the prompt came as tokens
-    pictures: list[Picture] = field(default_factory=list)
+    items: list[Item] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -31,14 +34,27 @@ class PromptBuilder:
     vocabulary: Vocabulary
     template: ChatTemplate
     encoders: Encoders
-    image_limit: int
+    media_limits: Mapping[str, int]
     context: int
+    markers: ReasoningFormat | None
 
-    async def from_chat(self, chat: Chat, deadline: float | None, room: int = 0) -> BuiltPrompt:
+    async def from_chat(self, chat: Chat, deadline: float | None, room: int = 0, answer: int = 0) -> BuiltPrompt:
+        """Videos give up frames until the context has space for an answer of that many tokens."""
         media = check_chat(chat)
-        require_image_count(len(media), self.image_limit)
-        pictures = await self.encoders.plan(media, deadline)
-        return await asyncio.to_thread(self._assemble, chat, pictures, room or self.context)
+        require_media_counts(media.values(), self.media_limits)
+        items = await self.encoders.plan(media, deadline)
+        text = await asyncio.to_thread(self._render, chat, room or self.context)
+        most = self.context - (answer or min(_DEFAULT_ANSWER_TOKENS, self.context // 4))
+        while True:
+            built = await asyncio.to_thread(self._assemble, text, items)
+            videos = [item for item in items if item.plan.frames > 1]
+            if not videos or (excess := len(built.prompt.token_ids) - most) <= 0:
+                return built
+            kept = 1 - excess / sum(count for video in videos for count in video.slots.values())
+            for video in videos:
+                video.media.max_frames = max(1, int(video.plan.frames * max(kept, 0.5)))
+            replanned = await self.encoders.plan({video.place: video.media for video in videos}, deadline)
+            items = list(({item.place: item for item in items} | {item.place: item for item in replanned}).values())
 
     async def from_text(self, raw: RawText, room: int = 0) -> BuiltPrompt:
         def assemble(text: str) -> BuiltPrompt:
@@ -49,16 +65,18 @@ class PromptBuilder:
 
         return await asyncio.to_thread(assemble, raw.text)
 
-    def _assemble(self, chat: Chat, pictures: Sequence[Picture], room: int) -> BuiltPrompt:
+    def _render(self, chat: Chat, room: int) -> str:
         self._require_room(_texts(chat), room, "messages")
-        text, placeholder = self.template.render(chat), self.template.placeholder
+        text = self.template.render(chat, self.markers)
         self._require_room([text], room, "messages")
-        if not pictures:
+        return text
+
+    def _assemble(self, text: str, items: list[Item]) -> BuiltPrompt:
+        if not items or not (vision := self.template.vision):
             return BuiltPrompt(Prompt(self.vocabulary.encode(text)), text.replace(self.vocabulary.seam, ""))
-        [slot_id] = self.vocabulary.encode(placeholder)
-        token_ids = self.vocabulary.encode(_lay_out(text, placeholder, pictures, "{placeholder}"))
-        shown = _lay_out(text, placeholder, pictures, "{placeholder}×{slots}").replace(self.vocabulary.seam, "")
-        return BuiltPrompt(_fill_slots(token_ids, slot_id, pictures), shown, list(pictures))
+        token_ids = self.vocabulary.encode(slots.lay_out(text, vision, items, "{token}"))
+        shown = slots.lay_out(text, vision, items, "{token}×{count}").replace(self.vocabulary.seam, "")
+        return BuiltPrompt(slots.fill(token_ids, self.vocabulary.slot_ids, items), shown, items)
 
     def _require_room(self, texts: Iterable[str], room: int, param: str) -> None:
         text, tokens = "".join(texts), 0
@@ -67,9 +85,10 @@ class PromptBuilder:
         for start in range(0, len(text), _SLICE_CHARACTERS):
             tokens += len(self.vocabulary.encode(text[start : start + _SLICE_CHARACTERS])) - _TOKENS_LOST_TO_A_CUT
             if tokens > room:
+                characters = len(text) - text.count(self.vocabulary.seam) * len(self.vocabulary.seam)
                 limit = "This model's maximum context length" if room == self.context else "The limit"
                 raise InvalidRequestError(
-                    f"{limit} is {room} tokens. The prompt has {len(text)} characters, and over {tokens} tokens.",
+                    f"{limit} is {room} tokens. The prompt has {characters} characters, and over {tokens} tokens.",
                     param=param,
                     code="context_length_exceeded",
                 )
@@ -81,34 +100,3 @@ def _texts(chat: Chat) -> Iterator[str]:
         yield from (part.text for part in message.content if message.role != "assistant")
         yield from (call.arguments for call in message.tool_calls)
     yield from (tool.description + tool.parameters for tool in chat.tools)
-
-
-def _lay_out(text: str, placeholder: str, pictures: Sequence[Picture], unit_form: str) -> str:
-    """Replace each picture's placeholder with its markers and its units."""
-    first, *rest = text.split(placeholder)
-    if len(rest) != len(pictures):
-        raise InvalidRequestError(
-            f"The chat template made room for {len(rest)} images, and the request has {len(pictures)}.",
-            param="messages",
-        )
-    pieces = [first]
-    for picture, after in zip(pictures, rest, strict=True):
-        for segment in picture.plan.layout:
-            pieces.append(
-                unit_form.format(placeholder=placeholder, slots=segment.slots) if segment.slots else segment.text
-            )
-        pieces.append(after)
-    return "".join(pieces)
-
-
-def _fill_slots(token_ids: list[int], slot_id: int, pictures: Sequence[Picture]) -> Prompt:
-    units = (entry for picture in pictures for entry in picture.slots.items())
-    filled: list[int] = []
-    spans = []
-    for token_id in token_ids:
-        count = 1
-        if token_id == slot_id:
-            unit, count = next(units)
-            spans.append(Span(len(filled), len(filled) + count, unit))
-        filled += [token_id] * count
-    return Prompt(filled, spans)

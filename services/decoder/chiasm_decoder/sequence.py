@@ -3,16 +3,16 @@
 import hashlib
 from array import array
 from bisect import bisect_right
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 
 class Unit(NamedTuple):
-    """A part of a picture that is encoded on its own."""
+    """A part of a picture or a video that is encoded on its own."""
 
     digest: str
-    detail: int
+    variant: Hashable  # whatever else decides how the file is cut
     number: int
 
 
@@ -33,6 +33,9 @@ class Embedding(NamedTuple):
 class Prompt:
     token_ids: list[int]
     spans: list[Span] = field(default_factory=list)  # in order
+    # With M-RoPE: time, row and column for each token, and what the answer's positions are ahead of its indices.
+    positions: "array[int] | None" = None
+    position_shift: int = 0
 
     def spans_within(self, start: int, end: int) -> Iterator[Span]:
         for span in self.spans[bisect_right(self.spans, start, key=lambda span: span.end) :]:
@@ -49,6 +52,7 @@ class Options:
     min_tokens: int = 0
     stop_token_ids: frozenset[int] = frozenset()
     stop_strings: tuple[str, ...] = ()
+    call_opener: str = ""  # if tools are offered
     temperature: float = 1
     top_k: int = 0
     top_p: float = 1

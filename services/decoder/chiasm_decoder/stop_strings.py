@@ -6,9 +6,11 @@ from chiasm.output.reader import start_of_overlap
 
 
 class StopStrings:
-    def __init__(self, stops: Sequence[str]) -> None:
+    def __init__(self, stops: Sequence[str], last_word: str = "") -> None:
+        """After `last_word`, which opens a tool call, nothing is a stop string."""
         self.found: str | None = None  # once it is set, nothing more may be added
-        self._stops = stops
+        self._stops = [*stops, last_word] if stops and last_word else stops
+        self._last_word = last_word
         self._held = ""  # the start of what may become a stop string
 
     def add(self, text: str, *, may_stop: bool = True) -> str:
@@ -21,11 +23,16 @@ class StopStrings:
         matches = [
             (start + len(stop), start, stop)
             for stop in self._stops
-            if may_stop and (start := text.find(stop, max(0, checked - len(stop) + 1))) >= 0
+            if (may_stop or stop == self._last_word)
+            and (start := text.find(stop, max(0, checked - len(stop) + 1))) >= 0
         ]
         if matches:
-            _, start, self.found = min(matches)
+            _, start, first = min(matches)
             self._held = ""
+            if first == self._last_word:
+                self._stops = []
+                return text
+            self.found = first
             return text[:start]
         certain = min(start_of_overlap(text, stop) for stop in self._stops)
         self._held = text[certain:]

@@ -1,17 +1,24 @@
 """A checkpoint's chat template."""
 
+import json
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from jinja2 import Environment, TemplateError, meta
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from chiasm.checkpoint import Checkpoint
 from chiasm.client import message
 from chiasm.errors import InvalidRequestError, StartupError
-from chiasm.output.formats import ToolSyntax
+from chiasm.families import Vision
+from chiasm.output.formats import ReasoningFormat, ToolSyntax
+from chiasm.output.thought import Phase, phase_after
+from chiasm.settings import DecoderOptions
+from chiasm.v1.common_pb2 import KIND_UNSPECIFIED, KIND_VIDEO, Media
 from chiasm.v1.decoder_pb2 import ENDING_BARE, ENDING_CONTINUE, ENDING_UNSPECIFIED, Chat
-from chiasm_decoder.chats import read_object
+from chiasm_decoder.chats import begun_answer, read_object
 from chiasm_decoder.conversation import DESCRIBED_SYNTAX, Conversation, Habits
 from chiasm_decoder.habits import QUESTION, find_habits, shows_all
 from chiasm_decoder.vocabulary import Vocabulary
@@ -27,12 +34,20 @@ _OUR_VARIABLES = {
 
 
 class ChatTemplate:
-    def __init__(self, source: str, vocabulary: Vocabulary, syntax: ToolSyntax | None, placeholder: str) -> None:
+    def __init__(
+        self,
+        source: str,
+        vocabulary: Vocabulary,
+        syntax: ToolSyntax | None,
+        vision: Vision | None,
+        placement: str = "model",
+    ) -> None:
         self.source = source
-        self.placeholder = placeholder  # empty for a text-only model
+        self.vision = vision
+        self._media_first = placement == "first"
         self._vocabulary = vocabulary
         self._syntax = syntax
-        self._variables = set(re.findall(r"\w+", source)) - _OUR_VARIABLES - vocabulary.named_tokens.keys()
+        self._variables = _free_variables(source) - _OUR_VARIABLES - vocabulary.named_tokens.keys()
         self._habits = find_habits(self._render, syntax or DESCRIBED_SYNTAX)
         try:
             self.render(QUESTION)
@@ -40,16 +55,35 @@ class ChatTemplate:
             raise StartupError(str(error)) from error
         if not shows_all(QUESTION, self.render):
             raise StartupError("The chat template leaves out what the user wrote.")
+        kinds = frozenset(kind for kind in (vision.placeholders if vision else ()) if self._places(kind) is not None)
+        self._habits = replace(self._habits, media_parts=kinds)
+        if placement == "as-written" and self._places("image") == "first":
+            raise StartupError(
+                "This chat template moves pictures before the text. Change --media-placement or --chat-template."
+            )
+
+    @property
+    def places_pictures(self) -> bool:
+        return "image" in self._habits.media_parts
 
     def uses(self, variable: str) -> bool:
         return variable in self._variables
 
-    def render(self, chat: Chat) -> str:
+    def render(self, chat: Chat, markers: ReasoningFormat | None = None) -> str:
         """With one placeholder for each picture, and the vocabulary's seams in users' text."""
         if chat.tools and self._syntax is None:
             raise InvalidRequestError("tools cannot be used: this server has --tool-call-parser none.", param="tools")
         if chat.ending != ENDING_CONTINUE:
             return self._render(chat, self._habits)
+
+        begun = begun_answer(chat, markers)
+        if markers and len(chat.messages) > 1 and phase_after("", begun, markers) in (Phase.OPENED, Phase.REASONING):
+            # Templates close or drop a thought in the history, so it is written after the usual opening instead.
+            earlier = Chat(messages=chat.messages[:-1], tools=chat.tools, template_variables=chat.template_variables)
+            opening = self._render(earlier, self._habits)
+            if phase_after(opening, "", markers) is Phase.OPENED:
+                opening = opening.rstrip().removesuffix(markers.start)
+            return opening + self._vocabulary.protect(begun, but_markers=True)
 
         # Whatever the template writes after the last message's text is cut off at a mark.
         mark, marked = self._vocabulary.seam[::-1], Chat()
@@ -72,8 +106,28 @@ class ChatTemplate:
         after = self._vocabulary.encode(rendered.partition("Pr0be")[2].lstrip())
         return after[0] if after and after[0] in self._vocabulary.special_ids else None
 
+    def _places(self, kind: str) -> str | None:
+        """Where the template puts a part of this kind that follows text: "first", "last", or nowhere."""
+        if not self.vision or "user" not in self._habits.roles_with_parts:
+            return None
+        chat = Chat(
+            messages=[message("user", "Pr0be", Media(kind=KIND_VIDEO if kind == "video" else KIND_UNSPECIFIED))]
+        )
+        try:
+            sides = self._render(chat, replace(self._habits, media_parts=frozenset([kind]))).split("Pr0be")
+        except InvalidRequestError:
+            return None
+        found = (
+            place
+            for place, side in zip(("first", "last"), sides, strict=False)
+            if any(it in side for it in self.vision.placeholders[kind])
+        )
+        return next(found, None)
+
     def _render(self, chat: Chat, habits: Habits) -> str:
-        conversation = Conversation(self._vocabulary, habits, self._syntax or DESCRIBED_SYNTAX, self.placeholder)
+        conversation = Conversation(
+            self._vocabulary, habits, self._syntax or DESCRIBED_SYNTAX, self.vision, self._media_first
+        )
         turns, tools = conversation.arrange(chat)
         given = conversation.protect(read_object(chat.template_variables, "chat_template_kwargs"))
         variables: dict[str, Any] = {name: value for name, value in given.items() if self.uses(name)}
@@ -84,6 +138,14 @@ class ChatTemplate:
         except Exception as error:  # a template can raise anything
             raise InvalidRequestError(f"The chat template failed: {error}", param="messages") from error
         return str(rendered[0][0])
+
+
+def _free_variables(source: str) -> set[str]:
+    plain = re.sub(r"{%-?\s*(end)?generation\s*-?%}", "", source)  # a tag of transformers' own
+    try:
+        return meta.find_undeclared_variables(Environment(extensions=["jinja2.ext.loopcontrols"]).parse(plain))
+    except TemplateError:
+        return set()  # rendering will say what is wrong
 
 
 def read_source(checkpoint: Checkpoint, published: str | dict[str, str] | None, override: str | None) -> str:
@@ -98,6 +160,32 @@ def read_source(checkpoint: Checkpoint, published: str | dict[str, str] | None, 
     source = checkpoint.read_json("chat_template.json").get("chat_template") or published
     if isinstance(source, dict):
         source = source.get("default")
+    vision = checkpoint.family.vision
+    if not source and vision and vision.layout:
+        return makers_source(checkpoint, vision.layout)
+    if not source and checkpoint.is_dummy:
+        return makers_source(checkpoint, "chatml")
     if not source:
         raise StartupError(f"{checkpoint.name} has no chat template. Give one with --chat-template.")
     return str(source)
+
+
+def makers_source(checkpoint: Checkpoint, layout: str) -> str:
+    """A template of ours, after the settings from the config that it reads."""
+    settings = {"style": checkpoint.config.get("template"), "language": checkpoint.text_config.get("model_type")}
+    heading = "".join(f"{{% set {name} = {json.dumps(str(value))} %}}" for name, value in settings.items())
+    return heading + (Path(__file__).with_name("layouts") / f"{layout}.jinja").read_text(encoding="utf-8")
+
+
+def load_template(
+    checkpoint: Checkpoint, vocabulary: Vocabulary, source: str, syntax: ToolSyntax | None, options: DecoderOptions
+) -> ChatTemplate:
+    """A template with no place for pictures is only the language model's, and gives way to the makers' layout."""
+    vision, placement = checkpoint.family.vision, options.media_placement
+    template = ChatTemplate(source, vocabulary, syntax, vision, placement)
+    if not vision or not vision.layout or options.chat_template:
+        return template
+    makers = makers_source(checkpoint, vision.layout)
+    if template.places_pictures and source != makers:
+        return template
+    return ChatTemplate(makers, vocabulary, syntax, vision, "first" if placement == "model" else placement)

@@ -6,33 +6,23 @@ import re
 import secrets
 from collections.abc import Iterable
 from itertools import groupby
-from typing import Any
 
-from tokenizers import normalizers
-from transformers import AutoTokenizer
+from tokenizers import AddedToken, normalizers
 
 from chiasm.checkpoint import Checkpoint
 from chiasm.errors import StartupError
 from chiasm.output.formats import ALL_MARKERS
+from chiasm_decoder.tokenizer_files import BYTE_OF, load_tokenizer
 
-# Byte-level vocabularies write printable bytes as themselves, and the others as the code points from 256 on.
-_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + i): byte for i, byte in enumerate(_OTHERS)}
 _CONTROL_TOKEN = re.compile("<[|｜].+[|｜]>")
 
 
 class Vocabulary:
     def __init__(self, checkpoint: Checkpoint, size: int, custom_markers: Iterable[str] = ()) -> None:
         """`size` is the model's, which may have more rows than there are tokens."""
-        try:
-            loaded: Any = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
-            self._tokenizer = tokenizer = loaded.backend_tokenizer
-        except Exception as error:  # transformers reports a bad tokenizer with many kinds of exception
-            raise StartupError(f"Cannot load the tokenizer of {checkpoint.name}: {error}") from error
+        loaded = load_tokenizer(checkpoint, size)
+        self._tokenizer = tokenizer = loaded.backend_tokenizer
         added = tokenizer.get_added_tokens_decoder()
-        if tokenizer.get_vocab_size() <= len(added) + 1:  # without its files, transformers makes an empty one
-            raise StartupError(f"{checkpoint.name} has no tokenizer files, such as tokenizer.json.")
         tokenizer.no_truncation()
         tokenizer.no_padding()
 
@@ -41,8 +31,14 @@ class Vocabulary:
         self.chat_template: str | dict[str, str] | None = loaded.chat_template
         self.eos_token_id: int | None = loaded.eos_token_id
         self.added: dict[int, str] = {token_id: token.content for token_id, token in added.items()}
-        placeholder = checkpoint.family.vision.placeholder if checkpoint.family.vision else None
-        self.special_ids = frozenset(i for i, token in added.items() if token.special or token.content == placeholder)
+        vision = checkpoint.family.vision
+        slot_tokens = set(vision.slot_tokens.values()) if vision else set()
+        self.slot_ids = frozenset(i for i, text in self.added.items() if text in slot_tokens)
+        if len(self.slot_ids) < len(slot_tokens):
+            raise StartupError(
+                f"The tokenizer of {checkpoint.name} must have the tokens {', '.join(sorted(slot_tokens))}."
+            )
+        self.special_ids = self.slot_ids.union(i for i, token in added.items() if token.special)
         markers = [*ALL_MARKERS, *custom_markers]
         # Never part of the text. A special token inside an output marker is, so that the marker can be read.
         self.hidden_ids = frozenset(
@@ -53,7 +49,11 @@ class Vocabulary:
         self.drops_first_space = '"Strip"' in decoding or '"Metaspace"' in decoding
         to_bytes = _byte_level_piece if '"ByteLevel"' in decoding else _sentencepiece_piece
         self.pieces: list[bytes] = [  # UTF-8, perhaps only a part of a character
-            self.added[i].encode() if i in self.added else to_bytes(tokenizer.id_to_token(i) or "") for i in range(size)
+            self.added[i].encode()
+            if i in self.added
+            and (i in self.special_ids or to_bytes is _byte_level_piece or _CONTROL_TOKEN.fullmatch(self.added[i]))
+            else to_bytes(tokenizer.id_to_token(i) or "")
+            for i in range(size)
         ]
         self._id_of = {piece: i for i, piece in enumerate(self.pieces) if piece and i not in self.hidden_ids}
         self._longest_piece = max(map(len, self.pieces))
@@ -65,6 +65,11 @@ class Vocabulary:
         tokenizer.normalizer = normalizers.Sequence(steps)
         # DeepSeek does not flag its role tokens as special, so those are known by their shape.
         specials = [text for i, text in self.added.items() if i in self.special_ids or _CONTROL_TOKEN.fullmatch(text)]
+        for token in added.values():
+            if token.normalized and token.content in specials:  # or it would be matched after the seam has gone
+                kept = {name: getattr(token, name) for name in ("single_word", "lstrip", "rstrip", "special")}
+                tokenizer.add_tokens([AddedToken(token.content, normalized=False, **kept)])
+        specials += [text for texts in (vision.placeholders.values() if vision else ()) for text in texts]
         self._special_start = _first_characters(specials)
         self._non_marker_start = _first_characters(text for text in specials if not any(text in it for it in markers))
         self._special_prefixes = {token[:end] for token in specials for end in range(1, len(token))}
@@ -112,7 +117,7 @@ def _first_characters(tokens: Iterable[str]) -> dict[str, re.Pattern[str]]:
 
 def _byte_level_piece(token: str) -> bytes:
     try:
-        return bytes(map(_BYTE_OF.__getitem__, token))
+        return bytes(map(BYTE_OF.__getitem__, token))
     except KeyError:
         return token.encode()
 

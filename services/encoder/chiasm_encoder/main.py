@@ -16,6 +16,7 @@ from chiasm.v1.encoder_pb2_grpc import add_EncoderServicer_to_server
 from chiasm_encoder.cache import ByteCache
 from chiasm_encoder.families import load_vision_model
 from chiasm_encoder.service import EncoderService
+from chiasm_encoder.sources import Sources
 from chiasm_encoder.tile_queue import TileQueue
 from chiasm_encoder.workers import Workers
 from chiasm_kernels.select import prepare_kernels
@@ -25,7 +26,7 @@ log = logging.getLogger(__name__)
 
 @asynccontextmanager
 async def running(settings: EncoderSettings) -> AsyncIterator[None]:
-    checkpoint = Checkpoint.open(settings.model, settings.revision)
+    checkpoint = Checkpoint.open(settings.model, settings.revision, settings.load_format)
     kernels = prepare_kernels(checkpoint, settings.dtype, language=False)
     log.info("Loading the vision tower at %s on %s", kernels.dtype_name, kernels.device)
     model = load_vision_model(checkpoint, kernels)
@@ -45,7 +46,9 @@ async def running(settings: EncoderSettings) -> AsyncIterator[None]:
         dtype=kernels.dtype_name,
         device=str(kernels.device),
     )
-    register = partial(add_EncoderServicer_to_server, EncoderService(settings, description, model, workers, queue))
+    kinds = checkpoint.family.vision.placeholders if checkpoint.family.vision else {}
+    service = EncoderService(settings, description, Sources(model, settings), kinds, workers, queue)
+    register = partial(add_EncoderServicer_to_server, service)
     batching = asyncio.create_task(queue.run())
     try:
         async with rpc.serving("chiasm.v1.Encoder", register, settings.host, settings.port):

@@ -6,11 +6,12 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
+import pillow_heif
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from chiasm.errors import InvalidRequestError
 
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
 
 _TURNS = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -23,6 +24,7 @@ _TURNS = {  # by EXIF orientation
 }
 _SIDEWAYS = (5, 6, 7, 8)
 
+pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
 Image.MAX_IMAGE_PIXELS = None  # `measure` applies --max-image-pixels in its place
 
 
@@ -47,6 +49,7 @@ def decode(data: bytes) -> Image.Image:
     """Transparency goes on white, and an animation gives its first frame."""
     with _opened(data) as image:
         turn = _TURNS.get(_orientation(image, data))
+        _scale_transparent_grey(image, data)
         image.load()
         pixels = _to_eight_bits(image)
         if pixels.has_transparency_data:
@@ -93,6 +96,12 @@ def _png_chunk(data: bytes, name: bytes) -> bytes:
             return data[start + 8 : start + 8 + length]
         start += 12 + length
     return b""
+
+
+def _scale_transparent_grey(image: Image.Image, data: bytes) -> None:
+    """Pillow widens a PNG's 2-bit and 4-bit greys to 8 bits, and leaves the transparent value as it was."""
+    if image.format == "PNG" and image.mode == "L" and "transparency" in image.info:
+        image.info["transparency"] = int.from_bytes(_png_chunk(data, b"tRNS")) * 255 // (2 ** data[24] - 1)
 
 
 def _as(image: Image.Image, mode: str) -> Image.Image:

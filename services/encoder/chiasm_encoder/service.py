@@ -1,36 +1,28 @@
 """The `chiasm.v1.Encoder` service."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import aclosing
-from dataclasses import dataclass
+from functools import partial
 
 import torch
 
 from chiasm.errors import InvalidRequestError, NotFoundError
 from chiasm.fingerprint import require_match
 from chiasm.machine import MIB
-from chiasm.media import digest_of
+from chiasm.media import by_digest, digest_of, kind_of
 from chiasm.rpc import Context, errors_as_status
 from chiasm.settings import EncoderOptions
 from chiasm.v1 import encoder_pb2 as wire
 from chiasm.v1 import encoder_pb2_grpc
-from chiasm.v1.common_pb2 import DETAIL_LOW, Detail
-from chiasm_encoder import pictures
+from chiasm.v1.common_pb2 import Detail, Kind, Media
 from chiasm_encoder.cache import ByteCache
-from chiasm_encoder.families import Layout, VisionModel
+from chiasm_encoder.families import Slots
+from chiasm_encoder.sources import Source, Sources
 from chiasm_encoder.tile_queue import TileQueue
 from chiasm_encoder.workers import Workers
 
 _CHUNK_BYTES = MIB
-
-
-@dataclass(frozen=True)
-class _Picture:
-    digest: str
-    data: bytes
-    header: pictures.Header
-    layout: Layout
 
 
 class EncoderService(encoder_pb2_grpc.EncoderServicer):
@@ -38,13 +30,14 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer):
         self,
         options: EncoderOptions,
         description: wire.EncoderDescribeResponse,
-        model: VisionModel,
+        sources: Sources,
+        kinds: Collection[str],
         workers: Workers,
         queue: TileQueue,
     ) -> None:
-        self._options = options
         self._description = description
-        self._model = model
+        self._sources = sources
+        self._kinds = kinds
         self._workers = workers
         self._queue = queue
         self._files = ByteCache(options.media_cache_mib * MIB)
@@ -65,48 +58,48 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer):
 
     async def Plan(self, request: wire.PlanRequest, context: Context) -> wire.PlanResponse:
         async with errors_as_status(context):
-            picture = await self._open(request)
-            layout = [
-                wire.Segment(text=segment) if isinstance(segment, str) else wire.Segment(slots=segment)
-                for segment in picture.layout.segments
-            ]
-            (width, height), corrections = picture.header
+            named, source = await self._open(request)
             return wire.PlanResponse(
-                digest=picture.digest, width=width, height=height, layout=layout, corrections=corrections
+                digest=named.digest,
+                width=source.size[0],
+                height=source.size[1],
+                layout=map(_to_wire, source.segments),
+                corrections=source.corrections,
+                frames=source.frames,
             )
 
     async def Encode(self, request: wire.EncodeRequest, context: Context) -> None:  # type: ignore[override]
         async with errors_as_status(context):
-            picture = await self._open(request)
-            count = sum(isinstance(segment, int) for segment in picture.layout.segments)
+            named, source = await self._open(request)
+            count = sum(isinstance(segment, Slots) for segment in source.segments)
             numbers = list(dict.fromkeys(request.units or range(count)))
             if max(numbers) >= count:
-                raise InvalidRequestError(f"There is no unit {max(numbers)}: the image has {count}, numbered from 0.")
-            key = (picture.digest, request.media.detail)
-            units = self._queue.encode(
-                key, numbers, lambda: self._workers.cut(picture.data, picture.header.size, picture.layout)
-            )
+                raise InvalidRequestError(f"There is no unit {max(numbers)}: the file has {count}, numbered from 0.")
+            units = self._queue.encode(named.SerializeToString(), numbers, partial(self._workers.cut, source))
             async with aclosing(units):
                 async for number, rows in units:
                     for chunk in self._chunks(number, rows):
                         await context.write(chunk)
 
-    async def _open(self, request: wire.PlanRequest | wire.EncodeRequest) -> _Picture:
+    async def _open(self, request: wire.PlanRequest | wire.EncodeRequest) -> tuple[Media, Source]:
         if request.HasField("fingerprint"):
             require_match(request.fingerprint, self._description.fingerprint)
         media = request.media
-        if media.detail not in Detail.values():
-            raise InvalidRequestError(f"The detail {media.detail} is unknown to this encoder.")
+        if media.detail not in Detail.values() or media.kind not in Kind.values():
+            raise InvalidRequestError(f"The detail {media.detail} or the kind {media.kind} is unknown to this encoder.")
+        if kind_of(media) not in self._kinds:
+            raise InvalidRequestError(f"This model takes no {kind_of(media)}.")
         data, digest = media.data, media.digest
         if data or not digest:
             self._received_bytes += len(data)
             digest = await digest_of(data, digest)
         elif not (data := self._files.get(digest) or b""):
             raise NotFoundError(f"This encoder does not hold the file {digest}. Send its bytes.")
-        header = await asyncio.to_thread(pictures.measure, data, self._options.max_image_pixels)
+        named = by_digest(media)
+        named.digest = digest
+        source = await asyncio.to_thread(self._sources.open, data, named)
         self._files.put(digest, data)
-        max_tiles = 1 if media.detail == DETAIL_LOW else self._options.max_tiles
-        return _Picture(digest, data, header, self._model.lay_out(*header.size, max_tiles))
+        return named, source
 
     def _chunks(self, unit: int, data: bytes) -> Iterator[wire.EncodeResponse]:
         dtype = self._description.dtype
@@ -117,3 +110,10 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer):
             yield wire.EncodeResponse(
                 unit=unit, first_row=first_row, rows=len(chunk) // row_bytes, dtype=dtype, data=chunk
             )
+
+
+def _to_wire(segment: str | Slots) -> wire.Segment:
+    if isinstance(segment, str):
+        return wire.Segment(text=segment)
+    grid = wire.PositionGrid(columns=segment.columns, time=segment.time, shares_origin=segment.shares_origin)
+    return wire.Segment(slots=segment.size, grid=grid if segment.columns else None)

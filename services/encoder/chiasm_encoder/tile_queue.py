@@ -3,27 +3,35 @@
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice, takewhile
+from typing import TypeAlias
 
 from chiasm_encoder.cache import ByteCache
 from chiasm_encoder.families import Tile
+
+Cut: TypeAlias = Callable[[int], Awaitable[Tile]]
 
 
 @dataclass
 class _Unit:
     outcome: asyncio.Future[bytes | Exception] = field(default_factory=asyncio.Future)
+    tile: Tile | None = None
     waiters: int = 0
 
 
 @dataclass
-class _Image:
-    tiles: asyncio.Future[list[Tile]]
+class _File:
+    cut: Cut
     units: dict[int, _Unit] = field(default_factory=dict)  # wanted and not yet done, in the order asked
+    cutting: asyncio.Future[Tile] | None = None
 
 
 class TileQueue:
-    """Images take turns, so a small one never waits for all of a large one.
+    """Files take turns, so a small one never waits for all of a large one.
 
-    A batch has a tile from each waiting image, up to `max_batch`; it takes more from each to reach `min_batch`.
+    A batch has a tile from each waiting file, up to `max_batch`; it takes more from each to reach `min_batch`.
+    Tiles are cut only one batch ahead, so a long video takes no more memory than a short one.
     """
 
     def __init__(
@@ -34,25 +42,24 @@ class TileQueue:
         self._embed = embed
         self._min_batch = min_batch
         self._max_batch = max_batch
-        self._images: dict[Hashable, _Image] = {}  # in order of turn
+        self._files: dict[Hashable, _File] = {}  # in order of turn
         self._changed = asyncio.Event()
 
     @property
     def queued_units(self) -> int:
-        return sum(len(image.units) for image in self._images.values())
+        return sum(len(file.units) for file in self._files.values())
 
-    async def encode(
-        self, key: Hashable, numbers: Sequence[int], prepare: Callable[[], Awaitable[list[Tile]]]
-    ) -> AsyncGenerator[tuple[int, bytes], None]:
-        """Yield the units in order. `key` names the file and its options; `prepare` cuts it into tiles."""
+    async def encode(self, key: Hashable, numbers: Sequence[int], cut: Cut) -> AsyncGenerator[tuple[int, bytes], None]:
+        """Yield the units in order. `key` names the file and its options."""
         cached = {number: rows for number in numbers if (rows := self.cache.get((key, number))) is not None}
         self.cached_units += len(cached)
-        wanted = {number: self._want(key, number, prepare) for number in numbers if number not in cached}
+        wanted = {number: self._want(key, number, cut) for number in numbers if number not in cached}
         try:
             for number in numbers:
-                outcome = cached[number] if number in cached else await asyncio.shield(wanted[number].outcome)
+                outcome = cached.pop(number) if number in cached else await asyncio.shield(wanted[number].outcome)
                 if isinstance(outcome, Exception):
                     raise outcome
+                wanted.pop(number, None)
                 yield number, outcome
         finally:
             for number, unit in wanted.items():
@@ -68,50 +75,68 @@ class TileQueue:
                 continue
             outcomes: Sequence[bytes | Exception]
             try:
-                outcomes = await self._embed([self._images[key].tiles.result()[number] for key, number in batch])
+                outcomes = await self._embed([tile for _, _, tile in batch])
                 self.encoded_units += len(batch)
                 self.batches += 1
             except Exception as error:
                 outcomes = [error] * len(batch)
-            for index, (key, number) in enumerate(batch):
+            for index, (key, number, _) in enumerate(batch):
                 self._finish(key, number, outcomes[index])
 
-    def _want(self, key: Hashable, number: int, prepare: Callable[[], Awaitable[list[Tile]]]) -> _Unit:
-        if key not in self._images:
-            self._images[key] = image = _Image(asyncio.ensure_future(prepare()))
-            image.tiles.add_done_callback(lambda _: self._prepared(key, image))
-        unit = self._images[key].units.setdefault(number, _Unit())
+    def _want(self, key: Hashable, number: int, cut: Cut) -> _Unit:
+        unit = self._files.setdefault(key, _File(cut)).units.setdefault(number, _Unit())
         unit.waiters += 1
-        self._changed.set()
+        self._cut_ahead(key)
         return unit
 
-    def _prepared(self, key: Hashable, image: _Image) -> None:
-        self._changed.set()
-        if not image.tiles.cancelled() and isinstance(error := image.tiles.exception(), Exception):
-            for number in list(image.units):
-                self._finish(key, number, error)
+    def _cut_ahead(self, key: Hashable) -> None:
+        if (file := self._files.get(key)) is None or file.cutting:
+            return
+        for number, unit in islice(file.units.items(), 2 * self._min_batch):
+            if unit.tile is None:
+                file.cutting = asyncio.ensure_future(file.cut(number))
+                file.cutting.add_done_callback(partial(self._was_cut, key, file, unit))
+                return
 
-    def _next_batch(self) -> list[tuple[Hashable, int]]:
-        ready = [
-            (key, image) for key, image in self._images.items() if image.tiles.done() and not image.tiles.exception()
+    def _was_cut(self, key: Hashable, file: _File, unit: _Unit, cutting: asyncio.Future[Tile]) -> None:
+        file.cutting = None
+        if cutting.cancelled():
+            return
+        if isinstance(error := cutting.exception(), Exception):
+            for number in list(file.units):
+                self._finish(key, number, error)
+        else:
+            unit.tile = cutting.result()
+            self._cut_ahead(key)
+            self._changed.set()
+
+    def _next_batch(self) -> list[tuple[Hashable, int, Tile]]:
+        turns = [
+            (turn, key, number, unit.tile)
+            for key, file in self._files.items()
+            for turn, (number, unit) in enumerate(takewhile(lambda item: item[1].tile is not None, file.units.items()))
+            if unit.tile is not None
         ]
-        turns = [(turn, key, number) for key, image in ready for turn, number in enumerate(image.units)]
-        turns.sort(key=lambda entry: entry[0])
-        batch = [(key, number) for _, key, number in turns[: min(self._max_batch, max(self._min_batch, len(ready)))]]
-        for key, _ in batch:
-            self._images[key] = self._images.pop(key)
+        size = min(self._max_batch, max(self._min_batch, sum(turn == 0 for turn, *_ in turns)))
+        batch = [entry[1:] for entry in sorted(turns, key=lambda entry: entry[0])[:size]]
+        for key, _, _ in batch:
+            self._files[key] = self._files.pop(key)
         return batch
 
     def _finish(self, key: Hashable, number: int, outcome: bytes | Exception) -> None:
         if isinstance(outcome, bytes):
             self.cache.put((key, number), outcome)
-        if key in self._images and number in self._images[key].units:  # unless its callers left meanwhile
+        if key in self._files and number in self._files[key].units:  # unless its callers left meanwhile
             self._forget(key, number).outcome.set_result(outcome)
 
     def _forget(self, key: Hashable, number: int) -> _Unit:
-        image = self._images[key]
-        unit = image.units.pop(number)
-        if not image.units:
-            del self._images[key]
-            image.tiles.cancel()
+        file = self._files[key]
+        unit = file.units.pop(number)
+        unit.tile = None
+        self._cut_ahead(key)
+        self._changed.set()
+        if not file.units:
+            del self._files[key]
+            if file.cutting:
+                file.cutting.cancel()
         return unit

@@ -1,44 +1,133 @@
-"""Blocks that vision towers are made of."""
+"""The transformer block that every vision tower is made of, and what goes before and after it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+import numpy as np
+import torch
 from torch import Tensor
 from torch.nn import functional
 
+from chiasm.errors import StartupError
+from chiasm_encoder.families import Tile
+from chiasm_kernels.modules import LayerNorm, Mlp, RmsNorm, load_gated_mlp, load_linear
 from chiasm_kernels.plain import Kernels, Linear
-from chiasm_kernels.weights import Weights, stack
+from chiasm_kernels.weights import Weights
 
 
-def load_linear(kernels: Kernels, parts: list[Weights], outputs: int, inputs: int) -> Linear:
-    return kernels.linear(*stack(parts, [outputs] * len(parts), inputs), many_rows=True)
+@dataclass(frozen=True)
+class BlockShape:
+    width: int
+    mlp_width: int
+    heads: int
+    eps: float
+    activation: str  # silu means a gated MLP
+    uses_rms: bool = False
+
+    # The names of the weights.
+    norms: tuple[str, str] = ("norm1", "norm2")
+    qkv: tuple[str, ...] = ("attn.qkv",)
+    attention_out: str = "attn.proj"
+    qk_norms: tuple[str, ...] = ()  # over all heads together
+    scales: tuple[str, ...] = ()  # on what attention, and the MLP, add to the residual
 
 
-class LayerNorm:
-    def __init__(self, kernels: Kernels, weights: Weights, width: int, eps: float) -> None:
-        self._weight = kernels.activations(weights.get("weight", width))
-        self._bias = kernels.activations(weights.get("bias", width))
-        self._eps = eps
+class Scope(NamedTuple):
+    """Which rows attend to each other, and how they are rotated."""
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return functional.layer_norm(x, self._weight.shape, self._weight, self._bias, self._eps)
+    lengths: list[int]
+    cos: Tensor
+    sin: Tensor
+
+    @classmethod
+    def of_tiles(cls, hidden: Tensor, tiles: int) -> "Scope":
+        no_angles = torch.empty(len(hidden), 0, device=hidden.device)
+        return cls([len(hidden) // tiles] * tiles, no_angles, no_angles)
 
 
-class SiglipLayer:
-    def __init__(self, kernels: Kernels, weights: Weights, width: int, mlp_width: int, heads: int, eps: float) -> None:
-        attention = weights / "self_attn"
+class Block:
+    def __init__(self, kernels: Kernels, weights: Weights, shape: BlockShape) -> None:
+        width, norm = shape.width, RmsNorm if shape.uses_rms else LayerNorm
         self._kernels = kernels
-        self._head_shape = (3, heads, width // heads)
-        self._attention_norm = LayerNorm(kernels, weights / "layer_norm1", width, eps)
-        self._qkv = load_linear(kernels, [attention / f"{name}_proj" for name in "qkv"], width, width)
-        self._attention_out = load_linear(kernels, [attention / "out_proj"], width, width)
-        self._mlp_norm = LayerNorm(kernels, weights / "layer_norm2", width, eps)
-        self._up = load_linear(kernels, [weights / "mlp.fc1"], mlp_width, width)
-        self._down = load_linear(kernels, [weights / "mlp.fc2"], width, mlp_width)
+        self._heads = shape.heads
+        self._norms = [norm(kernels, weights / name, width, shape.eps) for name in shape.norms]
+        self._qkv = load_linear(kernels, weights, shape.qkv, [width] * 3, width, many_rows=True)
+        self._qk_norms = [RmsNorm(kernels, weights / name, width, 1e-6) for name in shape.qk_norms]
+        self._attention_out = projection(kernels, weights, shape.attention_out, width, width)
+        self._scales = [kernels.activations(weights.get(name, width)) for name in shape.scales]
+        if shape.activation == "silu":
+            self._mlp = load_gated_mlp(kernels, weights / "mlp", width, shape.mlp_width, many_rows=True)
+        else:
+            up = projection(kernels, weights, "mlp.fc1", shape.mlp_width, width)
+            down = projection(kernels, weights, "mlp.fc2", width, shape.mlp_width)
+            self._mlp = Mlp(up, activation(kernels, shape.activation), down)
 
-    def update(self, hidden: Tensor, tiles: int, rebalance: Callable[[], None]) -> None:
-        """In place, on [tiles * patches, width]."""
+    def update(self, hidden: Tensor, scope: Scope, rebalance: Callable[[], None]) -> None:
+        """In place, on [patches, width]."""
         rebalance()
-        qkv = self._qkv(self._attention_norm(hidden)).view(tiles, -1, *self._head_shape)
-        self._attention_out.add_to(hidden, self._kernels.full_attention(qkv))
+        qkv = self._qkv(self._norms[0](hidden)).unflatten(1, (3, -1))
+        for index, norm in enumerate(self._qk_norms):
+            norm.update(qkv[:, index])
+        self._add(
+            0, hidden, self._attention_out, self._kernels.full_attention(qkv.unflatten(2, (self._heads, -1)), *scope)
+        )
         rebalance()
-        self._down.add_to(hidden, self._kernels.gelu_tanh(self._up(self._mlp_norm(hidden))))
+        self._add(1, hidden, self._mlp, self._norms[1](hidden))
+
+    def _add(self, branch: int, hidden: Tensor, operation: Linear | Mlp, x: Tensor) -> None:
+        if self._scales:
+            hidden.addcmul_(operation(x), self._scales[branch])
+        else:
+            operation.add_to(hidden, x)
+
+
+class Pixels:
+    """Scales and normalizes as a checkpoint's processor does."""
+
+    def __init__(self, kernels: Kernels, processor: Mapping[str, Any]) -> None:
+        self._device = kernels.device
+        self._scale = processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 1
+        values = (processor["image_mean"], processor["image_std"]) if processor.get("do_normalize", True) else (0, 1)
+        self._mean, self._deviation = (torch.tensor(value, device=kernels.device) for value in values)
+
+    def __call__(self, tiles: Sequence[Tile]) -> Tensor:
+        """[frames of all tiles, height, width, 3]"""
+        pixels = torch.from_numpy(np.concatenate(tiles)).to(self._device).float()
+        return (pixels * self._scale - self._mean) / self._deviation
+
+
+def square_patches(pixels: Tensor, size: int) -> Tensor:
+    """[tiles, height, width, 3] to a row for each patch, ordered as a convolution's weight is."""
+    return _split(pixels, size).permute(0, 1, 3, 5, 2, 4).flatten(3).flatten(0, 2)
+
+
+def merge_squares(hidden: Tensor, size: int) -> Tensor:
+    """[tiles, rows, columns, width] to a row for each square of size x size patches."""
+    return _split(hidden, size).transpose(2, 3).flatten(3).flatten(0, 2)
+
+
+def _split(grid: Tensor, size: int) -> Tensor:
+    tiles, rows, columns, depth = grid.shape
+    return grid.reshape(tiles, rows // size, size, columns // size, size, depth)
+
+
+def projection(kernels: Kernels, weights: Weights, name: str, outputs: int, inputs: int) -> Linear:
+    return load_linear(kernels, weights, [name], [outputs], inputs, many_rows=True)
+
+
+def convolution(kernels: Kernels, weights: Weights, outputs: int, *window: int) -> Linear:
+    """One whose stride is its window is a plain product."""
+    bias = weights.get("bias", outputs) if "bias" in weights else None
+    return kernels.linear(weights.get("weight", outputs, *window).flatten(1), bias, many_rows=True)
+
+
+def activation(kernels: Kernels, name: str) -> Callable[[Tensor], Tensor]:
+    known: dict[str, Callable[[Tensor], Tensor]] = {
+        "gelu": functional.gelu,
+        "gelu_pytorch_tanh": kernels.gelu_tanh,
+        "quick_gelu": lambda x: x * (1.702 * x).sigmoid_(),
+    }
+    if name not in known:
+        raise StartupError(f"The tower's activation {name!r} is not supported.")
+    return known[name]

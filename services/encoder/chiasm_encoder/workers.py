@@ -1,14 +1,17 @@
 """The encoder's threads: one for the tower, and others that decode and cut pictures meanwhile."""
 
 import asyncio
+import math
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import torch
+from PIL import Image
 
 from chiasm.cores import CoreShare
 from chiasm.machine import return_freed_memory, usable_cores
-from chiasm_encoder import pictures
-from chiasm_encoder.families import Layout, Tile, VisionModel
+from chiasm_encoder.families import Tile, VisionModel
+from chiasm_encoder.sources import Source
 
 _HUGE_PIXELS = 16_000_000  # larger pictures are decoded one at a time, which bounds the memory
 
@@ -23,21 +26,23 @@ class Workers:
         self._huge_picture_thread = ThreadPoolExecutor(1, "huge-pictures")
 
     async def warm_up(self) -> None:
-        await asyncio.wrap_future(self._tower_thread.submit(torch.inference_mode()(self._model.warm_up)))
+        """On the smallest picture, through one block."""
+        tiles = [np.asarray(tile)[None] for tile in self._model.lay_out(1, 1, 1).cut(Image.new("RGB", (1, 1)))]
+        embed = torch.inference_mode()(self._model.embed)
+        await asyncio.wrap_future(self._tower_thread.submit(embed, tiles, lambda: None, 1))
 
-    async def cut(self, data: bytes, size: tuple[int, int], layout: Layout) -> list[Tile]:
-        is_huge = size[0] * size[1] > _HUGE_PIXELS
+    async def cut(self, source: Source, unit: int) -> Tile:
+        is_huge = math.prod(source.size) > _HUGE_PIXELS
 
-        def work() -> list[Tile]:
-            tiles = layout.cut(pictures.decode(data))
+        def work() -> Tile:
+            tile = source.cut(unit)
             if is_huge:
                 return_freed_memory()
-            return tiles
+            return tile
 
+        threads = self._huge_picture_thread if is_huge else self._picture_threads
         with self._cores.working():
-            return await asyncio.wrap_future(
-                (self._huge_picture_thread if is_huge else self._picture_threads).submit(work)
-            )
+            return await asyncio.wrap_future(threads.submit(work))
 
     async def embed(self, tiles: list[Tile]) -> list[bytes]:
         with self._cores.working():

@@ -82,7 +82,7 @@ class ChatReply(Reply):
         ]
         logprobs = {"content": entries, "refusal": None} if self._wants_logprobs else None
         closing = {"index": delta.index, "logprobs": logprobs, **ending(delta)}
-        if delta.finish_reason == wire.FINISH_REASON_STOP and self._call_counts[delta.index]:
+        if delta.finish_reason == wire.FINISH_REASON_STOP and self._call_counts[delta.index] and not delta.stop_string:
             closing["finish_reason"] = "tool_calls"
         return closing
 

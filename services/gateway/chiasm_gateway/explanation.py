@@ -26,18 +26,8 @@ def describe(explained: wire.ExplainResponse, model: str) -> Json:
         "prompt": explained.prompt,
         "prompt_tokens": len(explained.token_ids),
         "prompt_fingerprint": explained.prompt_fingerprint,
-        "images": [
-            {
-                "place": image.place,
-                "sha256": image.digest,
-                "width": image.width,
-                "height": image.height,
-                "corrections": list(image.corrections),
-                "tiles": image.units,
-                "tokens": image.slots,
-            }
-            for image in explained.images
-        ],
+        "images": [{**_media(item), "tiles": item.units} for item in explained.images if not item.frames],
+        "videos": [{**_media(item), "frames": item.frames} for item in explained.images if item.frames],
         "stop_tokens": [{"id": token.id, "text": token_text(token.piece)} for token in explained.stop_tokens],
         "stop_strings": list(explained.stop_strings),
         "sampling": {**values, "max_tokens": explained.max_tokens},
@@ -49,4 +39,15 @@ def describe(explained: wire.ExplainResponse, model: str) -> Json:
         },
         "tool_call_parser": start.output_format.tool_syntax or None,
         "constrained": explained.is_constrained,
+    }
+
+
+def _media(item: wire.ExplainedImage) -> Json:
+    size = {"width": item.width, "height": item.height}
+    return {
+        "place": item.place,
+        "sha256": item.digest,
+        **size,
+        "corrections": list(item.corrections),
+        "tokens": item.slots,
     }

@@ -13,7 +13,7 @@ from chiasm_gateway.failures import UnauthorizedError
 
 _ID_HEADER = "X-Request-Id"
 _ID_KEY = web.RequestKey("request_id", str)
-_PLAIN_ID = re.compile(r"[!-~]{1,128}")
+_PLAIN_ID = re.compile(r"[ -~]{1,128}")
 
 
 def request_id(request: web.Request) -> str:
@@ -41,7 +41,7 @@ class Guards:
                 problem = "The API key is wrong." if key else "An API key is needed, as Authorization: Bearer KEY."
                 raise UnauthorizedError(problem, code="invalid_api_key")
         if request.headers.get(_ID_HEADER, "") not in ("", request_id(request)):
-            raise InvalidRequestError(f"{_ID_HEADER} must be at most 128 printable ASCII characters, with no spaces.")
+            raise InvalidRequestError(f"{_ID_HEADER} must be at most 128 printable ASCII characters.")
         return await handler(request)
 
     async def add_headers(self, request: web.Request, response: web.StreamResponse) -> None:

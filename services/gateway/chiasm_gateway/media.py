@@ -1,9 +1,10 @@
-"""Gets the bytes behind a request's picture URLs."""
+"""Gets the bytes behind a request's media URLs."""
 
 import asyncio
 import socket
 from importlib.metadata import version
 from typing import Any
+from urllib.parse import quote
 
 import aiohttp
 from yarl import URL
@@ -18,7 +19,7 @@ from chiasm_gateway.translate import Link
 
 _MAX_REDIRECTS = 5
 _MAX_URL_CHARACTERS = 8192
-_HEADERS = {"User-Agent": f"chiasm/{version('chiasm')}", "Accept": "image/*, */*;q=0.5"}
+_HEADERS = {"User-Agent": f"chiasm/{version('chiasm')}", "Accept": "image/*, video/*, */*;q=0.5"}
 
 
 class _RefusedError(Exception):
@@ -52,14 +53,14 @@ class MediaFetch:
         raise InvalidRequestError(f"{link.place} {reason}.", param=link.place, code="invalid_image_url")
 
     async def _download(self, text: str) -> bytes:
-        url = URL(text.strip() if len(text) <= _MAX_URL_CHARACTERS else "")
+        url = _as_written(text)
         connector = aiohttp.TCPConnector(socket_factory=self._open_socket)
         async with aiohttp.ClientSession(connector=connector, headers=_HEADERS) as session:
             for _ in range(_MAX_REDIRECTS + 1):
                 self._check(url)
                 async with session.get(url, allow_redirects=False) as response:
                     if response.status // 100 == 3 and "Location" in response.headers:
-                        url = url.join(URL(response.headers["Location"]))
+                        url = url.join(_as_written(response.headers["Location"]))
                     elif response.status == 200:
                         return await self._read_body(response)
                     else:
@@ -93,5 +94,13 @@ class MediaFetch:
             raise _RefusedError(f"brings the media to {total} bytes, over the limit of {limit} MiB (--max-media-mib)")
 
 
+def _as_written(text: str) -> URL:
+    """A signature may cover the very spelling, so only what cannot be sent is escaped."""
+    if len(text) > _MAX_URL_CHARACTERS:
+        raise _RefusedError(f"is no data URL and has {len(text)} characters, over the limit of {_MAX_URL_CHARACTERS}")
+    text = text.strip()
+    return URL(quote(text, safe="%/:=&?~#+!$,;'@()*[]"), encoded=True) if text.isascii() else URL(text)
+
+
 def _plain(url: URL) -> str:
-    return (url.raw_host or "").rstrip(".")
+    return (url.raw_host or "").rstrip(".").lower()

@@ -7,7 +7,7 @@ from pathlib import Path
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from chiasm.limits import require_image_count
+from chiasm.limits import require_media_counts
 from chiasm.machine import MIB
 from chiasm.settings import GatewayOptions
 from chiasm.v1 import decoder_pb2 as wire
@@ -120,7 +120,7 @@ class Routes:
         """Nothing is fetched for a request that its model would refuse."""
         description = self._decoders.find(given.model)
         if links:
-            require_image_count(len(links), description.media_limits.get("image", 0))
+            require_media_counts((link.media for link in links), description.media_limits)
             await MediaFetch(self._options).fill(links)
         return description
 

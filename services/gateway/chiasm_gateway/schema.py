@@ -27,9 +27,12 @@ TokenIds = Annotated[list[Annotated[int, Field(ge=0, lt=2**31)]], Field(fail_fas
 JsonObject = dict[str, Any]
 
 
-class ImageUrl(Shape):
+class MediaUrl(Shape):
     url: str
     detail: Literal["auto", "low", "high"] = "auto"
+
+
+MediaSource = Annotated[MediaUrl, BeforeValidator(lambda url: {"url": url} if isinstance(url, str) else url)]
 
 
 class TextPart(Shape):
@@ -39,17 +42,26 @@ class TextPart(Shape):
 
 class ImagePart(Shape):
     type: Literal["image_url"]
-    image_url: Annotated[ImageUrl, BeforeValidator(lambda url: {"url": url} if isinstance(url, str) else url)]
+    source: MediaSource = Field(alias="image_url")
+
+
+class VideoPart(Shape):
+    type: Literal["video_url"]
+    source: MediaSource = Field(alias="video_url")
 
 
 def _part_tag(part: Any) -> str | None:
     kind = part.get("type") if isinstance(part, dict) else None
-    return "text_part" if kind == "text" else "image_part" if kind == "image_url" else None
+    return f"{kind}_part" if kind in ("text", "image_url", "video_url") else None
 
 
 Part = Annotated[
-    Annotated[TextPart, Tag("text_part")] | Annotated[ImagePart, Tag("image_part")],
-    Discriminator(_part_tag, custom_error_type="part", custom_error_message="The type should be text or image_url"),
+    Annotated[TextPart, Tag("text_part")]
+    | Annotated[ImagePart, Tag("image_url_part")]
+    | Annotated[VideoPart, Tag("video_url_part")],
+    Discriminator(
+        _part_tag, custom_error_type="part", custom_error_message="The type should be text, image_url or video_url"
+    ),
 ]
 Content = Annotated[
     list[Part],
@@ -145,6 +157,8 @@ class GenerationRequest(ModelRequest):
     harmless: ClassVar = {
         "best_of": [1],
         "echo": [False],
+        "function_call": ["none"],
+        "functions": [[]],
         "include_stop_str_in_output": [False],
         "modalities": [["text"]],
         "service_tier": ["auto", "default"],
@@ -152,6 +166,7 @@ class GenerationRequest(ModelRequest):
         "store": [False],
         "suffix": [""],
         "use_beam_search": [False],
+        "verbosity": ["medium"],
     }
 
     stream: bool = False
@@ -195,7 +210,7 @@ class Conversation(ModelRequest):
 
     def url_characters(self) -> int:
         parts = (part for message in self.messages for part in message.content or ())
-        return sum(len(part.image_url.url) for part in parts if isinstance(part, ImagePart))
+        return sum(len(part.source.url) for part in parts if not isinstance(part, TextPart))
 
 
 class ChatRequest(Conversation, GenerationRequest):
@@ -225,7 +240,7 @@ def _prompts(prompt: Any) -> Any:
 class CompletionRequest(GenerationRequest):
     prompt: Annotated[list[str | list[int]], BeforeValidator(_prompts)]
     max_tokens: Count | None = 16
-    logprobs: Count | None = None
+    logprobs: Annotated[Count, Field(le=limits.MAX_TOP_LOGPROBS)] | None = None
     echo: bool = False
     add_special_tokens: bool = True
 

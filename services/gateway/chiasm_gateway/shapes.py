@@ -11,7 +11,11 @@ from pydantic_core import PydanticCustomError
 from chiasm.errors import InvalidRequestError
 from chiasm.limits import MAX_JSON_VALUES, MAX_NESTING, MAX_TEXT_CHARACTERS, json_levels
 
-_UNION_TAGS = {"text_part", "image_part"}  # steps in pydantic's locations that are no part of the request
+_UNION_TAGS = {
+    "text_part",
+    "image_url_part",
+    "video_url_part",
+}  # steps in pydantic's locations that are no part of the request
 
 
 class Shape(BaseModel):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from chiasm import limits
 from chiasm.errors import InvalidRequestError
 from chiasm.v1 import decoder_pb2 as wire
-from chiasm.v1.common_pb2 import DETAIL_LOW, DETAIL_UNSPECIFIED, Media
+from chiasm.v1.common_pb2 import DETAIL_LOW, DETAIL_UNSPECIFIED, KIND_UNSPECIFIED, KIND_VIDEO, Media
 from chiasm_gateway import schema
 
 _SAMPLING_FIELDS = {field.name for field in wire.Sampling.DESCRIPTOR.fields} - {"logit_bias"}
@@ -14,7 +14,7 @@ _EFFORT_BUDGETS = {"none": 0, "minimal": 256, "low": 1024, "medium": 4096, "high
 
 
 class Link(NamedTuple):
-    """A picture whose bytes are still to be put into the request."""
+    """Media whose bytes are still to be put into the request."""
 
     place: str
     url: str
@@ -121,8 +121,9 @@ def _add_message(chat: wire.Chat, message: schema.Message, place: str) -> list[L
         else:
             media = added.content.add().media
             media.SetInParent()
-            media.detail = DETAIL_LOW if part.image_url.detail == "low" else DETAIL_UNSPECIFIED
-            links.append(Link(f"{place}.content[{j}].image_url.url", part.image_url.url, media))
+            media.kind = KIND_VIDEO if part.type == "video_url" else KIND_UNSPECIFIED
+            media.detail = DETAIL_LOW if part.source.detail == "low" else DETAIL_UNSPECIFIED
+            links.append(Link(f"{place}.content[{j}].{part.type}.url", part.source.url, media))
     return links
 
 

@@ -15,6 +15,7 @@ from chiasm_decoder.model.variants import VARIANTS, Variant
 
 # Within the checkpoint's context, these give the same frequencies at every length.
 _ROPE_SCALINGS = ("linear", "dynamic", "yarn", "llama3")
+_NOT_THE_MODELS = {"model_type", "vision_config", "auto_map"}
 
 
 @dataclass(frozen=True)
@@ -28,17 +29,21 @@ class ModelConfig:
     head_dim: int
     vocabulary: int
     context: int
+    context_reason: str  # if it is less than the checkpoint claims
     norm_eps: float
     ties_embeddings: bool
     rope_frequencies: Tensor  # [pairs]
     rope_scale: float
+    rope_axes: Tensor  # [pairs]: whether each follows time, row or column
+    published: Any  # transformers' config, for what only one family reads
 
 
 def read_config(checkpoint: Checkpoint) -> ModelConfig:
-    variant = VARIANTS[checkpoint.family.language]
-    given = copy.deepcopy(checkpoint.text_config)
-    if (model_type := given.pop("model_type", checkpoint.family.language)) != checkpoint.family.language:
-        raise StartupError(f"{checkpoint.name} has a {model_type!r} language model, which is not supported.")
+    given = {key: copy.deepcopy(value) for key, value in checkpoint.text_config.items() if key not in _NOT_THE_MODELS}
+    language = checkpoint.family.language or checkpoint.text_config.get("model_type", "llama")
+    if language not in VARIANTS:
+        raise StartupError(f"{checkpoint.name} has a {language!r} language model, which is not supported.")
+    variant = VARIANTS[language]
     try:
         config: Any = AutoConfig.for_model(variant.config_type, **given)
     except Exception as error:  # transformers validates with many kinds of exception
@@ -47,11 +52,19 @@ def read_config(checkpoint: Checkpoint) -> ModelConfig:
         raise StartupError(f"{checkpoint.name} uses the activation {config.hidden_act!r}, which is not supported.")
     if "sliding_attention" in (getattr(config, "layer_types", None) or ()):
         raise StartupError(f"{checkpoint.name} uses sliding-window attention, which is not supported.")
-    if given.get("dual_chunk_attention_config"):
-        raise StartupError(f"{checkpoint.name} uses dual-chunk attention, which is not supported.")
+    if variant.is_deepseek and (given.get("scoring_func", "sigmoid"), given.get("moe_layer_freq", 1)) != ("sigmoid", 1):
+        raise StartupError(f"{checkpoint.name} routes to its experts in a way that is not supported.")
 
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     frequencies, scale = _rope(checkpoint.name, config, head_dim)
+    sections = (
+        config.rope_parameters.get("mrope_section", variant.rope_sections)
+        if variant.rope_sections
+        else [len(frequencies)]
+    )
+    if sum(sections) != len(frequencies):
+        raise StartupError(f"The mrope_section of {checkpoint.name} must add up to {len(frequencies)}.")
+    context, context_reason = _context(config, given)
     return ModelConfig(
         variant=variant,
         layers=config.num_hidden_layers,
@@ -61,12 +74,26 @@ def read_config(checkpoint: Checkpoint) -> ModelConfig:
         kv_heads=config.num_key_value_heads,
         head_dim=head_dim,
         vocabulary=config.vocab_size,
-        context=config.max_position_embeddings,
+        context=context,
+        context_reason=context_reason,
         norm_eps=float(config.rms_norm_eps),
-        ties_embeddings=config.tie_word_embeddings,
+        ties_embeddings=any(each.get("tie_word_embeddings") for each in (given, checkpoint.config)),
         rope_frequencies=frequencies,
         rope_scale=scale,
+        rope_axes=torch.repeat_interleave(torch.tensor(sections)) % 3,
+        published=config,
     )
+
+
+def _context(config: Any, given: dict[str, Any]) -> tuple[int, str]:
+    context, rope = config.max_position_embeddings, config.rope_parameters
+    if rope["rope_type"] == "yarn":  # makers who add it leave max_position_embeddings as it was
+        context = max(context, int(rope.get("original_max_position_embeddings", context) * (rope.get("factor") or 1)))
+    if chunks := given.get("dual_chunk_attention_config"):
+        plain = min(chunks.get(key) or context for key in ("chunk_size", "original_max_position_embeddings"))
+        if plain < context:
+            return plain, "beyond that it needs dual-chunk attention, which is not supported"
+    return context, ""
 
 
 def _rope(name: str, config: Any, head_dim: int) -> tuple[Tensor, float]:

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from chiasm.checkpoint import Checkpoint
 from chiasm_decoder.model.config import ModelConfig
-from chiasm_decoder.model.layer import Layer, RmsNorm
+from chiasm_decoder.model.layer import Layer
+from chiasm_kernels.modules import RmsNorm
 from chiasm_kernels.plain import CacheShape, Kernels, LayerCache, PagedBatch
 from chiasm_kernels.weights import Weights
 
@@ -15,7 +16,7 @@ from chiasm_kernels.weights import Weights
 @dataclass(frozen=True)
 class ModelInput:
     token_ids: Tensor  # [rows]
-    positions: Tensor  # [rows]
+    positions: Tensor  # [rows, 3]: time, row and column, which are equal for text
     embeddings: list[tuple[int, Tensor]]  # a first row, and what replaces the token embeddings from there on
     paged: PagedBatch
     sampled_rows: Tensor
@@ -25,15 +26,17 @@ class LanguageModel:
     def __init__(self, checkpoint: Checkpoint, config: ModelConfig, kernels: Kernels) -> None:
         self.config = config
         self.kernels = kernels
-        body, head = (Weights(checkpoint, checkpoint.family.body_prefix), Weights(checkpoint) / checkpoint.family.head)
+        body, name = Weights(checkpoint).among(*checkpoint.family.bodies), config.variant.head
+        head = Weights(checkpoint).among(name, f"language_model.{name}")
         shape = (config.vocabulary, config.hidden_size)
         table = (body / config.variant.embedding).get("weight", *shape)
         self._embedding = table.to(kernels.device, kernels.storage_dtype(table.dtype), copy=True)
-        self._layers = [Layer(kernels, layer, config) for layer in body.layers("layers", config.layers)]
+        self._layers = [Layer(kernels, each, config, i) for i, each in enumerate(body.layers("layers", config.layers))]
         self._norm = RmsNorm(kernels, body / "norm", config.hidden_size, config.norm_eps)
         is_tied = config.ties_embeddings and "weight" not in head
         self._head = kernels.linear(table if is_tied else head.get("weight", *shape))
         self._frequencies = config.rope_frequencies.to(kernels.device)
+        self._axes = config.rope_axes.to(kernels.device)
         self._caches: list[LayerCache] = []
 
     def block_bytes(self, block_size: int) -> int:
@@ -48,7 +51,7 @@ class LanguageModel:
         hidden = self.kernels.activations(self._embedding.index_select(0, step.token_ids))
         for first_row, rows in step.embeddings:
             hidden[first_row : first_row + len(rows)] = rows
-        angles = step.positions[:, None] * self._frequencies
+        angles = step.positions.index_select(1, self._axes) * self._frequencies
         cos, sin = angles.cos() * self.config.rope_scale, angles.sin() * self.config.rope_scale
         for layer, cache in zip(self._layers, self._caches, strict=True):
             layer.update(hidden, cache, cos, sin, step.paged)
@@ -56,4 +59,6 @@ class LanguageModel:
         return self._head(self._norm(hidden.index_select(0, step.sampled_rows))).float()
 
     def _cache_shape(self, block_size: int) -> CacheShape:
+        if self.config.variant.is_deepseek:
+            return CacheShape(block_size, 1, self.config.head_dim + self.config.published.kv_lora_rank, is_latent=True)
         return CacheShape(block_size, self.config.kv_heads, self.config.head_dim)

@@ -1,6 +1,6 @@
 """How each family differs from Llama. Biases are not listed: they are used wherever a checkpoint has them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -8,6 +8,7 @@ class Variant:
     config_type: str  # the transformers config that supplies defaults
 
     # The names of the weights. Several names in one field are stacked into one product.
+    head: str = "lm_head"
     embedding: str = "embed_tokens"
     attention_norm: str = "input_layernorm"
     qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
@@ -20,20 +21,25 @@ class Variant:
 
     qkv_grouped: bool = False  # rows come by KV head: its queries, its key, its value
     rotates_neighbours: bool = False  # dimension 2i turns with 2i + 1, and not i with i + pairs
+    rope_sections: tuple[int, ...] = ()  # M-RoPE, unless the config differs: the pairs that follow time, row, column
+    is_deepseek: bool = False  # latent attention and experts
 
+
+_GLM = Variant("glm", gate_up=("mlp.gate_up_proj",), rotates_neighbours=True)
+_GLM4 = replace(_GLM, config_type="glm4", branch_norms=("post_self_attn_layernorm", "post_mlp_layernorm"))
 
 VARIANTS = {
     "llama": Variant("llama"),
     "qwen2": Variant("qwen2"),
     "qwen3": Variant("qwen3", head_norms=("self_attn.q_norm", "self_attn.k_norm")),
-    "glm4": Variant(
-        "glm4",
-        gate_up=("mlp.gate_up_proj",),
-        branch_norms=("post_self_attn_layernorm", "post_mlp_layernorm"),
-        rotates_neighbours=True,
-    ),
+    "qwen2_vl": Variant("qwen2_vl_text", rope_sections=(16, 24, 24)),
+    "glm": _GLM,
+    "glm4": _GLM4,
+    "glm4v": replace(_GLM4, config_type="glm4v_text", rope_sections=(8, 12, 12)),
+    "deepseek_v3": Variant("deepseek_v3", is_deepseek=True),
     "internlm2": Variant(
         "llama",
+        head="output",
         embedding="tok_embeddings",
         attention_norm="attention_norm",
         qkv=("attention.wqkv",),

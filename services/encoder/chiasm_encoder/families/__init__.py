@@ -2,7 +2,8 @@
 
 import importlib
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,29 +14,58 @@ from chiasm.checkpoint import Checkpoint
 from chiasm.errors import StartupError
 from chiasm_kernels.plain import Kernels
 
-Tile = NDArray[np.uint8]  # [height, width, 3]
+Tile: TypeAlias = NDArray[np.uint8]  # one unit's pixels: [frames, height, width, 3]
 
 
-class Layout(Protocol):
-    """How one image is cut. The same object gives the slots and the tiles, so they cannot disagree."""
+class Slots(NamedTuple):
+    """One unit's place in the prompt. The other fields are those of `PositionGrid`, for M-RoPE."""
+
+    size: int
+    columns: int = 0
+    time: int = 0
+    shares_origin: bool = False
+
+
+@dataclass(frozen=True)
+class PictureLayout:
+    """The same object gives the slots and the tiles, so they cannot disagree."""
+
+    segments: list[str | Slots]  # marker text, and each unit in turn
+    cut: Callable[[Image.Image], list[Image.Image]]
+
+
+@dataclass(frozen=True)
+class VideoLayout:
+    segments: list[str | Slots]
+    groups: list[list[int]]  # each unit's frames
+    resize: Callable[[Image.Image], Image.Image]
+
+
+class Clip(NamedTuple):
+    """A video as if its frames were evenly spaced."""
+
+    width: int
+    height: int
+    frames: int
+    rate: float
 
     @property
-    def segments(self) -> list[str | int]:
-        """Marker text, and for each unit in turn its number of slots."""
-
-    def cut(self, image: Image.Image) -> list[Tile]: ...
+    def seconds(self) -> float:
+        return self.frames / self.rate
 
 
 class VisionModel(Protocol):
     hidden_size: int
 
-    def lay_out(self, width: int, height: int, max_tiles: int | None) -> Layout: ...
+    def lay_out(self, width: int, height: int, max_tiles: int | None) -> PictureLayout: ...
 
-    def embed(self, tiles: Sequence[Tile], rebalance: Callable[[], None]) -> Sequence[Tensor]:
-        """[slots, hidden_size] for each tile. Calls `rebalance` between operations."""
+    def lay_out_video(self, clip: Clip, max_tiles: int | None, max_frames: int) -> VideoLayout: ...
 
-    def warm_up(self) -> None:
-        """Run every kernel once."""
+    def embed(self, tiles: Sequence[Tile], rebalance: Callable[[], None], depth: int | None = None) -> Sequence[Tensor]:
+        """[slots, hidden_size] for each tile. Calls `rebalance` between operations.
+
+        `depth` runs only that many blocks, which is enough to warm the kernels.
+        """
 
 
 def load_vision_model(checkpoint: Checkpoint, kernels: Kernels) -> VisionModel:
@@ -44,3 +74,14 @@ def load_vision_model(checkpoint: Checkpoint, kernels: Kernels) -> VisionModel:
     module = importlib.import_module(f"{__name__}.{checkpoint.family.vision.module}")
     model: VisionModel = module.Model(checkpoint, kernels)
     return model
+
+
+def cut_grid(image: Image.Image, size: int) -> list[Image.Image]:
+    """Row by row."""
+    corners = [(left, top) for top in range(0, image.height, size) for left in range(0, image.width, size)]
+    return [image.crop((left, top, left + size, top + size)) for left, top in corners]
+
+
+def thinned(frames: Sequence[int], most: int) -> list[int]:
+    """Still spread over the whole clip."""
+    return [frames[index] for index in np.linspace(0, len(frames) - 1, min(most, len(frames))).round().astype(int)]

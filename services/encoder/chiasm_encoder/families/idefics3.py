@@ -2,17 +2,19 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from datetime import timedelta
+from functools import partial
+from typing import Any
 
 import numpy as np
-import torch
 from PIL import Image
 from torch import Tensor
 
 from chiasm.checkpoint import Checkpoint
 from chiasm.errors import StartupError
-from chiasm_encoder.families import Tile
-from chiasm_encoder.vit import LayerNorm, SiglipLayer, load_linear
+from chiasm_encoder import vit
+from chiasm_encoder.families import Clip, PictureLayout, Slots, Tile, VideoLayout, cut_grid
+from chiasm_kernels.modules import LayerNorm
 from chiasm_kernels.plain import Kernels
 from chiasm_kernels.weights import Weights
 
@@ -30,54 +32,113 @@ _TOWER_DEFAULTS = {
     "layer_norm_eps": 1e-6,
     "hidden_act": "gelu_pytorch_tanh",
 }
-_PROCESSOR_DEFAULTS = {
+_PROCESSOR_DEFAULTS: dict[str, Any] = {
     "size": {"longest_edge": 1456},
     "max_image_size": {"longest_edge": 364},
     "resample": Image.Resampling.LANCZOS,
-    "rescale_factor": 1 / 255,
     "image_mean": 0.5,
     "image_std": 0.5,
     "do_resize": True,
     "do_image_splitting": True,
-    "do_rescale": True,
-    "do_normalize": True,
 }
 
 
-@dataclass(frozen=True)
-class Grid:
-    scaled_size: tuple[int, int]  # the makers resize twice, first to this, and the pixels depend on it
-    columns: int
-    rows: int
-    tile_size: int
-    slots: int
-    resample: Image.Resampling
+class Model:
+    def __init__(self, checkpoint: Checkpoint, kernels: Kernels) -> None:
+        tower = _TOWER_DEFAULTS | checkpoint.config.get("vision_config", {})
+        self._processor = _PROCESSOR_DEFAULTS | checkpoint.preprocessing("image")
+        self._video = checkpoint.preprocessing("video")
+        self._resample = Image.Resampling(self._processor["resample"])
+        self._tile_size, self._patch_size = tower["image_size"], tower["patch_size"]
+        if self._processor["max_image_size"]["longest_edge"] != self._tile_size:
+            raise StartupError(f"The processor's max_image_size must be the tower's image_size, {self._tile_size}.")
 
-    @property
-    def tiles(self) -> int:
-        return 1 if self.rows == self.columns == 1 else self.rows * self.columns + 1
+        self.hidden_size: int = checkpoint.text_config.get("hidden_size", 4096)
+        self._kernels = kernels
+        self._pixels = vit.Pixels(kernels, self._processor)
+        self._side = self._tile_size // self._patch_size
+        self._shuffle = checkpoint.config.get("scale_factor", 2)
+        self._slots = Slots((self._side // self._shuffle) ** 2)
+        self._overview: list[str | Slots] = [f"{_MARKER}<global-img>", self._slots, _MARKER]
 
-    @property
-    def segments(self) -> list[str | int]:
-        overview: list[str | int] = [f"{_MARKER}<global-img>", self.slots, _MARKER]
-        if self.tiles == 1:
-            return overview
-        segments: list[str | int] = []
-        for row in range(1, self.rows + 1):
-            for column in range(1, self.columns + 1):
-                segments += [f"{_MARKER}<row_{row}_col_{column}>", self.slots]
+        width, eps, patch = tower["hidden_size"], tower["layer_norm_eps"], self._patch_size
+        shape = vit.BlockShape(
+            *(width, tower["intermediate_size"], tower["num_attention_heads"], eps, tower["hidden_act"]),
+            norms=("layer_norm1", "layer_norm2"),
+            qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+            attention_out="self_attn.out_proj",
+        )
+        weights, connector = Weights(checkpoint, "model.vision_model."), Weights(checkpoint, "model.connector.")
+        self._embed_patches = vit.convolution(kernels, weights / "embeddings.patch_embedding", width, 3, patch, patch)
+        self._positions = kernels.activations(weights.get("embeddings.position_embedding.weight", self._side**2, width))
+        self._blocks = [
+            vit.Block(kernels, each, shape) for each in weights.layers("encoder.layers", tower["num_hidden_layers"])
+        ]
+        self._final_norm = LayerNorm(kernels, weights / "post_layernorm", width, eps)
+        self._project = vit.projection(
+            kernels, connector, "modality_projection.proj", self.hidden_size, width * self._shuffle**2
+        )
+
+    def lay_out(self, width: int, height: int, max_tiles: int | None) -> PictureLayout:
+        processor, tile = self._processor, self._tile_size
+        longest = processor["size"]["longest_edge"] if processor["do_resize"] else max(width, height)
+        longest = min(longest, _LONGEST_EDGE_CAP)
+        while True:
+            scaled = _scale_to(width, height, longest, 2) if processor["do_resize"] else (width, height)
+            across = math.ceil(longest / tile) if max_tiles != 1 and processor["do_image_splitting"] else 1
+            columns, rows = (math.ceil(side / tile) for side in _scale_to(*scaled, across * tile, 1))
+            cut = partial(self._cut, scaled, columns, rows)
+            if columns == rows == 1:
+                return PictureLayout(self._overview, cut)
+            if max_tiles is None or columns * rows < max_tiles:
+                break
+            longest = (across - 1) * tile
+
+        segments: list[str | Slots] = []
+        for row in range(1, rows + 1):
+            for column in range(1, columns + 1):
+                segments += [f"{_MARKER}<row_{row}_col_{column}>", self._slots]
             segments.append("\n")
-        return [*segments, "\n", *overview]
+        return PictureLayout([*segments, "\n", *self._overview], cut)
 
-    def cut(self, image: Image.Image) -> list[Tile]:
-        size = self.tile_size
-        whole = image.resize(self.scaled_size, self.resample)
-        whole = whole.resize((self.columns * size, self.rows * size), self.resample)
-        overview = np.asarray(whole.resize((size, size), self.resample))
-        if self.tiles == 1:
-            return [overview]
-        strips = np.vsplit(np.asarray(whole), self.rows)
-        return [*(tile for strip in strips for tile in np.hsplit(strip, self.columns)), overview]
+    def lay_out_video(self, clip: Clip, max_tiles: int | None, max_frames: int) -> VideoLayout:
+        from num2words import num2words  # here, so that a server with no video never loads it
+
+        older = self._video.get("video_sampling", {})
+        rate, most = (
+            older.get("fps", self._video.get("fps", 1)),
+            older.get("max_frames", self._video.get("num_frames", 64)),
+        )
+        longest = older.get("video_size", self._video.get("size", self._processor["size"]))["longest_edge"]
+        margin = clip.rate if clip.seconds - 2 > most * rate else 0  # a long clip's first and last second are left out
+        ends = int(margin), min(int(clip.frames - margin), clip.frames - 1)
+        count = max(1, min(round(rate * clip.seconds), most, max_frames))
+        frames = np.unique(np.linspace(*ends, count, dtype=int)).tolist()
+
+        length = timedelta(seconds=int(clip.seconds))
+        segments: list[str | Slots] = [
+            f"You are provided the following series of {num2words(len(frames))} frames "
+            f"from a {length} [H:MM:SS] video.\n"
+        ]
+        for minute, second in (divmod(int(frame / clip.rate), 60) for frame in frames):
+            segments += [f"\nFrame from {minute:02d}:{second:02d}:", *self._overview]
+        cut = partial(self._cut, _scale_to(clip.width, clip.height, min(longest, _LONGEST_EDGE_CAP), 2), 1, 1)
+        return VideoLayout([*segments, "\n\n"], [[frame] for frame in frames], lambda image: cut(image)[0])
+
+    def embed(self, tiles: Sequence[Tile], rebalance: Callable[[], None], depth: int | None = None) -> Sequence[Tensor]:
+        patches = vit.square_patches(self._pixels(tiles), self._patch_size)
+        hidden = self._positions.repeat(len(tiles), 1)
+        self._embed_patches.add_to(hidden, self._kernels.activations(patches))
+        for block in self._blocks[:depth]:
+            block.update(hidden, vit.Scope.of_tiles(hidden, len(tiles)), rebalance)
+        grid = self._final_norm(hidden).view(len(tiles), self._side, self._side, -1)
+        return self._project(vit.merge_squares(grid, self._shuffle)).chunk(len(tiles))
+
+    def _cut(self, scaled: tuple[int, int], columns: int, rows: int, image: Image.Image) -> list[Image.Image]:
+        """The makers resize twice, and the pixels depend on it."""
+        size = self._tile_size
+        whole = image.resize(scaled, self._resample).resize((columns * size, rows * size), self._resample)
+        return [whole] if columns == rows == 1 else [*cut_grid(whole, size), whole.resize((size, size), self._resample)]
 
 
 def _scale_to(width: int, height: int, longest: int, multiple: int) -> tuple[int, int]:
@@ -85,79 +146,3 @@ def _scale_to(width: int, height: int, longest: int, multiple: int) -> tuple[int
     shorter = int(longest / (width / height)) if width >= height else int(longest * (width / height))
     shorter = max(1, math.ceil(shorter / multiple) * multiple)
     return (longest, shorter) if width >= height else (shorter, longest)
-
-
-class Model:
-    def __init__(self, checkpoint: Checkpoint, kernels: Kernels) -> None:
-        tower = _TOWER_DEFAULTS | checkpoint.config.get("vision_config", {})
-        self._processor = processor = (
-            _PROCESSOR_DEFAULTS
-            | checkpoint.read_json("preprocessor_config.json")
-            | checkpoint.read_json("processor_config.json").get("image_processor", {})
-        )
-        self._tile_size, self._patch_size = tower["image_size"], tower["patch_size"]
-        if tower["hidden_act"] != "gelu_pytorch_tanh":
-            raise StartupError(f"The tower's activation {tower['hidden_act']!r} is not supported.")
-        if processor["max_image_size"]["longest_edge"] != self._tile_size:
-            raise StartupError(f"The processor's max_image_size must be the tower's image_size, {self._tile_size}.")
-
-        self.hidden_size: int = checkpoint.text_config.get("hidden_size", 4096)
-        self._kernels = kernels
-        self._side = self._tile_size // self._patch_size
-        self._shuffle = checkpoint.config.get("scale_factor", 2)
-        mean, deviation = (processor["image_mean"], processor["image_std"]) if processor["do_normalize"] else (0, 1)
-        self._mean, self._deviation = (torch.tensor(value, device=kernels.device) for value in (mean, deviation))
-
-        width, eps, patch = tower["hidden_size"], tower["layer_norm_eps"], self._patch_size
-        weights = Weights(checkpoint, "model.vision_model.")
-        patches = weights / "embeddings.patch_embedding"
-        self._embed_patches = kernels.linear(
-            patches.get("weight", width, 3, patch, patch).flatten(1), patches.get("bias", width), many_rows=True
-        )
-        self._positions = kernels.activations(weights.get("embeddings.position_embedding.weight", self._side**2, width))
-        self._layers = [
-            SiglipLayer(kernels, layer, width, tower["intermediate_size"], tower["num_attention_heads"], eps)
-            for layer in weights.layers("encoder.layers", tower["num_hidden_layers"])
-        ]
-        self._final_norm = LayerNorm(kernels, weights / "post_layernorm", width, eps)
-        projector = Weights(checkpoint, "model.connector.modality_projection.proj.")
-        self._project = load_linear(kernels, [projector], self.hidden_size, width * self._shuffle**2)
-
-    def lay_out(self, width: int, height: int, max_tiles: int | None) -> Grid:
-        processor, tile = self._processor, self._tile_size
-        slots, resample = (self._side // self._shuffle) ** 2, Image.Resampling(processor["resample"])
-        longest = processor["size"]["longest_edge"] if processor["do_resize"] else max(width, height)
-        longest = min(longest, _LONGEST_EDGE_CAP)
-        while True:
-            scaled = _scale_to(width, height, longest, 2) if processor["do_resize"] else (width, height)
-            across = math.ceil(longest / tile)
-            if max_tiles == 1 or not processor["do_image_splitting"]:
-                across = 1
-            columns, rows = (math.ceil(side / tile) for side in _scale_to(*scaled, across * tile, 1))
-            grid = Grid(scaled, columns, rows, tile, slots, resample)
-            if max_tiles is None or grid.tiles <= max_tiles:
-                return grid
-            longest = (across - 1) * tile
-
-    def embed(self, tiles: Sequence[Tile], rebalance: Callable[[], None]) -> Sequence[Tensor]:
-        return self._embed(tiles, self._layers, rebalance)
-
-    def warm_up(self) -> None:
-        self._embed([np.zeros((self._tile_size, self._tile_size, 3), np.uint8)], self._layers[:1], lambda: None)
-
-    def _embed(self, tiles: Sequence[Tile], layers: list[SiglipLayer], rebalance: Callable[[], None]) -> list[Tensor]:
-        count, side, patch, shuffle = len(tiles), self._side, self._patch_size, self._shuffle
-        pixels = torch.from_numpy(np.stack(tiles)).to(self._kernels.device).float()
-        if self._processor["do_rescale"]:
-            pixels *= self._processor["rescale_factor"]
-        pixels = (pixels - self._mean) / self._deviation
-        patches = pixels.view(count, side, patch, side, patch, 3).permute(0, 1, 3, 5, 2, 4)
-
-        hidden = self._positions.repeat(count, 1)
-        self._embed_patches.add_to(hidden, self._kernels.activations(patches).view(len(hidden), -1))
-        for layer in layers:
-            layer.update(hidden, count, rebalance)
-
-        # Each square of shuffle x shuffle patches becomes one slot.
-        squares = self._final_norm(hidden).view(count, side // shuffle, shuffle, side // shuffle, -1).transpose(2, 3)
-        return list(self._project(squares.flatten(3).flatten(0, 2)).chunk(count))

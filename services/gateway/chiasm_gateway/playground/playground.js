@@ -4,7 +4,7 @@ const byId = (id) => document.getElementById(id);
 const make = (tag, properties) => Object.assign(document.createElement(tag), properties);
 
 let history = [];
-let attached = []; // {name, url}
+let attached = []; // {name, url, isVideo}
 let running = null; // the AbortController of the answer being written
 
 async function call(path, body, signal) {
@@ -53,12 +53,13 @@ async function attach(files) {
     const reader = new FileReader();
     await new Promise((done) => Object.assign(reader, { onloadend: done }).readAsDataURL(file));
     if (reader.error) byId("notice").textContent = `${file.name} cannot be read.`;
-    else attached.push({ name: file.name, url: reader.result });
+    else attached.push({ name: file.name, url: reader.result, isVideo: file.type.startsWith("video/") });
   }
   showAttached();
 }
 
-const thumbnail = (picture) => make("img", { src: picture.url, alt: picture.name });
+const thumbnail = ({ name, url, isVideo }) =>
+  isVideo ? make("span", { textContent: `▶ ${name}` }) : make("img", { src: url, alt: name });
 
 function showAttached() {
   const buttons = attached.map((picture) => {
@@ -74,12 +75,13 @@ function showAttached() {
 }
 
 function showExplanation(panel, seen) {
-  const describe = (image) =>
-    [`${image.width}×${image.height}`, `tiles ${image.tiles}`, `tokens ${image.tokens}`, ...image.corrections].join(", ");
+  const describe = (item, unit) =>
+    [`${item.width}×${item.height}`, `${unit} ${item[unit]}`, `tokens ${item.tokens}`, ...item.corrections].join(", ");
   const sampling = Object.entries(seen.sampling).filter(([, value]) => typeof value === "number");
   const facts = [
     ["Prompt", `${seen.prompt_tokens} tokens, fingerprint ${seen.prompt_fingerprint}`],
-    ...seen.images.map((image, index) => [`Image ${index + 1}`, describe(image)]),
+    ...seen.images.map((image, index) => [`Image ${index + 1}`, describe(image, "tiles")]),
+    ...seen.videos.map((video, index) => [`Video ${index + 1}`, describe(video, "frames")]),
     ["Stops at", seen.stop_tokens.map((token) => token.text).join(" ")],
     ["Sampling", sampling.map((entry) => entry.join(" ")).join(", ")],
     ["Reasoning", seen.reasoning.parser ? `${seen.reasoning.markers.join(" … ")}, ${seen.reasoning.state}` : "none"],
@@ -138,7 +140,10 @@ async function send() {
   const [question, pictures, conversation] = [byId("question").value, attached, history];
   if (!question.trim() && !pictures.length) return;
   const detail = byId("low-detail").checked ? "low" : "auto";
-  const content = pictures.map(({ url }) => ({ type: "image_url", image_url: { url, detail } }));
+  const content = pictures.map(({ url, isVideo }) => {
+    const type = isVideo ? "video_url" : "image_url";
+    return { type, [type]: { url, detail } };
+  });
   const message = { role: "user", content: question ? [...content, { type: "text", text: question }] : content };
   const request = {
     model: byId("model").value || null,
@@ -162,8 +167,11 @@ async function send() {
   }
   view.querySelector(".answer").classList.remove("waiting");
   // A question with no answer stays out of the history, or a bad picture would fail every later one.
+  // It goes back into the form, to be mended.
   const said = view.querySelector(".answer").textContent;
   if (said) conversation.push(message, { role: "assistant", content: said });
+  else if (!byId("question").value && !attached.length) [byId("question").value, attached] = [question, pictures];
+  showAttached();
   [running, byId("send").textContent] = [null, "Send"];
 }
 

@@ -1,0 +1,43 @@
+"""Grouped-query attention, as every family but DeepSeek has it."""
+
+import torch
+from torch import Tensor
+
+from chiasm_decoder.model.config import ModelConfig
+from chiasm_kernels.modules import RmsNorm
+from chiasm_kernels.plain import Kernels, LayerCache, PagedBatch
+from chiasm_kernels.weights import Weights, stack
+
+
+class GroupedAttention:
+    def __init__(self, kernels: Kernels, weights: Weights, config: ModelConfig) -> None:
+        variant, order = config.variant, _qkv_order(config)
+        self.width = config.heads * config.head_dim
+        self._head_counts = [config.heads, config.kv_heads, config.kv_heads]
+        self._head_dim = config.head_dim
+        widths = [count * config.head_dim for count in self._head_counts] if len(variant.qkv) > 1 else [len(order)]
+        qkv, bias = stack([weights / name for name in variant.qkv], widths, config.hidden_size)
+        self._qkv = kernels.linear(qkv[order], None if bias is None else bias[order])
+        self._head_norms = [
+            RmsNorm(kernels, weights / name, config.head_dim, config.norm_eps) for name in variant.head_norms
+        ]
+
+    def __call__(self, x: Tensor, cache: LayerCache, cos: Tensor, sin: Tensor, batch: PagedBatch) -> Tensor:
+        qkv = self._qkv(x).view(x.shape[0], -1, self._head_dim)
+        if self._head_norms:
+            for norm, heads in zip(self._head_norms, qkv.split(self._head_counts, dim=1), strict=False):
+                norm.update(heads)
+        return cache.attend(qkv, cos, sin, batch)
+
+
+def _qkv_order(config: ModelConfig) -> Tensor:
+    """The checkpoint's rows in the order that the kernels take: all queries, all keys, all values."""
+    rows = torch.arange((config.heads + 2 * config.kv_heads) * config.head_dim).view(-1, config.head_dim)
+    if config.variant.qkv_grouped:
+        groups = rows.view(config.kv_heads, -1, config.head_dim)
+        rows = torch.cat([groups[:, :-2].flatten(0, 1), groups[:, -2], groups[:, -1]])
+    if config.variant.rotates_neighbours:
+        # Reordering queries and keys alike leaves their products as they were.
+        rotated = rows[: -config.kv_heads, : 2 * len(config.rope_frequencies)]
+        rotated.copy_(torch.cat([rotated[:, 0::2], rotated[:, 1::2]], dim=1))
+    return rows.flatten()

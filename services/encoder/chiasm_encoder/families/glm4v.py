@@ -1,0 +1,96 @@
+"""GLM-4.1V. Each pair of frames is shown as a picture followed by its time, and all share one budget of pixels."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from chiasm.checkpoint import Checkpoint
+from chiasm_encoder import native, vit
+from chiasm_encoder.families import Clip, PictureLayout, Slots, Tile, VideoLayout, thinned
+from chiasm_kernels.modules import LayerNorm, RmsNorm, load_gated_mlp
+from chiasm_kernels.plain import Kernels
+from chiasm_kernels.weights import Weights
+
+_TOWER_DEFAULTS = {
+    "depth": 24,
+    "hidden_size": 1536,
+    "num_heads": 12,
+    "image_size": 336,
+    "rms_norm_eps": 1e-5,
+    "out_hidden_size": 4096,
+    "intermediate_size": 13696,
+    "hidden_act": "silu",
+}
+
+
+class Model:
+    def __init__(self, checkpoint: Checkpoint, kernels: Kernels) -> None:
+        tower = _TOWER_DEFAULTS | checkpoint.config.get("vision_config", {})
+        self._image, self._video = checkpoint.preprocessing("image"), checkpoint.preprocessing("video")
+        width, out, eps = tower["hidden_size"], tower["out_hidden_size"], tower["rms_norm_eps"]
+        self.hidden_size: int = out
+
+        weights = Weights(checkpoint).among("model.visual", "visual")
+        self._patches = native.Patches(kernels, weights, tower, width, self._image)
+        side, merge = tower["image_size"] // self._patches.size, self._patches.merge
+        positions = weights.get("embeddings.position_embedding.weight", side**2, width)
+        self._positions = positions.to(kernels.device, torch.float32, copy=True).T.unflatten(1, (side, side))[None]
+        self._first_norm = RmsNorm(kernels, weights / "post_conv_layernorm", width, eps)
+        shape = vit.BlockShape(width, out, tower["num_heads"], eps, tower["hidden_act"], uses_rms=True)
+        self._blocks = [vit.Block(kernels, each, shape) for each in weights.layers("blocks", tower["depth"])]
+        self._final_norm = RmsNorm(kernels, weights / "post_layernorm", width, eps)
+        self._downsample = vit.convolution(kernels, weights / "downsample", out, width, merge, merge)
+        self._project = vit.projection(kernels, weights, "merger.proj", out, out)
+        self._projection_norm = LayerNorm(kernels, weights / "merger.post_projection_norm", out)
+        self._mlp = load_gated_mlp(kernels, weights / "merger", out, tower["intermediate_size"], many_rows=True)
+
+    def lay_out(self, width: int, height: int, max_tiles: int | None) -> PictureLayout:
+        return self._fit(width, height, 1, self._image, 15000, max_tiles).as_picture()
+
+    def lay_out_video(self, clip: Clip, max_tiles: int | None, max_frames: int) -> VideoLayout:
+        rate, longest = self._video.get("fps", 2), self._video.get("max_duration", 300)
+        if clip.seconds <= longest:
+            places = [index * clip.rate / rate for index in range(max(1, math.floor(clip.seconds * rate)))]
+        else:
+            places = list(np.linspace(0, clip.seconds, int(longest * rate)) * clip.rate)
+        frames = sorted({min(clip.frames - 1, math.ceil(place)) for place in places})
+        groups = self._patches.group(thinned(frames, max(1, max_frames - max_frames % self._patches.frames)))
+        canvas = self._fit(clip.width, clip.height, len(groups), self._video, 60000, max_tiles)
+        segments: list[str | Slots] = []
+        for group in groups:
+            segments += ["<|begin_of_image|>", canvas.slots, f"<|end_of_image|>{int(group[0] / clip.rate)}"]
+        return VideoLayout(segments, groups, canvas.resize)
+
+    def embed(self, tiles: Sequence[Tile], rebalance: Callable[[], None], depth: int | None = None) -> Sequence[Tensor]:
+        return [self._embed(tile, rebalance, depth) for tile in tiles]
+
+    def _fit(
+        self,
+        width: int,
+        height: int,
+        groups: int,
+        processor: Mapping[str, Any],
+        default_slots: int,
+        max_tiles: int | None,
+    ) -> native.Canvas:
+        """The processor's bounds are on the pixels of all frames together."""
+        fewest, most = native.pixel_bounds(processor, 112**2, default_slots * 28**2)
+        growth = max(1, self._patches.size * self._patches.merge / min(width, height))
+        frames = groups * self._patches.frames
+        return self._patches.fit(int(width * growth), int(height * growth), fewest / frames, most / frames, max_tiles)
+
+    def _embed(self, tile: Tile, rebalance: Callable[[], None], depth: int | None) -> Tensor:
+        hidden, places = self._patches.embed(tile)
+        centres = ((places + 0.5) / (places.amax(dim=0) + 1) * 2 - 1).flip(1)  # (x, y), from -1 to 1
+        positions = functional.grid_sample(self._positions, centres[None, None], "bicubic", "border", False)
+        hidden, scope = self._first_norm(hidden), self._patches.scope(places)
+        hidden += positions[0, :, 0].T
+        for block in self._blocks[:depth]:
+            block.update(hidden, scope, rebalance)
+        squares = self._final_norm(hidden).unflatten(0, (-1, self._patches.merge**2)).transpose(1, 2).flatten(1)
+        return self._mlp(functional.gelu(self._projection_norm(self._project(self._downsample(squares)))))

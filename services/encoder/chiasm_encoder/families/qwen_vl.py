@@ -1,0 +1,79 @@
+"""Qwen2-VL and Qwen2.5-VL. The later tower attends within windows in most blocks, and counts time in seconds."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from chiasm.checkpoint import Checkpoint
+from chiasm_encoder import native, vit
+from chiasm_encoder.families import Clip, PictureLayout, Slots, Tile, VideoLayout
+from chiasm_kernels.modules import LayerNorm, Mlp, RmsNorm
+from chiasm_kernels.plain import Kernels
+from chiasm_kernels.weights import Weights
+
+_FRAMES_PER_SECOND = 2
+
+
+class Model:
+    def __init__(self, checkpoint: Checkpoint, kernels: Kernels) -> None:
+        tower = {"num_heads": 16, "depth": 32} | checkpoint.config.get("vision_config", {})
+        self._image, self._video = checkpoint.preprocessing("image"), checkpoint.preprocessing("video")
+        self.hidden_size: int = checkpoint.text_config["hidden_size"]
+        if checkpoint.config["model_type"] == "qwen2_vl":
+            width = tower.get("embed_dim", 1280)
+            mlp_width, act = int(width * tower.get("mlp_ratio", 4)), tower.get("hidden_act", "quick_gelu")
+            shape = vit.BlockShape(width, mlp_width, tower["num_heads"], 1e-6, act)
+            self._global_blocks, self._window_pixels, self._ticks_per_second = range(tower["depth"]), 0, None
+        else:
+            width = tower["hidden_size"]
+            mlp_width, act = tower.get("intermediate_size", 3420), tower.get("hidden_act", "silu")
+            shape = vit.BlockShape(width, mlp_width, tower["num_heads"], 1e-6, act, uses_rms=True)
+            self._global_blocks = tower.get("fullatt_block_indexes", (7, 15, 23, 31))
+            self._window_pixels, self._ticks_per_second = (
+                tower.get("window_size", 112),
+                tower.get("tokens_per_second", 4),
+            )
+
+        weights = Weights(checkpoint).among("visual", "model.visual")
+        self._patches = native.Patches(kernels, weights, tower, width, self._image)
+        self._blocks = [vit.Block(kernels, each, shape) for each in weights.layers("blocks", tower["depth"])]
+        self._merged_width = merged = width * self._patches.merge**2
+        self._final_norm = (RmsNorm if shape.uses_rms else LayerNorm)(kernels, weights / "merger.ln_q", width, 1e-6)
+        self._project = Mlp(
+            vit.projection(kernels, weights, "merger.mlp.0", merged, merged),
+            vit.activation(kernels, "gelu"),
+            vit.projection(kernels, weights, "merger.mlp.2", self.hidden_size, merged),
+        )
+
+    def lay_out(self, width: int, height: int, max_tiles: int | None) -> PictureLayout:
+        bounds = native.pixel_bounds(self._image, 4 * 28**2, 1280 * 28**2)
+        return self._patches.fit(width, height, *bounds, max_tiles).as_picture()
+
+    def lay_out_video(self, clip: Clip, max_tiles: int | None, max_frames: int) -> VideoLayout:
+        group = self._patches.frames
+        wanted = max(clip.seconds * self._video.get("fps", _FRAMES_PER_SECOND), self._video.get("min_frames", 4))
+        count = max(1, int(min(wanted, self._video.get("max_frames", 768), max_frames, clip.frames)) // group * group)
+        groups = self._patches.group([index * clip.frames // count for index in range(count)])
+        bounds = native.pixel_bounds(self._video, 128 * 28**2, 768 * 28**2)
+        canvas = self._patches.fit(clip.width, clip.height, *bounds, max_tiles)
+
+        ticks = self._ticks_per_second * group / (count / clip.frames * clip.rate) if self._ticks_per_second else 1
+        times = (torch.arange(len(groups)) * ticks).int().tolist()  # in float32, as transformers rounds them
+        segments: list[str | Slots] = [
+            canvas.slots._replace(time=time, shares_origin=i > 0) for i, time in enumerate(times)
+        ]
+        return VideoLayout(segments, groups, canvas.resize)
+
+    def embed(self, tiles: Sequence[Tile], rebalance: Callable[[], None], depth: int | None = None) -> Sequence[Tensor]:
+        return [self._embed(tile, rebalance, depth) for tile in tiles]
+
+    def _embed(self, tile: Tile, rebalance: Callable[[], None], depth: int | None) -> Tensor:
+        hidden, places = self._patches.embed(tile)
+        cells = places // (self._window_pixels // self._patches.size or len(places))
+        windows, order = (cells[:, 0] * len(places) + cells[:, 1]).sort(stable=True)
+        hidden, whole = hidden[order], self._patches.scope(places[order])
+        windowed = whole._replace(lengths=windows.unique_consecutive(return_counts=True)[1].tolist())
+        for index, block in enumerate(self._blocks[:depth]):
+            block.update(hidden, whole if index in self._global_blocks else windowed, rebalance)
+        return self._project(self._final_norm(hidden[order.argsort()]).view(-1, self._merged_width))

@@ -1,0 +1,91 @@
+"""What Qwen-VL and GLM-4.1V share: a picture at its own resolution, paired frames and rotary positions in 2-D."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from chiasm_encoder import vit
+from chiasm_encoder.families import PictureLayout, Slots, Tile
+from chiasm_kernels.plain import Kernels
+from chiasm_kernels.weights import Weights
+
+CLIP_COLOURS = {"image_mean": (0.48145466, 0.4578275, 0.40821073), "image_std": (0.26862954, 0.26130258, 0.27577711)}
+
+_TILE_PIXELS = 448 * 448  # what a tile means for --max-tiles and for low detail
+_MAX_ASPECT = 200
+
+
+class Canvas:
+    """A size in slots."""
+
+    def __init__(self, columns: int, rows: int, slot_pixels: int) -> None:
+        self.slots = Slots(columns * rows, columns)
+        self._size = (columns * slot_pixels, rows * slot_pixels)
+
+    def resize(self, image: Image.Image) -> Image.Image:
+        return image.resize(self._size, Image.Resampling.BICUBIC)
+
+    def as_picture(self) -> PictureLayout:
+        return PictureLayout([self.slots], lambda image: [self.resize(image)])
+
+
+class Patches:
+    def __init__(
+        self, kernels: Kernels, weights: Weights, tower: Mapping[str, Any], width: int, processor: Mapping[str, Any]
+    ) -> None:
+        self.size: int = tower.get("patch_size", 14)
+        self.merge: int = tower.get("spatial_merge_size", 2)
+        self.frames: int = tower.get("temporal_patch_size", 2)
+        self._kernels = kernels
+        self._pixels = vit.Pixels(kernels, CLIP_COLOURS | dict(processor))
+        self._embed = vit.convolution(
+            kernels, weights / "patch_embed.proj", width, 3, self.frames, self.size, self.size
+        )
+        pairs = width // tower["num_heads"] // 4  # for each of the two axes
+        theta = (tower.get("rope_parameters") or {}).get("rope_theta", 10000.0)
+        self._frequencies = 1 / theta ** (torch.arange(pairs, device=kernels.device) / pairs)
+
+    def fit(self, width: float, height: float, fewest: float, most: float, max_tiles: int | None) -> Canvas:
+        """Whole slots, with an area in pixels within the bounds. A strip that the makers would refuse is squeezed."""
+        step, most = self.size * self.merge, min(most, max_tiles * _TILE_PIXELS if max_tiles else most)
+        sides = min(width, height * _MAX_ASPECT), min(height, width * _MAX_ASPECT)
+        counts = [round(side / step) for side in sides]
+        if math.prod(counts) * step**2 > most:
+            shrink = math.sqrt(math.prod(sides) / most)
+            counts = [math.floor(side / shrink / step) for side in sides]
+        elif math.prod(counts) * step**2 < min(fewest, most):
+            growth = math.sqrt(min(fewest, most) / math.prod(sides))
+            counts = [math.ceil(side * growth / step) for side in sides]
+        return Canvas(max(1, counts[0]), max(1, counts[1]), step)
+
+    def group(self, frames: Sequence[int]) -> list[list[int]]:
+        """The last frame is repeated to fill its group."""
+        padded = [*frames, *[frames[-1]] * (-len(frames) % self.frames)]
+        return [padded[start : start + self.frames] for start in range(0, len(padded), self.frames)]
+
+    def embed(self, tile: Tile) -> tuple[Tensor, Tensor]:
+        """A row for each patch, those of one slot together, and each one's (row, column)."""
+        pixels = self._pixels([tile]).expand(self.frames, -1, -1, -1)
+        # [frames, slot row, row in it, y, slot column, column in it, x, colour]
+        split = pixels.unflatten(2, (-1, self.merge, self.size)).unflatten(1, (-1, self.merge, self.size))
+        patches = split.permute(1, 4, 2, 5, 7, 0, 3, 6).flatten(4).flatten(0, 3)
+        axes = (torch.arange(side // self.size, device=pixels.device) for side in tile.shape[1:3])
+        places = torch.stack(torch.meshgrid(*axes, indexing="ij"), dim=-1)
+        return self._embed(self._kernels.activations(patches)), vit.merge_squares(places[None], self.merge).view(-1, 2)
+
+    def scope(self, places: Tensor) -> vit.Scope:
+        angles = (places[:, :, None] * self._frequencies).flatten(1)
+        return vit.Scope([len(places)], angles.cos(), angles.sin())
+
+
+def pixel_bounds(processor: Mapping[str, Any], fewest: int, most: int) -> tuple[int, int]:
+    """Checkpoints of different ages say this in three ways."""
+    size = processor.get("size", {})
+    return (
+        processor.get("min_pixels") or size.get("shortest_edge") or size.get("min_pixels") or fewest,
+        processor.get("max_pixels") or size.get("longest_edge") or size.get("max_pixels") or most,
+    )

@@ -1,0 +1,81 @@
+import numpy as np
+import pytest
+
+from chiasm.errors import InvalidRequestError
+from chiasm_encoder import videos
+from tests.support.families import clip_frames, encode_video
+from tests.support.pictures import saved
+
+FRAMES = clip_frames(30)
+
+
+def shown(file, even_frames, frames=FRAMES):
+    """Which of the frames each one that is read looks most like."""
+    reader = videos.FrameReader(file, videos.scan(file, 10**6), 10**6)
+    distances = (
+        np.abs(np.stack(frames) - np.asarray(reader.read(each), int)).mean(axis=(1, 2, 3)) for each in even_frames
+    )
+    return [int(each.argmin()) for each in distances]
+
+
+@pytest.mark.parametrize(
+    ("codec", "container"),
+    [
+        ("libx264", "mp4"),
+        ("libx264", "mpegts"),
+        ("libx264", "flv"),
+        ("libvpx-vp9", "webm"),
+        ("mpeg4", "avi"),
+        ("mpeg4", "mov"),
+    ],
+)
+def test_the_frames_asked_for_are_the_frames_read(codec, container):
+    file = encode_video(FRAMES, 10, codec, container)
+    assert videos.scan(file, 10**6).clip == (64, 48, 30, 10)
+    assert shown(file, [0, 7, 7, 29, 3]) == [0, 7, 7, 29, 3]
+
+
+def test_a_variable_frame_rate_is_sampled_by_time():
+    file = encode_video(FRAMES, 10, times=[*range(15), *range(60, 75)])  # the 15th frame stays for 4.6 seconds
+    assert videos.scan(file, 10**6).clip.seconds == pytest.approx(7.5)
+    assert shown(file, [0, 4, 10, 20, 24, 28]) == [0, 10, 14, 14, 15, 25]
+
+
+@pytest.mark.parametrize("degrees", [90, -90, 180])
+def test_a_phones_rotation_is_applied(degrees):
+    file, upright = (
+        encode_video(FRAMES[:2], 10, "libx264", "mp4", rotation=degrees),
+        FRAMES[0].rotate(degrees, expand=True),
+    )
+    assert videos.scan(file, 10**6).clip[:2] == upright.size
+    assert shown(file, [0], [upright.rotate(180), upright]) == [1]
+
+
+WHOLE = {container: encode_video(clip_frames(60), 10, "libx264", container) for container in ("mp4", "matroska")}
+
+
+@pytest.mark.parametrize(
+    "file", [b"hello", saved(FRAMES[0]), *(file[: len(file) // 2] for file in WHOLE.values())], ids=range(4)
+)
+def test_a_foreign_or_truncated_file_is_refused(file):
+    with pytest.raises(InvalidRequestError, match=r"not a whole video|damaged or incomplete"):
+        videos.scan(file, 10**6)
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "ffconcat version 1.0\nfile clip.mp4\n",
+        "#EXTM3U\n#EXT-X-TARGETDURATION:6\n#EXTINF:6,\nclip.mp4\n#EXT-X-ENDLIST\n",
+    ],
+)
+def test_a_playlist_opens_no_other_file(tmp_path, monkeypatch, script):
+    (tmp_path / "clip.mp4").write_bytes(WHOLE["mp4"])
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InvalidRequestError, match="known container"):
+        videos.scan(script.encode(), 10**6)
+
+
+def test_large_frames_are_refused_from_the_header():
+    with pytest.raises(InvalidRequestError, match="64x48 pixels"):
+        videos.scan(WHOLE["mp4"], 1000)
