@@ -54,6 +54,7 @@ FAMILIES = {  # by the config's model_type
     "qwen2": Family("Qwen2, Qwen2.5, QwQ, Marco-o1, R1-Distill-Qwen", "qwen2"),
     "qwen3": Family("Qwen3", "qwen3"),
     "internlm2": Family("InternLM2, 2.5", "internlm2"),
+    "chatglm": Family("GLM-4-9B, as published", "chatglm", ("transformer",)),
     "glm": Family("GLM-4-9B, converted for transformers", "glm"),
     "glm4": Family("GLM-4-0414, GLM-Z1", "glm4"),
     "deepseek_v3": Family("DeepSeek-V3, R1, Moonlight", "deepseek_v3"),

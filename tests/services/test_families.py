@@ -159,13 +159,16 @@ def test_the_published_internvl_equals_the_converted_one(tmp_path, language, lar
             *(start, *b"user\n", opening, *[slot] * 4 * 7, closing, *b"\nWhat is it?", end, *b"\n"),
             *(start, *b"assistant\n"),
         ]
-        assert stack.post("/v1/explain", {"messages": [user("Hi")]})[1]["stop_tokens"][-1]["id"] == end
+        seen = stack.post("/v1/explain", {"messages": as_body(CHATS["text then image"])})[1]
+        assert "<img><IMG_CONTEXT>×28</img>" in seen["prompt"] and seen["stop_tokens"][-1]["id"] == end
 
 
-@pytest.mark.parametrize("family", ["qwen2", "qwen3", "glm", "glm4", "deepseek_v3"])
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "glm4", "deepseek_v3", "internlm2", "chatglm"])
 def test_text_families(tmp_path, family):
-    folder = tiny.save_text_model(tmp_path, family, **tiny.DEEPSEEK if family == "deepseek_v3" else {"head_dim": 16})
-    with Stack(folder, *PRESSURE) as stack:
+    sizes = tiny.DEEPSEEK if family == "deepseek_v3" else {"head_dim": 16}
+    twin = {"internlm2": "llama", "chatglm": "glm"}.get(family, family)  # the same weights, as transformers knows them
+    folder = tiny.save_text_model(tmp_path / "twin", twin, **sizes)
+    with Stack(tiny.save_text_model(tmp_path / "served", family, **sizes), *PRESSURE) as stack:
         conversation = converse(stack, [user("A question that takes several chunks")])
     messages = [{"role": "user", "content": "A question that takes several chunks"}]
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)

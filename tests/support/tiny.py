@@ -1,5 +1,6 @@
 """Tiny checkpoints of the real architectures, with random weights and a byte-level tokenizer."""
 
+import base64
 import json
 import re
 
@@ -100,10 +101,58 @@ def as_internlm2(weights):
         "input_layernorm": "attention_norm",
         "post_attention_layernorm": "ffn_norm",
     }
+    return _renamed(weights, names)
+
+
+def save_chatglm(folder):
+    """The same weights as the `glm` model has, with the names, config and tokenizer file of its first release."""
+    weights = load_file(save_text_model(folder, "glm", head_dim=16) / "model.safetensors")
+    for name in [name for name in weights if "q_proj" in name]:
+        weights[name.replace("q_proj", "query_key_value")] = torch.cat(
+            [weights.pop(name.replace("q_", f"{x}_")) for x in "qkv"]
+        )
+    names = {
+        "model.embed_tokens": "transformer.embedding.word_embeddings",
+        "model.layers": "transformer.encoder.layers",
+        "model.norm": "transformer.encoder.final_layernorm",
+        "lm_head": "transformer.output_layer",
+        "self_attn": "self_attention",
+        "o_proj": "dense",
+        "gate_up_proj": "dense_h_to_4h",
+        "down_proj": "dense_4h_to_h",
+    }
+    save_file(_renamed(weights, names), folder / "model.safetensors")
+    config = {
+        "model_type": "chatglm",
+        "hidden_size": 64,
+        "num_attention_heads": 4,
+        "num_layers": 2,
+        "ffn_hidden_size": 88,
+    }
+    config |= {
+        "multi_query_attention": True,
+        "multi_query_group_num": 2,
+        "kv_channels": 16,
+        "layernorm_epsilon": 1.5625e-07,
+    }
+    (folder / "config.json").write_text(json.dumps(config | {"padded_vocab_size": VOCABULARY, "seq_length": 4096}))
+
+    (folder / "tokenizer.json").unlink()
+    (folder / "tokenizer.model").write_bytes(
+        b"".join(b"%b %d\n" % (base64.b64encode(bytes([n])), n) for n in range(256))
+    )
+    listed = {i: {"content": token} for i, token in enumerate([*SPECIAL_TOKENS[:3], "[gMASK]", "<sop>"], 256)}
+    edit_json(folder / "tokenizer_config.json", tokenizer_class="ChatGLM4Tokenizer", added_tokens_decoder=listed)
+    return folder
+
+
+def _renamed(weights, names):
     return {re.sub("|".join(names), lambda found: names[found[0]], name): weights[name] for name in weights}
 
 
 def save_text_model(folder, model_type="llama", seed=0, **changes):
+    if model_type == "chatglm":
+        return save_chatglm(folder)
     if model_type == "internlm2":
         save_text_model(folder, "llama", seed)
         save_file(as_internlm2(load_file(folder / "model.safetensors")), folder / "model.safetensors")

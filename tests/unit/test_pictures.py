@@ -82,7 +82,8 @@ def test_transparency_goes_on_white_and_deep_greys_keep_their_shade():
 def reference_pixels(path):
     """RGBA. The suite has references for some files, and FFmpeg's decoder judges the rest."""
     if listed := sorted(path.parents[1].glob(f"json/{path.stem}*.json")):
-        return np.array(json.loads(listed[-1].read_text()))
+        values = np.array(json.loads(listed[-1].read_text()))
+        return values >> 8 if values.max() > 255 else values
     with av.open(path) as file:
         frame = next(file.decode(video=0))
     if frame.format.name == "pal8":

@@ -74,8 +74,8 @@ class PromptBuilder:
     def _assemble(self, text: str, items: list[Item]) -> BuiltPrompt:
         if not items or not (vision := self.template.vision):
             return BuiltPrompt(Prompt(self.vocabulary.encode(text)), text.replace(self.vocabulary.seam, ""))
-        token_ids = self.vocabulary.encode(slots.lay_out(text, vision, items, "{token}"))
-        shown = slots.lay_out(text, vision, items, "{token}×{count}").replace(self.vocabulary.seam, "")
+        token_ids = self.vocabulary.encode(slots.lay_out(text, vision, items))
+        shown = slots.lay_out(text, vision, items, for_people=True).replace(self.vocabulary.seam, "")
         return BuiltPrompt(slots.fill(token_ids, self.vocabulary.slot_ids, items), shown, items)
 
     def _require_room(self, texts: Iterable[str], room: int, param: str) -> None:

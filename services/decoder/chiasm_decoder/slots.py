@@ -3,6 +3,7 @@
 import re
 from array import array
 from collections.abc import Collection
+from itertools import groupby
 
 from chiasm.errors import InvalidRequestError
 from chiasm.families import Vision
@@ -11,8 +12,8 @@ from chiasm_decoder.encoders import Item
 from chiasm_decoder.sequence import Prompt, Span
 
 
-def lay_out(text: str, vision: Vision, items: list[Item], unit_form: str) -> str:
-    """Replace each placeholder with its item's markers and units."""
+def lay_out(text: str, vision: Vision, items: list[Item], *, for_people: bool = False) -> str:
+    """Replace each placeholder with its item's markers and units: one token for each, or for people a count."""
     kinds = {placeholder: kind for kind, own in vision.placeholders.items() for placeholder in own}
     pieces = re.split(f"({'|'.join(map(re.escape, kinds))})", text)
     if [kinds[placeholder] for placeholder in pieces[1::2]] != [kind_of(item.media) for item in items]:
@@ -23,10 +24,11 @@ def lay_out(text: str, vision: Vision, items: list[Item], unit_form: str) -> str
         )
     for index, item in enumerate(items):
         token = vision.slot_tokens[kind_of(item.media)]
-        written = (
-            unit_form.format(token=token, count=each.slots) if each.slots else each.text for each in item.plan.layout
-        )
-        pieces[2 * index + 1] = "".join(written)
+        pieces[2 * index + 1] = ""
+        for is_text, run in groupby(item.plan.layout, key=lambda segment: not segment.slots):
+            segments = list(run)
+            units = f"{token}×{sum(each.slots for each in segments)}" if for_people else token * len(segments)
+            pieces[2 * index + 1] += "".join(each.text for each in segments) if is_text else units
     return "".join(pieces)
 
 

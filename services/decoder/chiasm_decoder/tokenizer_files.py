@@ -20,15 +20,12 @@ _LETTER_OF = {byte: letter for letter, byte in BYTE_OF.items()}
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4  # SentencePiece's kinds of piece
 
-# How Moonlight's tokenizer splits text before it merges.
+# How the tokenizers in tiktoken's format split text before they merge. The files do not say.
+_CONTRACTION, _LEAD = "(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?"
+_NO_WORDS = r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 _UPPER, _LOWER = (rf"[{cases}\p{{Lm}}\p{{Lo}}\p{{M}}&&[^\p{{Han}}]]" for cases in (r"\p{Lu}\p{Lt}", r"\p{Ll}"))
-_WORDS = [
-    rf"[^\r\n\p{{L}}\p{{N}}]?{word}(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
-    for word in (f"{_UPPER}*{_LOWER}+", f"{_UPPER}+{_LOWER}*")
-]
-MOONLIGHT_SPLIT = "|".join(
-    [r"\p{Han}+", *_WORDS, r"\p{N}{1,3}", r" ?[^\s\p{L}\p{N}]+[\r\n]*", r"\s*[\r\n]+|\s+(?!\S)|\s+"]
-)
+MOONLIGHT_SPLIT = rf"\p{{Han}}+|{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}?|{_LEAD}{_UPPER}+{_CONTRACTION}?|{_NO_WORDS}"
+GLM_SPLIT = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|{_NO_WORDS}"
 
 
 def load_tokenizer(checkpoint: Checkpoint, size: int) -> Any:
@@ -38,10 +35,13 @@ def load_tokenizer(checkpoint: Checkpoint, size: int) -> Any:
             loader = PreTrainedTokenizerFast if config.get("auto_map") and "tokenizer.json" in files else AutoTokenizer
             return loader.from_pretrained(checkpoint.folder, trust_remote_code=False)
         listed = {int(i): entry for i, entry in config.get("added_tokens_decoder", {}).items()}
-        if "tokenizer.model" in files:
+        if "tokenizer.model" in files and config.get("tokenizer_class") == "ChatGLM4Tokenizer":
+            backend = _from_tiktoken((checkpoint.folder / "tokenizer.model").read_bytes(), listed, GLM_SPLIT)
+            backend.post_processor = _starting_with(backend, "[gMASK]", "<sop>")
+        elif "tokenizer.model" in files:
             backend = _from_sentencepiece((checkpoint.folder / "tokenizer.model").read_bytes(), listed, config)
         elif "tiktoken.model" in files:
-            backend = _from_tiktoken((checkpoint.folder / "tiktoken.model").read_bytes(), listed)
+            backend = _from_tiktoken((checkpoint.folder / "tiktoken.model").read_bytes(), listed, MOONLIGHT_SPLIT)
         elif checkpoint.is_dummy:
             backend, config = _stand_in(checkpoint, size), {"eos_token": "<|im_end|>"}
         else:
@@ -79,18 +79,15 @@ def _from_sentencepiece(data: bytes, listed: Mapping[int, Any], config: Mapping[
     whole = [piece.piece for piece in pieces.values() if piece.type == _USER_DEFINED]
     tokenizer.add_tokens([AddedToken(piece, normalized=_SPACE in piece) for piece in whole])
     if config.get("add_bos_token", True) and config.get("bos_token"):
-        start = _content(config["bos_token"])
-        tokenizer.post_processor = processors.TemplateProcessing(
-            [start, "$A"], special_tokens=[(start, tokenizer.token_to_id(start))]
-        )
+        tokenizer.post_processor = _starting_with(tokenizer, _content(config["bos_token"]))
     return tokenizer
 
 
-def _from_tiktoken(data: bytes, listed: Mapping[int, Any]) -> Tokenizer:
+def _from_tiktoken(data: bytes, listed: Mapping[int, Any], pattern: str) -> Tokenizer:
     lines = (line.split() for line in data.splitlines() if line)
     pieces = {int(rank): "".join(map(_LETTER_OF.__getitem__, base64.b64decode(piece))) for piece, rank in lines}
     tokenizer = _bpe(pieces, listed, {piece: rank for rank, piece in pieces.items()}, ignore_merges=True)
-    split = pre_tokenizers.Split(Regex(MOONLIGHT_SPLIT), "isolated")
+    split = pre_tokenizers.Split(Regex(pattern), "isolated")
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
         [split, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
     )
@@ -124,6 +121,11 @@ def _bpe(pieces: dict[int, str], listed: Mapping[int, Any], ranks: Mapping[str, 
     ]
     tokenizer.add_tokens(added)
     return tokenizer
+
+
+def _starting_with(tokenizer: Tokenizer, *tokens: str) -> Any:
+    ids = [(token, tokenizer.token_to_id(token)) for token in tokens]
+    return processors.TemplateProcessing([*tokens, "$A"], special_tokens=ids)
 
 
 def _content(token: str | Mapping[str, str]) -> str:

@@ -45,7 +45,7 @@ def read_config(checkpoint: Checkpoint) -> ModelConfig:
         raise StartupError(f"{checkpoint.name} has a {language!r} language model, which is not supported.")
     variant = VARIANTS[language]
     try:
-        config: Any = AutoConfig.for_model(variant.config_type, **given)
+        config: Any = AutoConfig.for_model(variant.config_type, **variant.translate(given))
     except Exception as error:  # transformers validates with many kinds of exception
         raise StartupError(f"The config.json of {checkpoint.name} is not valid: {error}") from error
     if config.hidden_act != "silu":

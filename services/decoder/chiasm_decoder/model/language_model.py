@@ -31,8 +31,10 @@ class LanguageModel:
         shape = (config.vocabulary, config.hidden_size)
         table = (body / config.variant.embedding).get("weight", *shape)
         self._embedding = table.to(kernels.device, kernels.storage_dtype(table.dtype), copy=True)
-        self._layers = [Layer(kernels, each, config, i) for i, each in enumerate(body.layers("layers", config.layers))]
-        self._norm = RmsNorm(kernels, body / "norm", config.hidden_size, config.norm_eps)
+        self._layers = [
+            Layer(kernels, each, config, i) for i, each in enumerate(body.layers(config.variant.layers, config.layers))
+        ]
+        self._norm = RmsNorm(kernels, body / config.variant.final_norm, config.hidden_size, config.norm_eps)
         is_tied = config.ties_embeddings and "weight" not in head
         self._head = kernels.linear(table if is_tied else head.get("weight", *shape))
         self._frequencies = config.rope_frequencies.to(kernels.device)

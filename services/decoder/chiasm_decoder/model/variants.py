@@ -1,13 +1,18 @@
 """How each family differs from Llama. Biases are not listed: they are used wherever a checkpoint has them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 
 @dataclass(frozen=True)
 class Variant:
     config_type: str  # the transformers config that supplies defaults
+    translate: Callable[[dict[str, Any]], dict[str, Any]] = dict  # from the checkpoint's config to that one's
 
     # The names of the weights. Several names in one field are stacked into one product.
+    layers: str = "layers"
+    final_norm: str = "norm"
     head: str = "lm_head"
     embedding: str = "embed_tokens"
     attention_norm: str = "input_layernorm"
@@ -25,6 +30,25 @@ class Variant:
     is_deepseek: bool = False  # latent attention and experts
 
 
+def _from_chatglm(config: dict[str, Any]) -> dict[str, Any]:
+    names = {
+        "hidden_size": "hidden_size",
+        "num_attention_heads": "num_attention_heads",
+        "num_hidden_layers": "num_layers",
+        "intermediate_size": "ffn_hidden_size",
+        "num_key_value_heads": "multi_query_group_num"
+        if config.get("multi_query_attention")
+        else "num_attention_heads",
+        "head_dim": "kv_channels",
+        "vocab_size": "padded_vocab_size",
+        "max_position_embeddings": "seq_length",
+        "rms_norm_eps": "layernorm_epsilon",
+    }
+    return {ours: config[theirs] for ours, theirs in names.items()} | {
+        "rope_theta": 10000.0 * config.get("rope_ratio", 1)
+    }
+
+
 _GLM = Variant("glm", gate_up=("mlp.gate_up_proj",), rotates_neighbours=True)
 _GLM4 = replace(_GLM, config_type="glm4", branch_norms=("post_self_attn_layernorm", "post_mlp_layernorm"))
 
@@ -34,6 +58,18 @@ VARIANTS = {
     "qwen3": Variant("qwen3", head_norms=("self_attn.q_norm", "self_attn.k_norm")),
     "qwen2_vl": Variant("qwen2_vl_text", rope_sections=(16, 24, 24)),
     "glm": _GLM,
+    "chatglm": replace(
+        _GLM,
+        translate=_from_chatglm,
+        layers="encoder.layers",
+        final_norm="encoder.final_layernorm",
+        head="transformer.output_layer",
+        embedding="embedding.word_embeddings",
+        qkv=("self_attention.query_key_value",),
+        attention_out="self_attention.dense",
+        gate_up=("mlp.dense_h_to_4h",),
+        down="mlp.dense_4h_to_h",
+    ),
     "glm4": _GLM4,
     "glm4v": replace(_GLM4, config_type="glm4v_text", rope_sections=(8, 12, 12)),
     "deepseek_v3": Variant("deepseek_v3", is_deepseek=True),
