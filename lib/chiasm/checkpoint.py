@@ -24,7 +24,7 @@ _WANTED_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "model*.safetensors"]
 class TensorInfo:
     file: Path
     elements: int
-    is_bfloat16: bool
+    is_bfloat16: bool  # once read
 
 
 class Checkpoint:
@@ -107,7 +107,9 @@ class Checkpoint:
                 with safe_open(file, "numpy") as weights:
                     for name in weights.keys():  # noqa: SIM118 (not a dict)
                         view = weights.get_slice(name)
-                        tensors[name] = TensorInfo(file, math.prod(view.get_shape()), view.get_dtype() == "BF16")
+                        tensors[name] = TensorInfo(
+                            file, math.prod(view.get_shape()), view.get_dtype() in ("BF16", "F8_E4M3")
+                        )
             except (OSError, SafetensorError) as error:
                 raise StartupError(f"{file} is damaged or incomplete: {error}") from error
         return tensors
@@ -129,7 +131,8 @@ def _family(name: str, config: dict[str, Any]) -> Family:
             f"{name} has the architecture {model_type!r}, which Chiasm does not support. "
             f"Supported: {', '.join(sorted(FAMILIES))}."
         )
-    if quantization := config.get("quantization_config"):
+    quantization = config.get("quantization_config") or {}
+    if quantization and not (quantization.get("quant_method") == "fp8" and quantization.get("weight_block_size")):
         scheme = quantization.get("quant_method", "an unnamed scheme")
         raise StartupError(f"{name} is quantized with {scheme}, which Chiasm does not support.")
     return FAMILIES[model_type]

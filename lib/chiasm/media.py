@@ -14,7 +14,9 @@ def kind_of(media: Media) -> str:
 
 def by_digest(media: Media) -> Media:
     """Everything that decides the embeddings, without the bytes."""
-    return Media(digest=media.digest, detail=media.detail, kind=media.kind, max_frames=media.max_frames)
+    return Media(
+        **{field.name: getattr(media, field.name) for field in Media.DESCRIPTOR.fields if field.name != "data"}
+    )
 
 
 async def digest_of(data: bytes, claimed: str) -> str:

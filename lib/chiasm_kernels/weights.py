@@ -49,7 +49,14 @@ class Weights:
             raise StartupError(
                 f"The weight {full_name} has the shape {list(tensor.shape)}, but config.json implies {list(shape)}."
             )
-        return tensor
+        return self._unscaled(name, tensor) if tensor.dtype == torch.float8_e4m3fn else tensor
+
+    def _unscaled(self, name: str, matrix: Tensor) -> Tensor:
+        """FP8 with a scale for each block, as DeepSeek publishes, widened to bfloat16."""
+        height, width = self._checkpoint.config["quantization_config"]["weight_block_size"]
+        rows, columns = matrix.shape
+        scales = self.get(f"{name}_scale_inv", -(-rows // height), -(-columns // width))
+        return (matrix.float() * scales[torch.arange(rows) // height][:, torch.arange(columns) // width]).bfloat16()
 
     def layers(self, name: str, count: int) -> Iterator["Weights"]:
         """The numbered layers under `name`, with progress in the log."""

@@ -176,6 +176,19 @@ def test_text_families(tmp_path, family):
     check(transformers.AutoModelForCausalLM.from_pretrained(folder), conversation, {})
 
 
+def test_large_frames_get_smaller_before_any_is_dropped(tmp_path):
+    tiny.edit_json(families.save_qwen(tmp_path, "qwen2_5_vl") / "preprocessor_config.json", max_pixels=10**7)
+    body = {"messages": [user(video_part(encode_video(clip_frames(16, (320, 240)), 2)))], "max_tokens": 2}
+    with Stack(tmp_path) as stack:
+        [video] = stack.post("/v1/explain", body)[1]["videos"]
+        assert (video["frames"], video["corrections"]) == (16, ["smaller frames, to fit the context"])
+        assert 3000 < video["tokens"] < 4096
+        assert (
+            stack.post("/v1/chat/completions", body)[1]["usage"]["prompt_tokens_details"]["image_tokens"]
+            == video["tokens"]
+        )
+
+
 def test_a_config_alone_is_served_with_random_weights(tmp_path):
     converted = families.save_internvl(tmp_path / "converted")
     (tmp_path / "config.json").write_text(

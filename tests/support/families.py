@@ -39,19 +39,26 @@ def clip_frames(count, size=(64, 48)):
     return [blotches(*size, seed=100 + index) for index in range(count)]
 
 
-def encode_video(frames, rate, codec="ffv1", container="matroska", times=None, rotation=0, **options):
-    """Lossless by default. `times` are in frames."""
+def encode_video(frames, rate, codec="ffv1", container="matroska", times=None, rotation=(), sound=False, skip=0, **how):
+    """Lossless by default. `times` are in frames, `skip` leaves out the first packets, and `how` is for the codec."""
     file = io.BytesIO()
-    with av.open(file, "w", format=container, options=options) as output:
+    with av.open(file, "w", format=container) as output:
         stream = output.add_stream(codec, rate, width=frames[0].width, height=frames[0].height)
-        stream.pix_fmt = "bgr0" if codec == "ffv1" else "yuv420p"
+        for name, value in {"pix_fmt": "bgr0" if codec == "ffv1" else "yuv420p", **how}.items():
+            setattr(stream.codec_context, name, value)
         if rotation:
-            stream.set_display_rotation(rotation)
+            stream.set_display_rotation(rotation[0], hflip=rotation[1])
+        if sound:
+            track = output.add_stream("aac", 8000, layout="mono")
+            silence = av.AudioFrame.from_ndarray(np.zeros((1, 8000 * len(frames) // rate), np.float32), "fltp", "mono")
+            silence.sample_rate, silence.pts = 8000, 0
+            output.mux([*track.encode(silence), *track.encode()])
+        packets = []
         for index, image in enumerate(frames):
-            frame = av.VideoFrame.from_image(image)
+            frame = av.VideoFrame.from_ndarray(np.asarray(image.convert("RGBA")), "rgba")
             frame.pts = times[index] if times else index
-            output.mux(stream.encode(frame))
-        output.mux(stream.encode())
+            packets += stream.encode(frame)
+        output.mux([*packets, *stream.encode()][skip:])
     return file.getvalue()
 
 

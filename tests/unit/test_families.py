@@ -20,10 +20,10 @@ from chiasm.settings import DecoderOptions, DecoderSettings
 from chiasm.v1.common_pb2 import KIND_VIDEO, Media
 from chiasm.v1.decoder_pb2 import Chat
 from chiasm_decoder.main import assemble
-from chiasm_decoder.template import load_template, read_source
+from chiasm_decoder.template_sources import load_template, read_source
 from chiasm_decoder.tokenizer_files import MOONLIGHT_SPLIT
 from chiasm_decoder.vocabulary import Vocabulary
-from chiasm_encoder.families import Clip, Slots, load_vision_model
+from chiasm_encoder.families import Clip, Slots, VideoLimits, load_vision_model
 from chiasm_kernels.cpu import CpuKernels
 from tests.support import families, tiny
 from tests.support.pictures import blotches
@@ -91,7 +91,7 @@ def test_any_shape_of_picture_gives_as_many_rows_as_it_has_slots(towers, family,
 @pytest.mark.parametrize("family", [name for name in VISION if "video" in FAMILIES[name].vision.placeholders])
 @given(st.integers(1, 12) | st.integers(1, 10**6), st.floats(0.01, 240), st.integers(1, 40))
 def test_any_clip_is_sampled_in_order_and_within_the_limit(towers, family, frames, rate, limit):
-    layout = towers[family].lay_out_video(Clip(64, 48, frames, rate), None, limit)
+    layout = towers[family].lay_out_video(Clip(64, 48, frames, rate), VideoLimits(limit))
     taken = [frame for group in layout.groups for frame in group]
     assert taken == sorted(taken) and 0 <= taken[0] <= taken[-1] < frames and len(set(taken)) <= limit
     assert len(layout.groups) == sum(isinstance(segment, Slots) for segment in layout.segments)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from chiasm.checkpoint import Checkpoint
@@ -67,6 +68,21 @@ def test_half_precision_stays_close(tmp_path, kernels):
 def test_internlm2_is_llama_with_other_names_and_grouped_rows(tmp_path):
     llama, internlm = (tiny.save_text_model(tmp_path / name, name) for name in ("llama", "internlm2"))
     check(load(internlm), llama)
+
+
+def test_fp8_in_blocks_is_its_own_weights_widened(tmp_path):
+    packed, widened = (tiny.save_text_model(tmp_path / name, "deepseek_v3", **tiny.DEEPSEEK) for name in "ab")
+    weights, small = (load_file(widened / "model.safetensors") for _ in range(2))
+    for name in [name for name in weights if "proj" in name]:
+        rows, columns = weights[name].shape
+        scales = small[f"{name}_scale_inv"] = torch.rand(-(-rows // 16), -(-columns // 8)) * 0.1 + 0.01
+        spread = torch.kron(scales, torch.ones(16, 8))[:rows, :columns]
+        small[name] = (weights[name] / spread).to(torch.float8_e4m3fn)
+        weights[name] = (small[name].float() * spread).bfloat16().float()
+    save_file(small, packed / "model.safetensors")
+    save_file(weights, widened / "model.safetensors")
+    tiny.edit_json(packed / "config.json", quantization_config={"quant_method": "fp8", "weight_block_size": [16, 8]})
+    check(load(packed), widened)
 
 
 def test_the_latent_cache_holds_one_short_vector_a_token(tmp_path):

@@ -11,7 +11,8 @@ from chiasm.errors import StartupError
 from chiasm.v1.decoder_pb2 import Chat, GenerateRequest, Sampling
 from chiasm_decoder.options import OptionReader
 from chiasm_decoder.sequence import Prompt
-from chiasm_decoder.template import ChatTemplate, read_source
+from chiasm_decoder.template import ChatTemplate
+from chiasm_decoder.template_sources import read_source
 from chiasm_decoder.vocabulary import Vocabulary
 from tests.support import tiny
 

@@ -1,5 +1,8 @@
+from fractions import Fraction
+
 import numpy as np
 import pytest
+from PIL import Image, ImageOps
 
 from chiasm.errors import InvalidRequestError
 from chiasm_encoder import videos
@@ -41,21 +44,41 @@ def test_a_variable_frame_rate_is_sampled_by_time():
     assert shown(file, [0, 4, 10, 20, 24, 28]) == [0, 10, 14, 14, 15, 25]
 
 
-@pytest.mark.parametrize("degrees", [90, -90, 180])
-def test_a_phones_rotation_is_applied(degrees):
-    file, upright = (
-        encode_video(FRAMES[:2], 10, "libx264", "mp4", rotation=degrees),
-        FRAMES[0].rotate(degrees, expand=True),
-    )
+@pytest.mark.parametrize("mirrored", [False, True])
+@pytest.mark.parametrize("degrees", [0, 90, -90, 180])
+def test_a_phones_rotation_is_applied(degrees, mirrored):
+    file = encode_video(FRAMES[:2], 10, "libx264", "mp4", rotation=(degrees, mirrored))
+    turned = FRAMES[0].rotate(degrees, expand=True)
+    upright = ImageOps.mirror(turned) if mirrored else turned
     assert videos.scan(file, 10**6).clip[:2] == upright.size
-    assert shown(file, [0], [upright.rotate(180), upright]) == [1]
+    assert shown(file, [0], [upright.rotate(180), ImageOps.mirror(upright), ImageOps.flip(upright), upright]) == [3]
 
 
-WHOLE = {container: encode_video(clip_frames(60), 10, "libx264", container) for container in ("mp4", "matroska")}
+def test_a_capture_that_begins_between_keyframes_starts_at_the_first():
+    file = encode_video(FRAMES, 10, "mpeg2video", "mpegts", skip=3, gop_size=10, options={"sc_threshold": "1000000000"})
+    assert shown(file, [0, videos.scan(file, 10**6).clip.frames - 1]) == [10, 29]
+
+
+def test_wide_pixels_and_transparency():
+    wide = encode_video(FRAMES[:2], 10, "libx264", "mp4", sample_aspect_ratio=Fraction(2))
+    assert videos.scan(wide, 10**6).clip[:2] == (128, 48)
+    clear = encode_video([Image.new("RGBA", (8, 8))], 10, pix_fmt="bgra")
+    assert videos.FrameReader(clear, videos.scan(clear, 99), 99).read(0).getpixel((0, 0)) == (255, 255, 255)
+
+
+WHOLE = {name: encode_video(clip_frames(60), 10, "libx264", name, sound=True) for name in ("mp4", "matroska")}
+WHOLE |= {
+    "avi": encode_video(clip_frames(60), 10, "mpeg4", "avi"),
+    "gif": saved(FRAMES[0], "GIF", save_all=True, append_images=FRAMES[1:], duration=100),
+}
+
+
+def test_whole_files_with_sound_are_accepted():
+    assert [videos.scan(file, 10**6).clip.frames for file in WHOLE.values()] == [60, 60, 60, 30]
 
 
 @pytest.mark.parametrize(
-    "file", [b"hello", saved(FRAMES[0]), *(file[: len(file) // 2] for file in WHOLE.values())], ids=range(4)
+    "file", [b"hello", saved(FRAMES[0]), *(file[: len(file) // 2] for file in WHOLE.values())], ids=range(6)
 )
 def test_a_foreign_or_truncated_file_is_refused(file):
     with pytest.raises(InvalidRequestError, match=r"not a whole video|damaged or incomplete"):

@@ -66,6 +66,7 @@ class Media(google.protobuf.message.Message):
     DETAIL_FIELD_NUMBER: builtins.int
     KIND_FIELD_NUMBER: builtins.int
     MAX_FRAMES_FIELD_NUMBER: builtins.int
+    MAX_UNIT_SLOTS_FIELD_NUMBER: builtins.int
     data: builtins.bytes
     """The file as saved. An encoder that already holds it needs only the digest."""
     digest: builtins.str
@@ -74,6 +75,8 @@ class Media(google.protobuf.message.Message):
     kind: global___Kind.ValueType
     max_frames: builtins.int
     """For a video, a limit below the encoder's own."""
+    max_unit_slots: builtins.int
+    """For a video, the most slots in a unit. A model with tiles of one size cannot follow it."""
     def __init__(
         self,
         *,
@@ -82,8 +85,9 @@ class Media(google.protobuf.message.Message):
         detail: global___Detail.ValueType = ...,
         kind: global___Kind.ValueType = ...,
         max_frames: builtins.int = ...,
+        max_unit_slots: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["data", b"data", "detail", b"detail", "digest", b"digest", "kind", b"kind", "max_frames", b"max_frames"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "detail", b"detail", "digest", b"digest", "kind", b"kind", "max_frames", b"max_frames", "max_unit_slots", b"max_unit_slots"]) -> None: ...
 
 global___Media = Media
 

@@ -38,7 +38,7 @@ class Item:
     @cached_property
     def slots(self) -> dict[Unit, int]:
         counts = [segment.slots for segment in self.plan.layout if segment.slots]
-        variant = (self.media.kind, self.media.detail, self.media.max_frames)
+        variant = by_digest(self.media).SerializeToString()
         return {Unit(self.plan.digest, variant, number): count for number, count in enumerate(counts)}
 
 

@@ -4,6 +4,7 @@ import hashlib
 from array import array
 
 from chiasm.v1 import decoder_pb2 as wire
+from chiasm.v1.common_pb2 import Media
 from chiasm_decoder.jobs import Job
 from chiasm_decoder.vocabulary import Vocabulary
 
@@ -18,7 +19,7 @@ def explain(job: Job, vocabulary: Vocabulary, start: wire.Start, seed: int | Non
             digest=item.plan.digest,
             width=item.plan.width,
             height=item.plan.height,
-            corrections=[*item.plan.corrections, *["fewer frames, to fit the context"] * bool(item.media.max_frames)],
+            corrections=[*item.plan.corrections, *_concessions(item.media)],
             frames=item.plan.frames,
             units=len(item.slots),
             slots=sum(item.slots.values()),
@@ -41,3 +42,9 @@ def explain(job: Job, vocabulary: Vocabulary, start: wire.Start, seed: int | Non
         thinking_budget=options.thinking_budget,
         is_constrained=job.is_constrained,
     )
+
+
+def _concessions(media: Media) -> list[str]:
+    if media.max_frames:
+        return ["fewer frames, to fit the context"]
+    return ["smaller frames, to fit the context"] if media.max_unit_slots else []

@@ -31,7 +31,7 @@ from chiasm_decoder.output_format import choose_markers, choose_syntax
 from chiasm_decoder.prompts import PromptBuilder
 from chiasm_decoder.scheduler import Scheduler
 from chiasm_decoder.service import DecoderService
-from chiasm_decoder.template import load_template, read_source
+from chiasm_decoder.template_sources import load_template, read_source
 from chiasm_decoder.vocabulary import Vocabulary
 from chiasm_kernels.select import free_memory, prepare_kernels
 
@@ -99,13 +99,16 @@ def assemble(settings: DecoderSettings) -> DecoderService:
     options = OptionReader(checkpoint, [vocabulary.eos_token_id, template.end_of_turn()], config.vocabulary, context)
     constraints = Constraints(vocabulary, options.end_tokens, markers)
     output_format = format_to_wire(markers, syntax)
-    deciding = [
+    what_decides_answers = [
         dict(fingerprint.parts),
+        checkpoint.read_json("generation_config.json"),
         vocabulary.digest,
         template.source,
-        checkpoint.read_json("generation_config.json"),
+        settings.media_placement,
+        str(output_format),
+        kernels.dtype_name,
+        version("chiasm"),
     ]
-    deciding += [str(output_format), settings.media_placement, kernels.dtype_name, version("chiasm")]
     return DecoderService(
         description=DecoderDescribeResponse(
             served_names=settings.served_model_name or [settings.model],
@@ -115,7 +118,7 @@ def assemble(settings: DecoderSettings) -> DecoderService:
             dtype=kernels.dtype_name,
             device=str(kernels.device),
             output_format=output_format,
-            system_fingerprint=f"fp_{short_digest(deciding)}",
+            system_fingerprint=f"fp_{short_digest(what_decides_answers)}",
         ),
         vocabulary=vocabulary,
         jobs=Jobs(vocabulary, prompts, options, constraints, markers, syntax),

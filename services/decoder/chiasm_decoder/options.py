@@ -86,7 +86,7 @@ class OptionReader:
             slots = sum(span.end - span.start for span in prompt.spans)
             raise InvalidRequestError(
                 f"This model's maximum context length is {self._context} tokens. The prompt has {length}"
-                + (f" ({slots} of them for images)" if slots else "")
+                + (f" ({slots} of them for media, which detail: low or --max-tiles reduces)" if slots else "")
                 + (f", and max_tokens asks for {wanted} more." if is_given else ", which leaves none for an answer."),
                 param="max_tokens" if length < self._context else "messages" if request.HasField("chat") else "prompt",
                 code="context_length_exceeded",

@@ -13,6 +13,7 @@ from chiasm_decoder.chats import check_chat
 from chiasm_decoder.encoders import Encoders, Item
 from chiasm_decoder.sequence import Prompt
 from chiasm_decoder.template import ChatTemplate
+from chiasm_decoder.video_fit import shrink_videos
 from chiasm_decoder.vocabulary import Vocabulary
 
 _DEFAULT_ANSWER_TOKENS = 1024
@@ -39,7 +40,7 @@ class PromptBuilder:
     markers: ReasoningFormat | None
 
     async def from_chat(self, chat: Chat, deadline: float | None, room: int = 0, answer: int = 0) -> BuiltPrompt:
-        """Videos give up frames until the context has space for an answer of that many tokens."""
+        """Videos shrink until the context has space for an answer of that many tokens."""
         media = check_chat(chat)
         require_media_counts(media.values(), self.media_limits)
         items = await self.encoders.plan(media, deadline)
@@ -47,12 +48,9 @@ class PromptBuilder:
         most = self.context - (answer or min(_DEFAULT_ANSWER_TOKENS, self.context // 4))
         while True:
             built = await asyncio.to_thread(self._assemble, text, items)
-            videos = [item for item in items if item.plan.frames > 1]
-            if not videos or (excess := len(built.prompt.token_ids) - most) <= 0:
+            excess = len(built.prompt.token_ids) - most
+            if excess <= 0 or not (videos := shrink_videos(items, excess)):
                 return built
-            kept = 1 - excess / sum(count for video in videos for count in video.slots.values())
-            for video in videos:
-                video.media.max_frames = max(1, int(video.plan.frames * max(kept, 0.5)))
             replanned = await self.encoders.plan({video.place: video.media for video in videos}, deadline)
             items = list(({item.place: item for item in items} | {item.place: item for item in replanned}).values())
 

@@ -1,21 +1,17 @@
-"""A checkpoint's chat template."""
+"""Renders a chat through a template."""
 
-import json
 import re
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, TemplateError, meta
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from chiasm.checkpoint import Checkpoint
 from chiasm.client import message
 from chiasm.errors import InvalidRequestError, StartupError
 from chiasm.families import Vision
 from chiasm.output.formats import ReasoningFormat, ToolSyntax
 from chiasm.output.thought import Phase, phase_after
-from chiasm.settings import DecoderOptions
 from chiasm.v1.common_pb2 import KIND_UNSPECIFIED, KIND_VIDEO, Media
 from chiasm.v1.decoder_pb2 import ENDING_BARE, ENDING_CONTINUE, ENDING_UNSPECIFIED, Chat
 from chiasm_decoder.chats import begun_answer, read_object
@@ -146,46 +142,3 @@ def _free_variables(source: str) -> set[str]:
         return meta.find_undeclared_variables(Environment(extensions=["jinja2.ext.loopcontrols"]).parse(plain))
     except TemplateError:
         return set()  # rendering will say what is wrong
-
-
-def read_source(checkpoint: Checkpoint, published: str | dict[str, str] | None, override: str | None) -> str:
-    if override and ("{{" in override or "{%" in override):
-        return override
-    if override:
-        try:
-            return Path(override).expanduser().read_text(encoding="utf-8-sig")
-        except (OSError, ValueError) as error:
-            raise StartupError(f"--chat-template is neither a template nor a UTF-8 file: {error}") from error
-    # For a model with pictures the processor's template comes first, as it does in transformers.
-    source = checkpoint.read_json("chat_template.json").get("chat_template") or published
-    if isinstance(source, dict):
-        source = source.get("default")
-    vision = checkpoint.family.vision
-    if not source and vision and vision.layout:
-        return makers_source(checkpoint, vision.layout)
-    if not source and checkpoint.is_dummy:
-        return makers_source(checkpoint, "chatml")
-    if not source:
-        raise StartupError(f"{checkpoint.name} has no chat template. Give one with --chat-template.")
-    return str(source)
-
-
-def makers_source(checkpoint: Checkpoint, layout: str) -> str:
-    """A template of ours, after the settings from the config that it reads."""
-    settings = {"style": checkpoint.config.get("template"), "language": checkpoint.text_config.get("model_type")}
-    heading = "".join(f"{{% set {name} = {json.dumps(str(value))} %}}" for name, value in settings.items())
-    return heading + (Path(__file__).with_name("layouts") / f"{layout}.jinja").read_text(encoding="utf-8")
-
-
-def load_template(
-    checkpoint: Checkpoint, vocabulary: Vocabulary, source: str, syntax: ToolSyntax | None, options: DecoderOptions
-) -> ChatTemplate:
-    """A template with no place for pictures is only the language model's, and gives way to the makers' layout."""
-    vision, placement = checkpoint.family.vision, options.media_placement
-    template = ChatTemplate(source, vocabulary, syntax, vision, placement)
-    if not vision or not vision.layout or options.chat_template:
-        return template
-    makers = makers_source(checkpoint, vision.layout)
-    if template.places_pictures and source != makers:
-        return template
-    return ChatTemplate(makers, vocabulary, syntax, vision, "first" if placement == "model" else placement)

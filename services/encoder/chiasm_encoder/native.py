@@ -49,9 +49,18 @@ class Patches:
         theta = (tower.get("rope_parameters") or {}).get("rope_theta", 10000.0)
         self._frequencies = 1 / theta ** (torch.arange(pairs, device=kernels.device) / pairs)
 
-    def fit(self, width: float, height: float, fewest: float, most: float, max_tiles: int | None) -> Canvas:
+    def fit(
+        self,
+        width: float,
+        height: float,
+        fewest: float,
+        most: float,
+        max_tiles: int | None,
+        max_slots: int | None = None,
+    ) -> Canvas:
         """Whole slots, with an area in pixels within the bounds. A strip that the makers would refuse is squeezed."""
-        step, most = self.size * self.merge, min(most, max_tiles * _TILE_PIXELS if max_tiles else most)
+        step = self.size * self.merge
+        most = min(most, (max_tiles or math.inf) * _TILE_PIXELS, (max_slots or math.inf) * step**2)
         sides = min(width, height * _MAX_ASPECT), min(height, width * _MAX_ASPECT)
         counts = [round(side / step) for side in sides]
         if math.prod(counts) * step**2 > most:

@@ -51,12 +51,16 @@ def decode(data: bytes) -> Image.Image:
         turn = _TURNS.get(_orientation(image, data))
         _scale_transparent_grey(image, data)
         image.load()
-        pixels = _to_eight_bits(image)
-        if pixels.has_transparency_data:
-            layer, pixels = _as(pixels, "RGBA"), Image.new("RGB", pixels.size, "white")
-            pixels.paste(layer, mask=layer)
-        pixels = _as(pixels, "RGB")
+        pixels = to_rgb(_to_eight_bits(image))
         return pixels if turn is None else pixels.transpose(turn)
+
+
+def to_rgb(image: Image.Image) -> Image.Image:
+    if not image.has_transparency_data:
+        return _as(image, "RGB")
+    layer, white = _as(image, "RGBA"), Image.new("RGB", image.size, "white")
+    white.paste(layer, mask=layer)
+    return white
 
 
 @contextmanager

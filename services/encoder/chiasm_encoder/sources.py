@@ -10,7 +10,7 @@ import numpy as np
 from chiasm.settings import EncoderOptions
 from chiasm.v1.common_pb2 import DETAIL_LOW, KIND_VIDEO, Media
 from chiasm_encoder import pictures
-from chiasm_encoder.families import Slots, Tile, VisionModel
+from chiasm_encoder.families import Slots, Tile, VideoLimits, VisionModel
 
 if TYPE_CHECKING:
     from chiasm_encoder.videos import Scan
@@ -48,7 +48,8 @@ class Sources:
         max_pixels, limit = self._options.max_image_pixels, self._options.max_video_frames
         scan = self._scans.get(named.digest) or videos.scan(data, max_pixels)
         self._scans = dict([*self._scans.items(), (named.digest, scan)][-_REMEMBERED_SCANS:])
-        layout = self._model.lay_out_video(scan.clip, max_tiles, min(named.max_frames or limit, limit))
+        limits = VideoLimits(min(named.max_frames or limit, limit), max_tiles, named.max_unit_slots or None)
+        layout = self._model.lay_out_video(scan.clip, limits)
         reader = videos.FrameReader(data, scan, max_pixels)
 
         def cut(unit: int) -> Tile:

@@ -25,15 +25,15 @@ class LatentAttention:
         self._is_interleaved = sizes.rope_interleave
         self.width = heads * sizes.v_head_dim
         query_width = heads * (self._plain + self._rotary)
-        self._to_queries: list[RmsNorm | Linear] = (
-            [load_linear(kernels, weights, ["q_proj"], [query_width], hidden)]
-            if not sizes.q_lora_rank
-            else [
-                load_linear(kernels, weights, ["q_a_proj"], [sizes.q_lora_rank], hidden),
-                RmsNorm(kernels, weights / "q_a_layernorm", sizes.q_lora_rank, _LATENT_EPS),
-                load_linear(kernels, weights, ["q_b_proj"], [query_width], sizes.q_lora_rank),
+        self._to_queries: list[RmsNorm | Linear]
+        if query_rank := sizes.q_lora_rank:
+            self._to_queries = [
+                load_linear(kernels, weights, ["q_a_proj"], [query_rank], hidden),
+                RmsNorm(kernels, weights / "q_a_layernorm", query_rank, _LATENT_EPS),
+                load_linear(kernels, weights, ["q_b_proj"], [query_width], query_rank),
             ]
-        )
+        else:
+            self._to_queries = [load_linear(kernels, weights, ["q_proj"], [query_width], hidden)]
         self._compress = load_linear(kernels, weights, ["kv_a_proj_with_mqa"], [rank, self._rotary], hidden)
         self._latent_norm = RmsNorm(kernels, weights / "kv_a_layernorm", rank, _LATENT_EPS)
         expand = weights.get("kv_b_proj.weight", heads * (self._plain + sizes.v_head_dim), rank).view(heads, -1, rank)

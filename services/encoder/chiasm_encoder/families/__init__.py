@@ -54,12 +54,18 @@ class Clip(NamedTuple):
         return self.frames / self.rate
 
 
+class VideoLimits(NamedTuple):
+    frames: int
+    tiles: int | None = None  # for each frame
+    unit_slots: int | None = None
+
+
 class VisionModel(Protocol):
     hidden_size: int
 
     def lay_out(self, width: int, height: int, max_tiles: int | None) -> PictureLayout: ...
 
-    def lay_out_video(self, clip: Clip, max_tiles: int | None, max_frames: int) -> VideoLayout: ...
+    def lay_out_video(self, clip: Clip, limits: VideoLimits) -> VideoLayout: ...
 
     def embed(self, tiles: Sequence[Tile], rebalance: Callable[[], None], depth: int | None = None) -> Sequence[Tensor]:
         """[slots, hidden_size] for each tile. Calls `rebalance` between operations.

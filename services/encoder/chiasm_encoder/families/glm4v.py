@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from chiasm.checkpoint import Checkpoint
 from chiasm_encoder import native, vit
-from chiasm_encoder.families import Clip, PictureLayout, Slots, Tile, VideoLayout, thinned
+from chiasm_encoder.families import Clip, PictureLayout, Slots, Tile, VideoLayout, VideoLimits, thinned
 from chiasm_kernels.modules import LayerNorm, RmsNorm, load_gated_mlp
 from chiasm_kernels.plain import Kernels
 from chiasm_kernels.weights import Weights
@@ -52,15 +52,15 @@ class Model:
     def lay_out(self, width: int, height: int, max_tiles: int | None) -> PictureLayout:
         return self._fit(width, height, 1, self._image, 15000, max_tiles).as_picture()
 
-    def lay_out_video(self, clip: Clip, max_tiles: int | None, max_frames: int) -> VideoLayout:
+    def lay_out_video(self, clip: Clip, limits: VideoLimits) -> VideoLayout:
         rate, longest = self._video.get("fps", 2), self._video.get("max_duration", 300)
         if clip.seconds <= longest:
             places = [index * clip.rate / rate for index in range(max(1, math.floor(clip.seconds * rate)))]
         else:
             places = list(np.linspace(0, clip.seconds, int(longest * rate)) * clip.rate)
         frames = sorted({min(clip.frames - 1, math.ceil(place)) for place in places})
-        groups = self._patches.group(thinned(frames, max(1, max_frames - max_frames % self._patches.frames)))
-        canvas = self._fit(clip.width, clip.height, len(groups), self._video, 60000, max_tiles)
+        groups = self._patches.group(thinned(frames, max(1, limits.frames - limits.frames % self._patches.frames)))
+        canvas = self._fit(clip.width, clip.height, len(groups), self._video, 60000, limits.tiles, limits.unit_slots)
         segments: list[str | Slots] = []
         for group in groups:
             segments += ["<|begin_of_image|>", canvas.slots, f"<|end_of_image|>{int(group[0] / clip.rate)}"]
@@ -76,13 +76,13 @@ class Model:
         groups: int,
         processor: Mapping[str, Any],
         default_slots: int,
-        max_tiles: int | None,
+        *limits: int | None,
     ) -> native.Canvas:
         """The processor's bounds are on the pixels of all frames together."""
         fewest, most = native.pixel_bounds(processor, 112**2, default_slots * 28**2)
         growth = max(1, self._patches.size * self._patches.merge / min(width, height))
         frames = groups * self._patches.frames
-        return self._patches.fit(int(width * growth), int(height * growth), fewest / frames, most / frames, max_tiles)
+        return self._patches.fit(int(width * growth), int(height * growth), fewest / frames, most / frames, *limits)
 
     def _embed(self, tile: Tile, rebalance: Callable[[], None], depth: int | None) -> Tensor:
         hidden, places = self._patches.embed(tile)

@@ -13,7 +13,7 @@ from torch import Tensor
 from chiasm.checkpoint import Checkpoint
 from chiasm.errors import StartupError
 from chiasm_encoder import vit
-from chiasm_encoder.families import Clip, PictureLayout, Slots, Tile, VideoLayout, cut_grid
+from chiasm_encoder.families import Clip, PictureLayout, Slots, Tile, VideoLayout, VideoLimits, cut_grid
 from chiasm_kernels.modules import LayerNorm
 from chiasm_kernels.plain import Kernels
 from chiasm_kernels.weights import Weights
@@ -101,7 +101,7 @@ class Model:
             segments.append("\n")
         return PictureLayout([*segments, "\n", *self._overview], cut)
 
-    def lay_out_video(self, clip: Clip, max_tiles: int | None, max_frames: int) -> VideoLayout:
+    def lay_out_video(self, clip: Clip, limits: VideoLimits) -> VideoLayout:
         from num2words import num2words  # here, so that a server with no video never loads it
 
         older = self._video.get("video_sampling", {})
@@ -112,7 +112,7 @@ class Model:
         longest = older.get("video_size", self._video.get("size", self._processor["size"]))["longest_edge"]
         margin = clip.rate if clip.seconds - 2 > most * rate else 0  # a long clip's first and last second are left out
         ends = int(margin), min(int(clip.frames - margin), clip.frames - 1)
-        count = max(1, min(round(rate * clip.seconds), most, max_frames))
+        count = max(1, min(round(rate * clip.seconds), most, limits.frames))
         frames = np.unique(np.linspace(*ends, count, dtype=int)).tolist()
 
         length = timedelta(seconds=int(clip.seconds))

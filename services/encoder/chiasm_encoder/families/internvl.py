@@ -12,7 +12,7 @@ from torch import Tensor
 from chiasm.checkpoint import Checkpoint
 from chiasm.errors import StartupError
 from chiasm_encoder import vit
-from chiasm_encoder.families import Clip, PictureLayout, Slots, Tile, VideoLayout, cut_grid
+from chiasm_encoder.families import Clip, PictureLayout, Slots, Tile, VideoLayout, VideoLimits, cut_grid
 from chiasm_kernels.modules import LayerNorm, Mlp
 from chiasm_kernels.plain import Kernels
 from chiasm_kernels.weights import Weights
@@ -153,8 +153,8 @@ class Model:
 
         return PictureLayout(["<img>", *[self._slots] * (columns * rows + has_thumbnail), "</img>"], cut)
 
-    def lay_out_video(self, clip: Clip, max_tiles: int | None, max_frames: int) -> VideoLayout:
-        count = min(_VIDEO_FRAMES, max_frames, clip.frames)
+    def lay_out_video(self, clip: Clip, limits: VideoLimits) -> VideoLayout:
+        count = min(_VIDEO_FRAMES, limits.frames, clip.frames)
         segments: list[str | Slots] = []
         for number in range(1, count + 1):
             segments += ["\n" * (number > 1) + f"{self._form.frame_label}{number}: <img>", self._slots, "</img>"]

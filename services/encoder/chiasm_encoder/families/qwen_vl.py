@@ -7,7 +7,7 @@ from torch import Tensor
 
 from chiasm.checkpoint import Checkpoint
 from chiasm_encoder import native, vit
-from chiasm_encoder.families import Clip, PictureLayout, Slots, Tile, VideoLayout
+from chiasm_encoder.families import Clip, PictureLayout, Slots, Tile, VideoLayout, VideoLimits
 from chiasm_kernels.modules import LayerNorm, Mlp, RmsNorm
 from chiasm_kernels.plain import Kernels
 from chiasm_kernels.weights import Weights
@@ -50,13 +50,15 @@ class Model:
         bounds = native.pixel_bounds(self._image, 4 * 28**2, 1280 * 28**2)
         return self._patches.fit(width, height, *bounds, max_tiles).as_picture()
 
-    def lay_out_video(self, clip: Clip, max_tiles: int | None, max_frames: int) -> VideoLayout:
+    def lay_out_video(self, clip: Clip, limits: VideoLimits) -> VideoLayout:
         group = self._patches.frames
         wanted = max(clip.seconds * self._video.get("fps", _FRAMES_PER_SECOND), self._video.get("min_frames", 4))
-        count = max(1, int(min(wanted, self._video.get("max_frames", 768), max_frames, clip.frames)) // group * group)
+        count = max(
+            1, int(min(wanted, self._video.get("max_frames", 768), limits.frames, clip.frames)) // group * group
+        )
         groups = self._patches.group([index * clip.frames // count for index in range(count)])
         bounds = native.pixel_bounds(self._video, 128 * 28**2, 768 * 28**2)
-        canvas = self._patches.fit(clip.width, clip.height, *bounds, max_tiles)
+        canvas = self._patches.fit(clip.width, clip.height, *bounds, limits.tiles, limits.unit_slots)
 
         ticks = self._ticks_per_second * group / (count / clip.frames * clip.rate) if self._ticks_per_second else 1
         times = (torch.arange(len(groups)) * ticks).int().tolist()  # in float32, as transformers rounds them
