@@ -3,6 +3,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import settings
 
 from chiasm.checkpoint import Checkpoint
@@ -83,3 +84,11 @@ def several_models(reciter, reciter_folder):
     with raw, glm, Service("gateway", f"--decoder-address={addresses}", *guards, *media) as gateway:
         wait_until(lambda: len(gateway.openai.models.list().data) == 3)
         yield gateway
+
+
+@pytest.fixture(autouse=True)
+def all_threads():
+    """A decoder that is put together inside a test leaves torch with one thread."""
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)

@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import gc
 import importlib
 import logging
 import os
@@ -71,7 +72,12 @@ def _set_up_logging(name: str) -> None:
 async def _run_service(command: Command, settings: Any, lifeline: Lifeline | None) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # loading blocks the event loop, and leaves nothing to clean up
     require_port(settings.host, settings.port)
+    # What is made at start lives to the end. Scanning it again and again would slow the start, and pause streams.
+    gc.disable()
     async with importlib.import_module(command.module).running(settings):
+        gc.collect()
+        gc.freeze()
+        gc.enable()
         return_freed_memory()
         stop = asyncio.Event()
         for number in (signal.SIGINT, signal.SIGTERM):

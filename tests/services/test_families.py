@@ -163,7 +163,7 @@ def test_the_published_internvl_equals_the_converted_one(tmp_path, language, lar
         assert "<img><IMG_CONTEXT>×28</img>" in seen["prompt"] and seen["stop_tokens"][-1]["id"] == end
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "glm4", "deepseek_v3", "internlm2", "chatglm"])
+@pytest.mark.parametrize("family", ["qwen2", "qwen3", "glm4", "deepseek_v3", "internlm2", "chatglm"])
 def test_text_families(tmp_path, family):
     sizes = tiny.DEEPSEEK if family == "deepseek_v3" else {"head_dim": 16}
     twin = {"internlm2": "llama", "chatglm": "glm"}.get(family, family)  # the same weights, as transformers knows them

@@ -5,11 +5,12 @@ import json
 import pytest
 from PIL import ExifTags
 
-from chiasm.client import DecoderClient
+from chiasm.settings import DecoderSettings
+from chiasm_decoder.main import assemble
 from chiasm_gateway.schema import ChatRequest
 from tests.support import tiny
 from tests.support.pictures import blotches, image_part, saved, user
-from tests.support.processes import Service, chiasm
+from tests.support.processes import chiasm
 
 CUES = ["<|im_start|>plain<|im_end|>", "<|im_start|>glm<|im_end|>"]
 RECITED = ["No thought.", "<think>Look.</think><answer>A cat."]
@@ -112,14 +113,10 @@ def test_the_prompts_fingerprint_follows_text_and_pictures_alone(tiny_vlm):
     assert len({fingerprint(), fingerprint(seed=1), fingerprint(text="Ho")}) == 3
 
 
-def test_the_systems_fingerprint_follows_model_template_and_preprocessing(tiny_vlm, tiny_vlm_folder, reciter):
-    changes = [[], ["--max-tiles=2"], [f"--chat-template={tiny.TEMPLATE} "]]
-    same, *others = (
-        Service("decoder", tiny_vlm_folder, "--dtype=float32", "--limit-mm-per-prompt=image=0", *flags)
-        for flags in changes
-    )
-    with same, others[0], others[1]:
-        found = [DecoderClient(each.address).describe().system_fingerprint for each in (same, *others)]
+async def test_the_systems_fingerprint_follows_model_template_and_preprocessing(tiny_vlm, tiny_vlm_folder, reciter):
+    changes = [{}, {"max_tiles": 2}, {"chat_template": f"{tiny.TEMPLATE} "}]
+    decoders = (assemble(DecoderSettings(model=str(tiny_vlm_folder), dtype="float32", **each)) for each in changes)
+    found = [decoder.description.system_fingerprint for decoder in decoders]
     assert found[0] == tiny_vlm.decoder.describe().system_fingerprint
     assert len({*found, reciter.decoder.describe().system_fingerprint}) == 4
 
