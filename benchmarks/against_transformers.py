@@ -21,11 +21,11 @@ import torch
 from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
+from chiasm.api import Api
 from chiasm.checkpoint import Checkpoint
 from chiasm.machine import GIB, free_ports
 from chiasm.settings import DEFAULT_MODEL
 from chiasm_cli import workload
-from chiasm_cli.api import Api
 from chiasm_cli.bench import MEASURES, Bench, summarize
 from chiasm_cli.commands import BenchSettings
 
@@ -101,7 +101,7 @@ def memory(server: psutil.Process) -> str:
 async def compare(settings: BenchSettings, folder: Path) -> None:
     picture, peer = workload.load_picture(settings.image), Generate(folder, settings)
     our_rounds, their_rounds = [], []
-    async with Api.connect(settings) as api:
+    async with Api.connect(settings.url, settings.api_key, settings.model) as api:
         bench = Bench(api, settings)
         await bench.warm_up()
         for _ in range(settings.rounds):

@@ -13,9 +13,10 @@ from PIL import Image
 from rich.console import Console
 from rich.table import Table
 
+from chiasm.api import Api, media_part, text_part
+from chiasm.documents import Json
 from chiasm.errors import ChiasmError, InvalidRequestError
 from chiasm_cli import workload
-from chiasm_cli.api import Api, Json, media_part, text_part
 from chiasm_cli.commands import BenchSettings
 
 
@@ -118,7 +119,7 @@ class Bench:
 async def run(settings: BenchSettings) -> None:
     picture = None if settings.text_only else workload.load_picture(settings.image)
     rounds = []
-    async with Api.connect(settings) as api:
+    async with Api.connect(settings.url, settings.api_key, settings.model) as api:
         bench = Bench(api, settings)
         with Console(stderr=True).status("Warming up") as status:
             await bench.warm_up()

@@ -6,7 +6,8 @@ from contextlib import aclosing
 
 from rich.console import Console
 
-from chiasm_cli.api import Api, Json, media_part, read_file, text_part
+from chiasm.api import Api, media_part, read_file, text_part
+from chiasm.documents import Json
 from chiasm_cli.commands import ChatSettings, QuestionSettings
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -15,7 +16,7 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 async def run(settings: ChatSettings) -> None:
     messages, aside = messages_for(settings), Console(stderr=True)
     has_thought, has_begun, finish_reason = False, False, None
-    async with Api.connect(settings) as api:
+    async with Api.connect(settings.url, settings.api_key, settings.model) as api:
         chunks = api.stream_chat(messages, temperature=settings.temperature, max_tokens=settings.max_tokens)
         with aside.status("Waiting for the first token") as spinner:
             async with aclosing(chunks):

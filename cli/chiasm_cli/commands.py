@@ -5,7 +5,17 @@ from pathlib import Path
 
 from pydantic import Field, PositiveInt
 
-from chiasm.settings import API_KEY_VARIABLE, DecoderSettings, EncoderSettings, GatewaySettings, ServeSettings, Settings
+from chiasm.checks.suite import DEFAULT_TOLERANCE, Tolerance
+from chiasm.settings import (
+    API_KEY_VARIABLE,
+    DecoderSettings,
+    EncoderSettings,
+    GatewaySettings,
+    OperatorSettings,
+    PairSettings,
+    ServeSettings,
+    Settings,
+)
 
 
 class ClientSettings(Settings):
@@ -33,6 +43,17 @@ class ChatSettings(QuestionSettings):
     max_tokens: PositiveInt | None = Field(default=None, description="The longest answer. Default: the context.")
 
 
+class CheckSettings(ClientSettings):
+    record: Path | None = Field(default=None, description="A file that gets the checks and their results.")
+    against: Path | None = Field(default=None, description="A recorded file. Its checks are run again and compared.")
+    checks: Path | None = Field(
+        default=None,
+        description="More checks to record: a YAML or JSON list as in rollout.checks, or a whole resource.",
+    )
+    tolerance: Tolerance = DEFAULT_TOLERANCE
+    revision: str | None = Field(default=None, pattern="^[0-9a-z]+$", description="In a cluster, the revision to ask.")
+
+
 class BenchSettings(ClientSettings):
     image: Path | None = Field(default=None, description="The picture to send. Default: a made-up one of 600x400.")
     text_only: bool = Field(default=False, description="Leave out the measures that need a picture.")
@@ -58,8 +79,11 @@ COMMANDS = {
     "gateway": Command("Run the HTTP gateway alone.", GatewaySettings, "chiasm_gateway.main", is_service=True),
     "decoder": Command("Run one decoder.", DecoderSettings, "chiasm_decoder.main", "model", is_service=True),
     "encoder": Command("Run one vision encoder.", EncoderSettings, "chiasm_encoder.main", "model", is_service=True),
+    "pair": Command("Run a decoder and its encoder, to share one GPU.", PairSettings, "chiasm_cli.pair", "model"),
+    "operator": Command("Run the Kubernetes operator.", OperatorSettings, "chiasm_operator.main"),
     "models": Command("List the architectures that can be served.", Settings, "chiasm_cli.models"),
     "chat": Command("Ask a question and stream the answer.", ChatSettings, "chiasm_cli.chat", "question"),
     "explain": Command("Show what the model would be given.", ExplainSettings, "chiasm_cli.explain", "question"),
+    "check": Command("Record a server's answers, or compare with them.", CheckSettings, "chiasm_cli.check"),
     "bench": Command("Measure any OpenAI-compatible server.", BenchSettings, "chiasm_cli.bench"),
 }

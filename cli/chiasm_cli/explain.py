@@ -2,15 +2,16 @@
 
 import json
 
+from chiasm.api import Api, read_file
+from chiasm.documents import Json
 from chiasm.errors import InvalidRequestError
-from chiasm_cli.api import Api, Json, read_file
 from chiasm_cli.chat import messages_for, printable
 from chiasm_cli.commands import ExplainSettings
 
 
 async def run(settings: ExplainSettings) -> None:
     request = _read_request(settings)
-    async with Api.connect(settings) as api:
+    async with Api.connect(settings.url, settings.api_key, settings.model) as api:
         seen = await api.post("/v1/explain", request | {"model": settings.model or request.get("model") or api.model})
     print(printable(json.dumps(seen, indent=2, ensure_ascii=False) if settings.raw else _describe(seen)))
 

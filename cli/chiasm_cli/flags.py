@@ -1,7 +1,6 @@
 """Between settings classes and command lines, in both directions."""
 
 import argparse
-import json
 import os
 import re
 from pathlib import Path
@@ -11,13 +10,9 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 from chiasm.errors import StartupError
-from chiasm.settings import API_KEY_VARIABLE, Settings
+from chiasm.settings import API_KEY_VARIABLE, Settings, flag_for, to_flags
 
 _Settings = TypeVar("_Settings", bound=Settings)
-
-
-def flag_for(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 def describe(field: FieldInfo) -> str:
@@ -56,10 +51,12 @@ def read_flags(arguments: argparse.Namespace, kind: type[_Settings], positional:
         return kind.model_validate(given)
     except ValidationError as error:
         first = error.errors()[0]
+        problem = first["msg"].removeprefix("Value error, ")
+        if not first["loc"]:
+            raise StartupError(f"{problem}.") from error
         name = str(first["loc"][0])
         if first["type"] == "missing":
             raise StartupError(f"The {name} is missing.") from error
-        problem = first["msg"].removeprefix("Value error, ")
         shown = "used" if name == "api_key" else repr(given[name])
         raise StartupError(f"{flag_for(name)} cannot be {shown}: {problem}.") from error
 
@@ -75,12 +72,6 @@ def _refuse_swallowed_model(given: dict[str, Any]) -> None:
             raise StartupError(f"{flag_for(name)} takes every word after it. Put the model first, or use --model.")
 
 
-def to_flags(settings: Settings) -> list[str]:
+def command_line(settings: Settings) -> list[str]:
     """A command line that `read_flags` turns back into the same settings. Keys go in the environment instead."""
-    flags = []
-    for name, value in settings.model_dump(exclude_defaults=True, exclude={"api_key"}).items():
-        for item in value if isinstance(value, list) else [value]:
-            # Joined by "=", a value that starts with a dash is still a value.
-            text = item if isinstance(item, str) else json.dumps(item)
-            flags.append(flag_for(name) if item is True else f"{flag_for(name)}={text}")
-    return flags
+    return to_flags(settings.model_dump(exclude_defaults=True, exclude={"api_key"}))

@@ -65,7 +65,15 @@ def _parser() -> argparse.ArgumentParser:
 
 def _set_up_logging(name: str) -> None:
     logging.basicConfig(format=f"%(asctime)s {name:<9} %(message)s", datefmt="%H:%M:%S")
-    for package in ("chiasm", "chiasm_cli", "chiasm_kernels", "chiasm_gateway", "chiasm_decoder", "chiasm_encoder"):
+    for package in (
+        "chiasm",
+        "chiasm_cli",
+        "chiasm_kernels",
+        "chiasm_gateway",
+        "chiasm_decoder",
+        "chiasm_encoder",
+        "chiasm_operator",
+    ):
         logging.getLogger(package).setLevel(logging.INFO)
 
 
@@ -85,3 +93,4 @@ async def _run_service(command: Command, settings: Any, lifeline: Lifeline | Non
         if lifeline:
             lifeline.report_ready()
         await stop.wait()
+        await asyncio.sleep(settings.shutdown_delay)

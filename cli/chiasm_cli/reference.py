@@ -1,7 +1,8 @@
 """Prints docs/settings.md."""
 
+from chiasm.settings import flag_for
 from chiasm_cli.commands import COMMANDS
-from chiasm_cli.flags import describe, flag_for
+from chiasm_cli.flags import describe
 
 _INTRODUCTION = """# Settings
 
@@ -16,7 +17,7 @@ def reference() -> str:
     for name, command in COMMANDS.items():
         fields = dict(command.settings.model_fields)
         lines = [f"## chiasm {name}", "", command.summary]
-        if command.is_service:
+        if command.is_service or name == "pair":
             shared = [key for key in fields if key in served and describe(fields[key]) == describe(served[key])]
             lines[-1] += f" As under `serve`: {', '.join(f'`{flag_for(key)}`' for key in shared)}."
             fields = {key: field for key, field in fields.items() if key not in shared}

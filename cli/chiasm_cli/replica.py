@@ -1,4 +1,4 @@
-"""One child process of `chiasm serve`, restarted whenever it dies."""
+"""The child processes of `chiasm serve` and `chiasm pair`, each restarted whenever it dies."""
 
 import asyncio
 import logging
@@ -7,31 +7,42 @@ import signal
 import socket
 import sys
 from contextlib import suppress
+from typing import Any, TypeVar
 
 from chiasm.cores import SEAT_VARIABLE
 from chiasm.errors import StartupError
-from chiasm.settings import API_KEY_VARIABLE, Settings
+from chiasm.settings import API_KEY_VARIABLE, Listener
 from chiasm_cli import lifeline
-from chiasm_cli.flags import to_flags
+from chiasm_cli.flags import command_line
 
 log = logging.getLogger(__name__)
 
-_STOP_SECONDS = 4
+_EXIT_SECONDS = 2
 _LONGEST_RESTART_DELAY = 30
+
+_Settings = TypeVar("_Settings", bound=Listener)
+
+
+def derive(settings: Listener, kind: type[_Settings], **changes: Any) -> _Settings:
+    """A child's settings: those that it has in common with its parent."""
+    return kind(**settings.model_dump(include=set(kind.model_fields)) | changes)
 
 
 class Replica:
-    def __init__(self, role: str, name: str, settings: Settings, seat: tuple[int, int] | None = None) -> None:
+    def __init__(self, role: str, name: str, settings: Listener, seat: tuple[int, int] | None = None) -> None:
         """`seat` is the descriptor of the table in `chiasm.cores`, and a place in it."""
         self.was_ready = asyncio.Event()
         self._name = name
         # -P keeps the user's working directory out of the import path.
-        self._command = [sys.executable, "-P", "-m", "chiasm_cli", role, *to_flags(settings)]
+        self._command = [sys.executable, "-P", "-m", "chiasm_cli", role, *command_line(settings)]
         self._keys = {API_KEY_VARIABLE: " ".join(keys)} if (keys := getattr(settings, "api_key", None)) else {}
         self._seat = seat
+        self._patience = settings.shutdown_delay + settings.shutdown_timeout + _EXIT_SECONDS
 
-    async def keep_running(self) -> None:
+    async def keep_running(self, after: "list[Replica]") -> None:
         """Fails only if the very first start does. Cancelling it stops the process."""
+        for other in after:
+            await other.was_ready.wait()
         delay = 0
         while True:
             became_ready, reason = await self._run_once()
@@ -65,10 +76,33 @@ class Replica:
             code = await process.wait()
             return became_ready, said.decode().strip() or f"The {self._name} {_describe_exit(code)}."
         finally:
-            await _stop(process, _STOP_SECONDS if became_ready else 0)
+            await _stop(process, self._patience if became_ready else 0)
             writer.close()
             if self._seat:
                 os.pwrite(self._seat[0], b"\0", self._seat[1])  # it may have died with its flag raised
+
+
+async def run_until_stopped(groups: list[list[Replica]], *, one_by_one: bool) -> None:
+    """Each group relies on those before it. So it is stopped first, and with `one_by_one` it waits for their start."""
+    stop = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup still works
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    stages = [
+        [asyncio.create_task(each.keep_running(before if one_by_one else [])) for each in group]
+        for before, group in zip([[], *groups], groups, strict=False)
+    ]
+    stages.append([asyncio.create_task(_wait(stop))])
+    ended, _ = await asyncio.wait([task for stage in stages for task in stage], return_when=asyncio.FIRST_COMPLETED)
+    for stage in reversed(stages):
+        for task in stage:
+            task.cancel()
+        await asyncio.gather(*stage, return_exceptions=True)
+    ended.pop().result()
+
+
+async def _wait(event: asyncio.Event) -> None:
+    await event.wait()
 
 
 async def _stop(process: asyncio.subprocess.Process, patience: float) -> None:

@@ -9,21 +9,17 @@ import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
 
 import aiohttp
 
 from chiasm import machine
 from chiasm.checkpoint import Checkpoint
-from chiasm.settings import API_KEY_VARIABLE, DecoderSettings, EncoderSettings, GatewaySettings, ServeSettings, Settings
-from chiasm_cli.replica import Replica
+from chiasm.settings import API_KEY_VARIABLE, DecoderSettings, EncoderSettings, GatewaySettings, Listener, ServeSettings
+from chiasm_cli.replica import Replica, derive, run_until_stopped
 
 log = logging.getLogger(__name__)
 
 _LOOPBACK = "127.0.0.1"
-_WILDCARDS = {"": _LOOPBACK, "0.0.0.0": _LOOPBACK, "::": "::1"}
-
-_Settings = TypeVar("_Settings", bound=Settings)
 
 
 async def run(settings: ServeSettings) -> None:
@@ -34,20 +30,14 @@ async def run(settings: ServeSettings) -> None:
     encoders = settings.encoders if settings.media_limits(checkpoint.family) else 0
     _require_memory(settings, checkpoint, encoders)
 
-    stop = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup still works
-            asyncio.get_running_loop().add_signal_handler(number, stop.set)
     with tempfile.TemporaryFile() as seats:
         seats.truncate(encoders + settings.decoders)
         replicas = _plan_replicas(settings, checkpoint, encoders, seats.fileno())
         announcing = asyncio.create_task(_announce(settings, replicas, encoders > 0, started))
-        tasks = [asyncio.create_task(work) for work in (stop.wait(), *(each.keep_running() for each in replicas))]
-        ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        for task in (announcing, *tasks):
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-        ended.pop().result()
+        try:
+            await run_until_stopped([replicas[1:], replicas[:1]], one_by_one=False)
+        finally:
+            announcing.cancel()
 
 
 def _require_memory(settings: ServeSettings, checkpoint: Checkpoint, encoders: int) -> None:
@@ -61,30 +51,27 @@ def _require_memory(settings: ServeSettings, checkpoint: Checkpoint, encoders: i
 
 
 def _plan_replicas(settings: ServeSettings, checkpoint: Checkpoint, encoders: int, seats: int) -> list[Replica]:
-    def derive(kind: type[_Settings], **changes: Any) -> _Settings:
-        return kind(**settings.model_dump(include=set(kind.model_fields)) | changes)
-
     ports = machine.free_ports(encoders + settings.decoders)
     addresses = [machine.join_address(_LOOPBACK, port) for port in ports]
     # The folder, so that every replica, also one restarted next week, loads the very same files.
-    shared = {"model": str(checkpoint.folder), "revision": None, "host": _LOOPBACK}
+    shared = {"model": str(checkpoint.folder), "revision": None, "host": _LOOPBACK, "shutdown_delay": 0}
     names = settings.served_model_name or [settings.model]
 
-    replicas = [Replica("gateway", "gateway", derive(GatewaySettings, decoder_address=addresses[encoders:]))]
+    replicas = [Replica("gateway", "gateway", derive(settings, GatewaySettings, decoder_address=addresses[encoders:]))]
     for seat, port in enumerate(ports):
-        own: Settings
+        own: Listener
         if seat < encoders:
-            role, number, own = "encoder", seat + 1, derive(EncoderSettings, port=port, **shared)
+            role, number, own = "encoder", seat + 1, derive(settings, EncoderSettings, port=port, **shared)
         else:
             peers = {"encoder_address": addresses[:encoders]} if encoders else {}
-            own = derive(DecoderSettings, port=port, served_model_name=names, **shared, **peers)
+            own = derive(settings, DecoderSettings, port=port, served_model_name=names, **shared, **peers)
             role, number = "decoder", seat - encoders + 1
         replicas.append(Replica(role, f"{role}-{number}", own, (seats, seat)))
     return replicas
 
 
 async def _announce(settings: ServeSettings, replicas: list[Replica], takes_images: bool, started: float) -> None:
-    url = "http://" + machine.join_address(_WILDCARDS.get(settings.host, settings.host), settings.port)
+    url = "http://" + machine.join_address(machine.reachable_host(settings.host), settings.port)
     for replica in replicas:
         await replica.was_ready.wait()
     async with aiohttp.ClientSession() as session:

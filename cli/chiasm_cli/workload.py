@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
+from chiasm.api import read_file
 from chiasm.errors import InvalidRequestError
-from chiasm_cli.api import read_file
 
 QUESTION = "Describe this image."
 SECOND_QUESTION = "Which colours stand out?"

@@ -51,6 +51,13 @@ class DecoderClient(_Client):
         with _typed_errors():
             return self._stub.Explain(decoder_pb2.GenerateRequest(chat=Chat(messages=messages)), self._timeout)
 
+    def score(self, messages: Iterable[Message], answer_token_ids: Sequence[int]) -> list[float]:
+        """The log-probability of each token of the answer."""
+        prompt = decoder_pb2.GenerateRequest(chat=Chat(messages=messages))
+        with _typed_errors():
+            request = decoder_pb2.ScoreRequest(request=prompt, answer_token_ids=answer_token_ids)
+            return [entry.chosen.logprob for entry in self._stub.Score(request, self._timeout).logprobs]
+
     def generate(
         self,
         messages: Iterable[Message] | None = None,

@@ -1,13 +1,12 @@
 """What an encoder and a decoder must agree on before they work together."""
 
 import hashlib
-import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 from chiasm.checkpoint import Checkpoint
+from chiasm.documents import short_digest
 from chiasm.errors import MismatchError
 from chiasm.settings import ModelOptions
 from chiasm.v1.common_pb2 import Fingerprint
@@ -37,10 +36,6 @@ def require_match(decoder: Fingerprint, encoder: Fingerprint) -> None:
     ]
     if differences:
         raise MismatchError(f"The decoder and the encoder differ in {' and '.join(differences)}.")
-
-
-def short_digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def _file_digest(path: Path) -> str:

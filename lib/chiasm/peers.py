@@ -43,7 +43,10 @@ class PeerPool(Generic[Stub, Report]):
         names: list[str],
         make_stub: Callable[[grpc.aio.Channel], Stub],
         probe: Callable[[Stub], Awaitable[Report]],
+        interval: float = _HEALTHY_INTERVAL,
     ) -> None:
+        """With no `names`, the replicas are those given to `use`."""
+        self._interval = interval
         self._role = role
         self._addresses: dict[str, set[str]] = {name: set() for name in names}
         self._make_stub = make_stub
@@ -53,7 +56,8 @@ class PeerPool(Generic[Stub, Report]):
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def __aenter__(self) -> Self:
-        self._spawn(self._follow_names())
+        if self._addresses:
+            self._spawn(self._follow_names())
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -64,6 +68,19 @@ class PeerPool(Generic[Stub, Report]):
     @property
     def peers(self) -> list[Peer[Stub, Report]]:
         return list(self._peers.values())
+
+    def at(self, addresses: Iterable[str]) -> list[Peer[Stub, Report]]:
+        return [self._peers[address] for address in addresses]
+
+    def use(self, addresses: set[str]) -> None:
+        """A replica that is no longer among them still finishes its work."""
+        for address in sorted(addresses - self._peers.keys()):
+            channel = grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
+            self._peers[address] = Peer(address, channel, self._make_stub(channel))
+            self._watchers[address] = self._spawn(self._watch(self._peers[address]))
+        for address in self._peers.keys() - addresses:
+            self._watchers.pop(address).cancel()
+            self._spawn(_close_when_idle(self._peers.pop(address)))
 
     def ready(self) -> list[Peer[Stub, Report]]:
         """The replicas that can take work; with none, raises the most telling reason."""
@@ -89,15 +106,8 @@ class PeerPool(Generic[Stub, Report]):
     async def _follow_names(self) -> None:
         while True:
             for name, known in self._addresses.items():
-                self._addresses[name] = await _resolve(name) or known  # a DNS outage removes nobody
-            wanted = set().union(*self._addresses.values())
-            for address in sorted(wanted - self._peers.keys()):
-                channel = grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
-                self._peers[address] = Peer(address, channel, self._make_stub(channel))
-                self._watchers[address] = self._spawn(self._watch(self._peers[address]))
-            for address in self._peers.keys() - wanted:
-                self._watchers.pop(address).cancel()
-                self._spawn(_close_when_idle(self._peers.pop(address)))
+                self._addresses[name] = await resolve(name) or known  # a DNS outage removes nobody
+            self.use(set().union(*self._addresses.values()))
             await asyncio.sleep(_HEALTHY_INTERVAL)
 
     async def _watch(self, peer: Peer[Stub, Report]) -> None:
@@ -108,7 +118,7 @@ class PeerPool(Generic[Stub, Report]):
                 self.set_problem(peer, UnavailableError(f"It does not answer ({error.code().name})."))
             except ChiasmError as error:
                 self.set_problem(peer, error)
-            await asyncio.sleep(_AILING_INTERVAL if peer.problem else _HEALTHY_INTERVAL)
+            await asyncio.sleep(_AILING_INTERVAL if peer.problem else self._interval)
 
 
 def by_affinity(key: bytes, peers: Iterable[Peer[Stub, Report]]) -> list[Peer[Stub, Report]]:
@@ -116,7 +126,7 @@ def by_affinity(key: bytes, peers: Iterable[Peer[Stub, Report]]) -> list[Peer[St
     return sorted(peers, key=lambda peer: hashlib.sha256(key + peer.address.encode()).digest())
 
 
-async def _resolve(name: str) -> set[str]:
+async def resolve(name: str) -> set[str]:
     host, _, port = name.rpartition(":")
     try:
         found = await asyncio.get_running_loop().getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)

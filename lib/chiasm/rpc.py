@@ -11,6 +11,7 @@ from grpc_reflection.v1alpha import reflection
 
 from chiasm import errors
 from chiasm.machine import MIB, join_address
+from chiasm.settings import Listener
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +20,6 @@ Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 # Far above gRPC's default, so that any client can send a large photo in one call.
 _MAX_MESSAGE_BYTES = 256 * MIB
 _MAX_DETAIL_CHARACTERS = 600  # a status travels in trailers of 8 KiB, where a character may take 12 bytes
-_DRAIN_SECONDS = 2
 
 UNREACHABLE = "unreachable"  # the code of an error that the peer did not send itself
 
@@ -80,7 +80,7 @@ async def errors_as_status(context: Context, request_id: str = "") -> AsyncItera
 
 
 @asynccontextmanager
-async def serving(name: str, register: Callable[[grpc.aio.Server], None], host: str, port: int) -> AsyncIterator[None]:
+async def serving(name: str, register: Callable[[grpc.aio.Server], None], listener: Listener) -> AsyncIterator[None]:
     """Serve one service, with standard health and reflection, for as long as the block runs."""
     server = grpc.aio.server(options=_SERVER_OPTIONS)
     register(server)
@@ -88,7 +88,7 @@ async def serving(name: str, register: Callable[[grpc.aio.Server], None], host: 
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     await checks.set(name, health_pb2.HealthCheckResponse.SERVING)
     reflection.enable_server_reflection([name, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
-    address = join_address(host, port)
+    address = join_address(listener.host or "::", listener.port)
     try:
         server.add_insecure_port(address)
     except RuntimeError as error:
@@ -99,4 +99,4 @@ async def serving(name: str, register: Callable[[grpc.aio.Server], None], host: 
         yield
     finally:
         await checks.enter_graceful_shutdown()
-        await server.stop(_DRAIN_SECONDS)
+        await server.stop(listener.shutdown_timeout)

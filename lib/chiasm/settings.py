@@ -1,16 +1,42 @@
 """Every setting, declared once. The flags and the reference page are derived from these classes."""
 
 import json
-from typing import Annotated, Any, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, PositiveInt
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    model_validator,
+)
 
 from chiasm.families import Family
 from chiasm.output.formats import REASONING_FORMATS, TOOL_SYNTAXES
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 DEFAULT_MEDIA_LIMITS = {"image": 16, "video": 2}
+DECODER_PORT, ENCODER_PORT = 50051, 50052
 API_KEY_VARIABLE = "CHIASM_API_KEY"  # keys with spaces between; unlike a flag, other users cannot see it
+
+
+def flag_for(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def to_flags(values: Mapping[str, Any]) -> list[str]:
+    """Settings by name, as a command line."""
+    flags = []
+    for name, value in values.items():
+        for item in value if isinstance(value, list) else [value]:
+            # Joined by "=", a value that starts with a dash is still a value.
+            text = item if isinstance(item, str) else json.dumps(item)
+            flags.append(flag_for(name) if item is True else f"{flag_for(name)}={text}")
+    return flags
 
 
 def _parse_limits(value: Any) -> Any:
@@ -61,16 +87,19 @@ def _one_of(names: list[str], meaning: str) -> Any:
             raise ValueError(f"it must be one of {', '.join(names)}")
         return value
 
-    return AfterValidator(check), Field(description=f"{meaning} One of {', '.join(names)}.")
+    return AfterValidator(check), Field(
+        description=f"{meaning} One of {', '.join(names)}.", json_schema_extra={"enum": [*names]}
+    )
 
 
 _REASONING = _one_of(["auto", "none", *REASONING_FORMATS], "How reasoning is marked; none returns the raw text.")
 _TOOL_CALLS = _one_of(["auto", "none", *TOOL_SYNTAXES], "How tool calls are written; none refuses tools.")
 
 Words = Annotated[list[str], AfterValidator(_split_words)]
-Host = Annotated[str, Field(description="The address to listen on.")]
+Host = Annotated[str, Field(description="The address to listen on. An empty one stands for all, IPv4 and IPv6.")]
 Port = Annotated[int, Field(ge=1, le=65535, description="The port to listen on.")]
 Addresses = Annotated[list[str], AfterValidator(_split_addresses)]
+Namespace = Annotated[str | None, Field(description="The only namespace to follow. Default: all.")]
 MediaLimits = Annotated[
     dict[Literal["image", "video"], Annotated[int, Field(ge=0, lt=2**31)]], BeforeValidator(_parse_limits)
 ]
@@ -78,6 +107,15 @@ MediaLimits = Annotated[
 
 class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, protected_namespaces=())
+
+
+class Listener(Settings):
+    host: Host = "127.0.0.1"
+    port: Port
+    shutdown_delay: float = Field(
+        default=0, ge=0, description="Seconds of normal service after SIGTERM, while clients learn to go elsewhere."
+    )
+    shutdown_timeout: float = Field(default=2, ge=0, description="Seconds that running requests then have to finish.")
 
 
 class ModelOptions(Settings):
@@ -119,6 +157,9 @@ class DecoderOptions(ModelOptions):
     gpu_memory_utilization: float = Field(
         default=0.9, gt=0, le=1, description="The share of a GPU's memory that may be in use once the KV cache is made."
     )
+    tensor_parallel_size: PositiveInt = Field(
+        default=1, description="The GPUs that one decoder spreads over. More than 1 is refused at start."
+    )
     limit_mm_per_prompt: MediaLimits = Field(
         default={},
         description="The most media in one request, as image=2,video=0 or JSON. With both at 0 no encoder is needed. "
@@ -129,7 +170,7 @@ class DecoderOptions(ModelOptions):
         description="Where a message's media goes: as the model's makers put it, before the text, or as sent.",
     )
     chat_template: str | None = Field(
-        default=None, description="A Jinja file, or a template itself, to use in place of the checkpoint's."
+        default=None, description="A Jinja template, or a file with one, to use in place of the checkpoint's."
     )
     reasoning_parser: Annotated[str, *_REASONING] = "auto"
     reasoning_start: str | None = Field(default=None, description="A tag of your own that opens reasoning.")
@@ -153,8 +194,7 @@ class EncoderOptions(ModelOptions):
     max_image_pixels: PositiveInt = Field(default=120_000_000, description="A larger image is refused from its header.")
 
 
-class GatewayOptions(Settings):
-    host: Host = "127.0.0.1"
+class GatewayOptions(Listener):
     port: Port = 8000
     max_body_mib: int = Field(default=64, ge=1, le=120, description="The largest request body.")
     request_timeout: float | None = Field(
@@ -171,23 +211,55 @@ class GatewayOptions(Settings):
     media_timeout: float = Field(default=10, gt=0, description="Seconds allowed for fetching one request's media.")
 
 
-class DecoderSettings(DecoderOptions):
-    host: Host = "127.0.0.1"
-    port: Port = 50051
+class DecoderSettings(Listener, DecoderOptions):
+    port: Port = DECODER_PORT
     encoder_address: Addresses = Field(
         default=["127.0.0.1:50052"], description="Encoders, as HOST:PORT. A DNS name stands for all its addresses."
     )
 
 
-class EncoderSettings(EncoderOptions):
-    host: Host = "127.0.0.1"
-    port: Port = 50052
+class EncoderSettings(Listener, EncoderOptions):
+    port: Port = ENCODER_PORT
+
+
+class PairSettings(Listener, EncoderOptions, DecoderOptions):
+    port: Port = DECODER_PORT
+    encoder_port: Annotated[Port, Field(description="The encoder's port.")] = ENCODER_PORT
 
 
 class GatewaySettings(GatewayOptions):
     decoder_address: Addresses = Field(
         default=["127.0.0.1:50051"], description="Decoders, as HOST:PORT. A DNS name stands for all its addresses."
     )
+    kubernetes: bool = Field(default=False, description="Follow ModelDeployments, in place of --decoder-address.")
+    namespace: Namespace = None
+    operator_address: Addresses = Field(default=[], description="Operators to tell when a model should wake.")
+    max_held_requests: NonNegativeInt = Field(default=64, description="The most that wait for one model to wake.")
+    hold_timeout: float = Field(default=300, gt=0, description="Seconds that a request waits for its model to wake.")
+
+    @model_validator(mode="after")
+    def _one_source_of_models(self) -> Self:
+        cluster_only = {"namespace", "operator_address", "max_held_requests", "hold_timeout"}
+        for name in sorted(self.model_fields_set & ({"decoder_address"} if self.kubernetes else cluster_only)):
+            raise ValueError(f"{flag_for(name)} {'cannot go with' if self.kubernetes else 'needs'} --kubernetes")
+        return self
+
+
+class OperatorSettings(Settings):
+    host: Host = "127.0.0.1"
+    port: Port = 8080
+    namespace: Namespace = None
+    own_namespace: str = Field(
+        default="default", description="Where the gateway runs. Without --namespace, it has the Lease."
+    )
+    gateway_url: str = Field(default="http://127.0.0.1:8000", pattern="^https?://", description="Checks go through it.")
+    api_key: str | None = Field(default=None, description=f"A key of that gateway. Default: {API_KEY_VARIABLE}.")
+    cpu_image: str = Field(default="chiasm:cpu", description="The image of services with no GPU.")
+    cuda_image: str = Field(default="chiasm:cuda", description="The image of services with a GPU.")
+    image_pull_secret: list[str] = Field(default=[], description="Secrets for those images, in each model's namespace.")
+    network_policies: bool = Field(default=False, description="Give each model a NetworkPolicy.")
+    max_rollouts: PositiveInt = Field(default=1, description="How many models are upgraded at a time.")
+    lease_seconds: int = Field(default=15, ge=2, description="How long a standby waits for a leader that is silent.")
 
 
 class ServeSettings(GatewayOptions, EncoderOptions, DecoderOptions):

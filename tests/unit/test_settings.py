@@ -6,7 +6,7 @@ import pytest
 from chiasm.errors import StartupError
 from chiasm.machine import GIB, MIB
 from chiasm.settings import DecoderOptions, ServeSettings
-from chiasm_cli.flags import add_flags, read_flags, to_flags
+from chiasm_cli.flags import add_flags, command_line, read_flags
 from chiasm_cli.reference import reference
 from chiasm_decoder.budget import choose_context, plan_budget
 
@@ -20,7 +20,7 @@ def parse(*words):
 def test_settings_survive_the_trip_to_a_child_process():
     names = ["-a b", "$(c)"]
     settings = ServeSettings(served_model_name=names, chat_template="{{ x }}\n", limit_mm_per_prompt={"image": 0})
-    assert parse(*to_flags(settings)) == settings
+    assert parse(*command_line(settings)) == settings
 
 
 @pytest.mark.parametrize("limits", ["image=2,video=0", '{"image": 2, "video": 0}'])
@@ -42,7 +42,7 @@ def test_a_model_after_a_list_flag_is_not_taken_for_its_value(flag):
 
 def test_keys_never_reach_a_command_line_and_an_empty_one_opens_nothing(monkeypatch):
     monkeypatch.setenv("CHIASM_API_KEY", "one two")
-    assert (parse().api_key, to_flags(parse())) == (["one", "two"], [])
+    assert (parse().api_key, command_line(parse())) == (["one", "two"], [])
     monkeypatch.setenv("CHIASM_API_KEY", "")
     with pytest.raises(StartupError, match="not empty"):
         parse()

@@ -73,6 +73,17 @@ def test_a_template_for_strings_gets_strings(tiny_vlm_folder, expression):
     assert chat.render(Chat(messages=[message("user", "one", b"picture", "two")])) == "one\n<image>\ntwo"
 
 
+def test_a_pinned_date_changes_nothing_but_the_clock(tiny_vlm_folder):
+    dated = template(
+        tiny_vlm_folder,
+        "  {% if strftime_now is defined %}{{ strftime_now('%-d %b %Y %H:%M, 5%%d') + '!' }}{% endif %}"
+        + tiny.TEMPLATE,
+    )
+    chat = Chat(messages=[message("user", "Hi")], template_date="2024-02-09")
+    assert dated.render(chat) == "9 Feb 2024 00:00, 5%d!" + template(tiny_vlm_folder).render(chat)
+    assert "2024" not in dated.render(Chat(messages=chat.messages))
+
+
 def test_a_template_file_may_be_saved_on_windows(tiny_vlm_folder, tmp_path):
     (tmp_path / "chat.jinja").write_bytes(b"\xef\xbb\xbfQ:\r\n{{ messages[0].content }}")
     assert (

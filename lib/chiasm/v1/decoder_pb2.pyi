@@ -237,6 +237,8 @@ class DecoderLoadResponse(google.protobuf.message.Message):
     ENCODER_PROBLEM_FIELD_NUMBER: builtins.int
     GENERATED_TOKENS_FIELD_NUMBER: builtins.int
     PREEMPTIONS_FIELD_NUMBER: builtins.int
+    QUEUED_FIELD_NUMBER: builtins.int
+    BLOCKS_AWAITING_MEDIA_FIELD_NUMBER: builtins.int
     running: builtins.int
     """Sequences with and without KV blocks. A request has one sequence for each choice."""
     waiting: builtins.int
@@ -248,6 +250,10 @@ class DecoderLoadResponse(google.protobuf.message.Message):
     generated_tokens: builtins.int
     """Counts since the start."""
     preemptions: builtins.int
+    queued: builtins.int
+    """Of the waiting sequences, those that lack nothing from an encoder."""
+    blocks_awaiting_media: builtins.int
+    """Of the used blocks, those of sequences that still wait for embeddings."""
     def __init__(
         self,
         *,
@@ -258,8 +264,10 @@ class DecoderLoadResponse(google.protobuf.message.Message):
         encoder_problem: builtins.str = ...,
         generated_tokens: builtins.int = ...,
         preemptions: builtins.int = ...,
+        queued: builtins.int = ...,
+        blocks_awaiting_media: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["encoder_problem", b"encoder_problem", "generated_tokens", b"generated_tokens", "preemptions", b"preemptions", "running", b"running", "total_blocks", b"total_blocks", "used_blocks", b"used_blocks", "waiting", b"waiting"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["blocks_awaiting_media", b"blocks_awaiting_media", "encoder_problem", b"encoder_problem", "generated_tokens", b"generated_tokens", "preemptions", b"preemptions", "queued", b"queued", "running", b"running", "total_blocks", b"total_blocks", "used_blocks", b"used_blocks", "waiting", b"waiting"]) -> None: ...
 
 global___DecoderLoadResponse = DecoderLoadResponse
 
@@ -271,9 +279,12 @@ class Chat(google.protobuf.message.Message):
     TOOLS_FIELD_NUMBER: builtins.int
     TEMPLATE_VARIABLES_FIELD_NUMBER: builtins.int
     ENDING_FIELD_NUMBER: builtins.int
+    TEMPLATE_DATE_FIELD_NUMBER: builtins.int
     template_variables: builtins.str
     """A JSON object of variables for the template, such as enable_thinking."""
     ending: global___Ending.ValueType
+    template_date: builtins.str
+    """The day that the template takes for today, as YYYY-MM-DD. Left out, it reads the clock."""
     @property
     def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Message]: ...
     @property
@@ -287,8 +298,9 @@ class Chat(google.protobuf.message.Message):
         tools: collections.abc.Iterable[global___Tool] | None = ...,
         template_variables: builtins.str = ...,
         ending: global___Ending.ValueType = ...,
+        template_date: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["ending", b"ending", "messages", b"messages", "template_variables", b"template_variables", "tools", b"tools"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ending", b"ending", "messages", b"messages", "template_date", b"template_date", "template_variables", b"template_variables", "tools", b"tools"]) -> None: ...
 
 global___Chat = Chat
 
@@ -923,6 +935,47 @@ class ExplainedImage(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["corrections", b"corrections", "digest", b"digest", "frames", b"frames", "height", b"height", "place", b"place", "slots", b"slots", "units", b"units", "width", b"width"]) -> None: ...
 
 global___ExplainedImage = ExplainedImage
+
+@typing.final
+class ScoreRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REQUEST_FIELD_NUMBER: builtins.int
+    ANSWER_TOKEN_IDS_FIELD_NUMBER: builtins.int
+    @property
+    def request(self) -> global___GenerateRequest:
+        """Its prompt, max_tokens, top_logprobs and priority apply. Sampling never changes a log-probability."""
+
+    @property
+    def answer_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        request: global___GenerateRequest | None = ...,
+        answer_token_ids: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["request", b"request"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["answer_token_ids", b"answer_token_ids", "request", b"request"]) -> None: ...
+
+global___ScoreRequest = ScoreRequest
+
+@typing.final
+class ScoreResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    LOGPROBS_FIELD_NUMBER: builtins.int
+    @property
+    def logprobs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Logprobs]:
+        """One for each token of the answer."""
+
+    def __init__(
+        self,
+        *,
+        logprobs: collections.abc.Iterable[global___Logprobs] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["logprobs", b"logprobs"]) -> None: ...
+
+global___ScoreResponse = ScoreResponse
 
 @typing.final
 class TokenizeRequest(google.protobuf.message.Message):

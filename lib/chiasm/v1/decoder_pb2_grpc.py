@@ -39,6 +39,11 @@ class DecoderStub(object):
                 request_serializer=chiasm_dot_v1_dot_decoder__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=chiasm_dot_v1_dot_decoder__pb2.GenerateResponse.FromString,
                 )
+        self.Score = channel.unary_unary(
+                '/chiasm.v1.Decoder/Score',
+                request_serializer=chiasm_dot_v1_dot_decoder__pb2.ScoreRequest.SerializeToString,
+                response_deserializer=chiasm_dot_v1_dot_decoder__pb2.ScoreResponse.FromString,
+                )
         self.Tokenize = channel.unary_unary(
                 '/chiasm.v1.Decoder/Tokenize',
                 request_serializer=chiasm_dot_v1_dot_decoder__pb2.TokenizeRequest.SerializeToString,
@@ -86,6 +91,13 @@ class DecoderServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Score(self, request, context):
+        """How likely a given answer is, token by token. It is computed afresh, past the prefix cache.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Tokenize(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -120,6 +132,11 @@ def add_DecoderServicer_to_server(servicer, server):
                     servicer.Generate,
                     request_deserializer=chiasm_dot_v1_dot_decoder__pb2.GenerateRequest.FromString,
                     response_serializer=chiasm_dot_v1_dot_decoder__pb2.GenerateResponse.SerializeToString,
+            ),
+            'Score': grpc.unary_unary_rpc_method_handler(
+                    servicer.Score,
+                    request_deserializer=chiasm_dot_v1_dot_decoder__pb2.ScoreRequest.FromString,
+                    response_serializer=chiasm_dot_v1_dot_decoder__pb2.ScoreResponse.SerializeToString,
             ),
             'Tokenize': grpc.unary_unary_rpc_method_handler(
                     servicer.Tokenize,
@@ -211,6 +228,23 @@ class Decoder(object):
         return grpc.experimental.unary_stream(request, target, '/chiasm.v1.Decoder/Generate',
             chiasm_dot_v1_dot_decoder__pb2.GenerateRequest.SerializeToString,
             chiasm_dot_v1_dot_decoder__pb2.GenerateResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Score(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/chiasm.v1.Decoder/Score',
+            chiasm_dot_v1_dot_decoder__pb2.ScoreRequest.SerializeToString,
+            chiasm_dot_v1_dot_decoder__pb2.ScoreResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

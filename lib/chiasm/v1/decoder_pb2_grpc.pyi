@@ -49,6 +49,12 @@ class DecoderStub:
     ]
     """Cancelling the call, or its deadline, stops both decoding and encoding."""
 
+    Score: grpc.UnaryUnaryMultiCallable[
+        chiasm.v1.decoder_pb2.ScoreRequest,
+        chiasm.v1.decoder_pb2.ScoreResponse,
+    ]
+    """How likely a given answer is, token by token. It is computed afresh, past the prefix cache."""
+
     Tokenize: grpc.UnaryUnaryMultiCallable[
         chiasm.v1.decoder_pb2.TokenizeRequest,
         chiasm.v1.decoder_pb2.TokenizeResponse,
@@ -89,6 +95,12 @@ class DecoderAsyncStub:
         chiasm.v1.decoder_pb2.GenerateResponse,
     ]
     """Cancelling the call, or its deadline, stops both decoding and encoding."""
+
+    Score: grpc.aio.UnaryUnaryMultiCallable[
+        chiasm.v1.decoder_pb2.ScoreRequest,
+        chiasm.v1.decoder_pb2.ScoreResponse,
+    ]
+    """How likely a given answer is, token by token. It is computed afresh, past the prefix cache."""
 
     Tokenize: grpc.aio.UnaryUnaryMultiCallable[
         chiasm.v1.decoder_pb2.TokenizeRequest,
@@ -138,6 +150,14 @@ class DecoderServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[chiasm.v1.decoder_pb2.GenerateResponse], collections.abc.AsyncIterator[chiasm.v1.decoder_pb2.GenerateResponse]]:
         """Cancelling the call, or its deadline, stops both decoding and encoding."""
+
+    @abc.abstractmethod
+    def Score(
+        self,
+        request: chiasm.v1.decoder_pb2.ScoreRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[chiasm.v1.decoder_pb2.ScoreResponse, collections.abc.Awaitable[chiasm.v1.decoder_pb2.ScoreResponse]]:
+        """How likely a given answer is, token by token. It is computed afresh, past the prefix cache."""
 
     @abc.abstractmethod
     def Tokenize(

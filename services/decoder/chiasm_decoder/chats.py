@@ -1,5 +1,6 @@
 """Checks a chat as it comes over the wire, and reads the JSON inside it."""
 
+from datetime import datetime
 from typing import Any
 
 import orjson
@@ -65,6 +66,13 @@ def read_tools(chat: Chat) -> dict[str, dict[str, Any]]:
             raise InvalidRequestError(f"Two tools are named {tool.name!r}.", param=f"{place}.name")
         tools[tool.name] = read_object(tool.parameters, f"{place}.parameters")
     return tools
+
+
+def read_date(text: str) -> datetime:
+    try:
+        return datetime.strptime(text, "%Y-%m-%d")
+    except ValueError as error:
+        raise InvalidRequestError("template_date must be a day, such as 2025-01-31.", param="template_date") from error
 
 
 def read_object(text: str, param: str, max_bytes: int | None = limits.MAX_SCHEMA_BYTES) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """One choice as it is written: its text, its end, and which tokens may come next. It lives on the engine's thread."""
 
 import codecs
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -19,6 +20,24 @@ class Progress(NamedTuple):
     reasoning_tokens: int  # so far
     finish_reason: FinishReason.ValueType = FINISH_REASON_UNSPECIFIED
     stop_reason: int | str | None = None
+
+
+class Writer(Protocol):
+    allowed: Allowed | None
+
+    def add(self, token_id: int) -> Progress: ...
+
+
+class Recital:
+    """An answer that is given: each step allows only its next token."""
+
+    def __init__(self, token_ids: Sequence[int], vocabulary: Vocabulary) -> None:
+        self._masks = (np.arange(len(vocabulary.pieces)) == token_id for token_id in token_ids)
+        self.allowed: Allowed | None = next(self._masks)
+
+    def add(self, token_id: int) -> Progress:
+        self.allowed = next(self._masks, None)
+        return Progress("", 0, FINISH_REASON_LENGTH if self.allowed is None else FINISH_REASON_UNSPECIFIED)
 
 
 class Choice:

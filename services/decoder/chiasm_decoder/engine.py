@@ -13,7 +13,7 @@ import torch
 from chiasm.cores import CoreShare
 from chiasm.errors import ChiasmError
 from chiasm_decoder.batch import build_input
-from chiasm_decoder.choice import Choice, Progress
+from chiasm_decoder.choice import Progress, Writer
 from chiasm_decoder.constraints import Allowed
 from chiasm_decoder.model.language_model import LanguageModel
 from chiasm_decoder.sampler import Sampled, sample
@@ -39,7 +39,7 @@ class Listener(Protocol):
 
 class _Entry(NamedTuple):
     listener: Listener
-    choices: list[Choice]
+    choices: list[Writer]
     sequences: list[Sequence]
 
 
@@ -59,7 +59,7 @@ class Engine:
         self._prefill_budget = _MIN_PREFILL_TOKENS
         self._is_stopping = False
 
-    def add(self, request: Request, choices: list[Choice], listener: Listener) -> None:
+    def add(self, request: Request, choices: list[Writer], listener: Listener) -> None:
         self._commands.put(
             lambda: self._requests.update({request: _Entry(listener, choices, self.scheduler.add(request))})
         )

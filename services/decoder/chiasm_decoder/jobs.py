@@ -1,19 +1,21 @@
 """Checks a request and works out all that follows from it. Generate runs the result, and Explain describes it."""
 
 import asyncio
+import secrets
 from dataclasses import dataclass, replace
 
 from chiasm.errors import InvalidRequestError
+from chiasm.limits import require_within
 from chiasm.output.formats import ReasoningFormat, ToolSyntax
 from chiasm.output.thought import Phase, phase_after
-from chiasm.v1.decoder_pb2 import Chat, GenerateRequest
+from chiasm.v1.decoder_pb2 import Chat, GenerateRequest, ScoreRequest
 from chiasm_decoder.chats import begun_answer, read_object
-from chiasm_decoder.choice import Choice
+from chiasm_decoder.choice import Choice, Recital, Writer
 from chiasm_decoder.constraints import Constraint, Constraints
 from chiasm_decoder.grammar import write_grammar
 from chiasm_decoder.options import OptionReader, read_choices
 from chiasm_decoder.prompts import BuiltPrompt, PromptBuilder
-from chiasm_decoder.sequence import Prompt, Request
+from chiasm_decoder.sequence import Options, Prompt, Request
 from chiasm_decoder.vocabulary import Vocabulary
 
 
@@ -23,7 +25,7 @@ class Job:
     built: BuiltPrompt
     phase: Phase
     is_constrained: bool
-    choices: list[Choice]
+    choices: list[Writer]
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,19 @@ class Jobs:
             raise InvalidRequestError("The request needs chat, raw_text or token_ids.")
         return await asyncio.to_thread(self._assemble, request, built)
 
+    async def prepare_scoring(self, scoring: ScoreRequest, deadline: float | None) -> Job:
+        job, answer = await self.prepare(scoring.request, deadline), scoring.answer_token_ids
+        require_within("answer_token_ids", len(answer), 1, job.request.options.max_tokens, "The size of")
+        self.options.check_tokens("answer_token_ids", answer)
+        options = Options(
+            max_tokens=len(answer),
+            temperature=0,
+            top_logprobs=scoring.request.top_logprobs,
+            priority=scoring.request.priority,
+            cache_salt=secrets.token_hex(),  # which no cached block has
+        )
+        return replace(job, request=Request(job.request.prompt, options), choices=[Recital(answer, self.vocabulary)])
+
     def _assemble(self, request: GenerateRequest, built: BuiltPrompt) -> Job:
         chat, is_chat = request.chat, request.HasField("chat")
         markers = self.markers if is_chat else None
@@ -58,7 +73,7 @@ class Jobs:
         options = replace(options, thinking_budget=self._budget(request, markers), call_opener=opener)
         constraint = self._constrain(request, markers, phase, begun)
         drop_space = self.vocabulary.drops_first_space and is_chat and not begun
-        choices = [
+        choices: list[Writer] = [
             Choice(
                 options, self.vocabulary, markers, phase, constraint and constraint.copy(), drop_first_space=drop_space
             )

@@ -14,7 +14,9 @@ import torch
 
 from chiasm import rpc
 from chiasm.checkpoint import Checkpoint
-from chiasm.fingerprint import short_digest, take_fingerprint
+from chiasm.documents import short_digest
+from chiasm.errors import StartupError
+from chiasm.fingerprint import take_fingerprint
 from chiasm.output.wire import format_to_wire
 from chiasm.settings import DecoderSettings
 from chiasm.v1.decoder_pb2 import DecoderDescribeResponse
@@ -52,7 +54,7 @@ async def running(settings: DecoderSettings) -> AsyncIterator[None]:
     register = partial(add_DecoderServicer_to_server, service)
     thread.submit(service.engine.run).add_done_callback(_exit_if_failed)
     try:
-        async with service.encoders.pool, rpc.serving("chiasm.v1.Decoder", register, settings.host, settings.port):
+        async with service.encoders.pool, rpc.serving("chiasm.v1.Decoder", register, settings):
             yield
     finally:
         service.engine.stop()
@@ -66,6 +68,10 @@ def _exit_if_failed(engine: Future[None]) -> None:
 
 
 def assemble(settings: DecoderSettings) -> DecoderService:
+    if settings.tensor_parallel_size > 1:
+        raise StartupError(
+            f"--tensor-parallel-size is {settings.tensor_parallel_size}, and this release runs a decoder on one GPU."
+        )
     checkpoint = Checkpoint.open(settings.model, settings.revision, settings.load_format)
     config = read_config(checkpoint)
     vocabulary = Vocabulary(

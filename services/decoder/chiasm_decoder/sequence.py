@@ -76,6 +76,10 @@ class Request:
         self.asked: set[Unit] = set()
         self.embeddings: dict[Unit, Embedding] = {}  # kept to the end, for recomputation
 
+    @property
+    def awaits_media(self) -> bool:
+        return len(self.embeddings) < len(self.asked)
+
 
 class Sequence:
     """`tokens[:computed]` are in the KV cache. `blocks` is empty while it waits, and else covers `computed`."""

@@ -30,14 +30,19 @@ class DecoderService(decoder_pb2_grpc.DecoderServicer):
 
     async def Load(self, request: wire.DecoderLoadRequest, context: Context) -> wire.DecoderLoadResponse:
         scheduler = self.engine.scheduler
+        running, waiting = list(scheduler.running), list(scheduler.waiting)  # the engine's thread changes them
         return wire.DecoderLoadResponse(
-            running=len(scheduler.running),
-            waiting=len(scheduler.waiting),
+            running=len(running),
+            waiting=len(waiting),
             total_blocks=scheduler.pool.size,
             used_blocks=scheduler.pool.size - scheduler.pool.free,
             encoder_problem=self.encoders.problem() if self.description.media_limits else "",
             generated_tokens=self.engine.generated_tokens,
             preemptions=scheduler.preemptions,
+            queued=sum(not each.request.awaits_media for each in waiting),
+            blocks_awaiting_media=len(
+                {block for each in running if each.request.awaits_media for block in each.blocks}
+            ),
         )
 
     async def Explain(self, request: wire.GenerateRequest, context: Context) -> wire.ExplainResponse:
@@ -55,6 +60,15 @@ class DecoderService(decoder_pb2_grpc.DecoderServicer):
             async with aclosing(generation.stream(self._start(request, job))) as responses:
                 async for response in responses:
                     await context.write(response)
+
+    async def Score(self, request: wire.ScoreRequest, context: Context) -> wire.ScoreResponse:
+        async with errors_as_status(context, request.request.request_id):
+            deadline = _deadline(context)
+            job = await self.jobs.prepare_scoring(request, deadline)
+            generation = Generation(job, self.engine, self.encoders, self.vocabulary, deadline)
+            async with aclosing(generation.stream(None)) as responses:
+                deltas = [delta async for response in responses for delta in response.choices]
+            return wire.ScoreResponse(logprobs=[entry for delta in deltas for entry in delta.logprobs])
 
     async def Tokenize(self, request: wire.TokenizeRequest, context: Context) -> wire.TokenizeResponse:
         async with errors_as_status(context):

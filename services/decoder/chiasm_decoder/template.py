@@ -1,6 +1,7 @@
 """Renders a chat through a template."""
 
 import re
+import string
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +15,7 @@ from chiasm.output.formats import ReasoningFormat, ToolSyntax
 from chiasm.output.thought import Phase, phase_after
 from chiasm.v1.common_pb2 import KIND_UNSPECIFIED, KIND_VIDEO, Media
 from chiasm.v1.decoder_pb2 import ENDING_BARE, ENDING_CONTINUE, ENDING_UNSPECIFIED, Chat
-from chiasm_decoder.chats import begun_answer, read_object
+from chiasm_decoder.chats import begun_answer, read_date, read_object
 from chiasm_decoder.conversation import DESCRIBED_SYNTAX, Conversation, Habits
 from chiasm_decoder.habits import QUESTION, find_habits, shows_all
 from chiasm_decoder.vocabulary import Vocabulary
@@ -27,6 +28,14 @@ _OUR_VARIABLES = {
     "conversations",
     "continue_final_message",
 }
+
+# transformers passes a template only plain data, so its clock is replaced by a macro that reads a table.
+_CLOCK_CODES = [f"%{flag}{letter}" for flag in ("", "-") for letter in string.ascii_letters]
+_PINNED_CLOCK = (
+    "{% macro strftime_now(format) %}{% for piece in format.split('%%') %}{% set done = namespace(text=piece) %}"
+    "{% for code in pinned_clock %}{% set done.text = done.text.replace(code, pinned_clock[code]) %}{% endfor %}"
+    "{{ done.text }}{{ '' if loop.last else '%' }}{% endfor %}{% endmacro %}\n"
+)
 
 
 class ChatTemplate:
@@ -75,7 +84,12 @@ class ChatTemplate:
         begun = begun_answer(chat, markers)
         if markers and len(chat.messages) > 1 and phase_after("", begun, markers) in (Phase.OPENED, Phase.REASONING):
             # Templates close or drop a thought in the history, so it is written after the usual opening instead.
-            earlier = Chat(messages=chat.messages[:-1], tools=chat.tools, template_variables=chat.template_variables)
+            earlier = Chat(
+                messages=chat.messages[:-1],
+                tools=chat.tools,
+                template_variables=chat.template_variables,
+                template_date=chat.template_date,
+            )
             opening = self._render(earlier, self._habits)
             if phase_after(opening, "", markers) is Phase.OPENED:
                 opening = opening.rstrip().removesuffix(markers.start)
@@ -129,8 +143,12 @@ class ChatTemplate:
         variables: dict[str, Any] = {name: value for name, value in given.items() if self.uses(name)}
         variables |= {"tools": tools, "add_generation_prompt": chat.ending == ENDING_UNSPECIFIED}
         variables |= self._vocabulary.named_tokens
+        source = self.source
+        if chat.template_date:
+            day, source = read_date(chat.template_date), _PINNED_CLOCK + source
+            variables["pinned_clock"] = {code: day.strftime(code) for code in _CLOCK_CODES}
         try:
-            rendered = render_jinja_template([turns], chat_template=self.source, **variables)
+            rendered = render_jinja_template([turns], chat_template=source, **variables)
         except Exception as error:  # a template can raise anything
             raise InvalidRequestError(f"The chat template failed: {error}", param="messages") from error
         return str(rendered[0][0])

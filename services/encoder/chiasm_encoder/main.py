@@ -51,7 +51,7 @@ async def running(settings: EncoderSettings) -> AsyncIterator[None]:
     register = partial(add_EncoderServicer_to_server, service)
     batching = asyncio.create_task(queue.run())
     try:
-        async with rpc.serving("chiasm.v1.Encoder", register, settings.host, settings.port):
+        async with rpc.serving("chiasm.v1.Encoder", register, settings):
             yield
     finally:
         batching.cancel()

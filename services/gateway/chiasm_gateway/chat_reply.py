@@ -1,14 +1,15 @@
 """Chat replies. A whole one is its own stream's deltas, joined."""
 
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 
+from chiasm.documents import Json
 from chiasm.output.calls import Arguments, Call, Content
 from chiasm.output.parser import Event, OutputParser, Reasoning
 from chiasm.output.wire import parser_for
 from chiasm.v1 import decoder_pb2 as wire
-from chiasm_gateway.replies import Json, Reply, ending, logprob, token_text
+from chiasm_gateway.replies import Reply, ending, logprob, token_text
 from chiasm_gateway.schema import ChatRequest
 
 
@@ -19,6 +20,7 @@ class ChatReply(Reply):
     def __init__(self, chat: ChatRequest, request_id: str, model: str) -> None:
         super().__init__(chat, f"chatcmpl-{request_id}", model)
         self._wants_logprobs = chat.logprobs
+        self._wants_token_ids = chat.return_token_ids
         offered = [] if chat.tool_choice.type == "none" else chat.tools
         self._tools = {tool.function.name: tool.function.parameters for tool in offered}
         self._parsers: dict[int, OutputParser] = {}
@@ -77,14 +79,17 @@ class ChatReply(Reply):
         return {"tool_calls": [{"index": self._call_counts[choice] - 1, **call}]}
 
     def _closing(self, delta: wire.ChoiceDelta) -> Json:
-        entries = [
-            {**_token(entry.chosen), "top_logprobs": [_token(top) for top in entry.top]} for entry in delta.logprobs
-        ]
-        logprobs = {"content": entries, "refusal": None} if self._wants_logprobs else None
+        logprobs = {"content": logprob_entries(delta.logprobs), "refusal": None} if self._wants_logprobs else None
         closing = {"index": delta.index, "logprobs": logprobs, **ending(delta)}
+        if self._wants_token_ids:
+            closing["token_ids"] = list(delta.token_ids)
         if delta.finish_reason == wire.FINISH_REASON_STOP and self._call_counts[delta.index] and not delta.stop_string:
             closing["finish_reason"] = "tool_calls"
         return closing
+
+
+def logprob_entries(logprobs: Iterable[wire.Logprobs]) -> list[Json]:
+    return [{**_token(entry.chosen), "top_logprobs": [_token(top) for top in entry.top]} for entry in logprobs]
 
 
 def _token(token: wire.Token) -> Json:

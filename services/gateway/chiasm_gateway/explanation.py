@@ -1,8 +1,9 @@
 """The reply to /v1/explain."""
 
+from chiasm.documents import Json
 from chiasm.output.thought import Phase
 from chiasm.v1 import decoder_pb2 as wire
-from chiasm_gateway.replies import Json, token_text
+from chiasm_gateway.replies import token_text
 
 _STATES = {
     Phase.ANSWER: "answering",

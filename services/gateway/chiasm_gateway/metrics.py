@@ -11,7 +11,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from chiasm.v1.decoder_pb2 import Usage
-from chiasm_gateway.decoders import Decoders, Responses
+from chiasm_gateway.decoders import Responses
+from chiasm_gateway.directory import Directory
 from chiasm_gateway.failures import status_of
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160)
@@ -34,9 +35,9 @@ class Outcome:
 
 
 class Metrics:
-    def __init__(self, decoders: Decoders) -> None:
+    def __init__(self, directory: Directory) -> None:
         self.registry = registry = CollectorRegistry()
-        registry.register(_DecoderLoads(decoders))
+        registry.register(_DecoderLoads(directory))
         self._requests = Counter(
             "chiasm_requests", "Ended requests; 499 is a client that left.", ["model", "status"], registry=registry
         )
@@ -90,8 +91,8 @@ class Metrics:
 
 
 class _DecoderLoads(Collector):
-    def __init__(self, decoders: Decoders) -> None:
-        self._decoders = decoders
+    def __init__(self, directory: Directory) -> None:
+        self._directory = directory
 
     def collect(self) -> Iterator[Metric]:
         labels = ["model", "decoder"]
@@ -104,9 +105,13 @@ class _DecoderLoads(Collector):
                 "chiasm_preemptions", "Sequences that lost their blocks.", labels=labels
             ),
         }
-        for peer in self._decoders.pool.peers:
+        for peer in self._directory.pool.peers:
             if peer.report and not peer.problem:
                 for field, family in families.items():
                     value = getattr(peer.report.load, field)
                     family.add_metric([peer.report.description.served_names[0], peer.address], value)
         yield from families.values()
+        held = GaugeMetricFamily("chiasm_requests_held", "Requests that wait for a model to wake.", labels=["model"])
+        for model, count in self._directory.held.items():
+            held.add_metric([model], count)
+        yield held

@@ -3,12 +3,10 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Any, TypeAlias
 
+from chiasm.documents import Json
 from chiasm.v1 import decoder_pb2 as wire
 from chiasm_gateway.schema import GenerationRequest
-
-Json: TypeAlias = dict[str, Any]
 
 _FINISH_REASONS = {wire.FINISH_REASON_STOP: "stop", wire.FINISH_REASON_LENGTH: "length"}
 _LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks

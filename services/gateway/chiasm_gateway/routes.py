@@ -3,33 +3,40 @@
 import time
 from contextlib import aclosing
 from pathlib import Path
+from typing import TypeVar
 
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
+from chiasm.api import REVISION_HEADER
+from chiasm.documents import Json
 from chiasm.limits import require_media_counts
 from chiasm.machine import MIB
 from chiasm.settings import GatewayOptions
 from chiasm.v1 import decoder_pb2 as wire
 from chiasm_gateway import explanation, failures, schema, translate
-from chiasm_gateway.chat_reply import ChatReply
+from chiasm_gateway.chat_reply import ChatReply, logprob_entries
 from chiasm_gateway.completion_reply import CompletionReply, merge
 from chiasm_gateway.decoders import Decoders, Responses
+from chiasm_gateway.directory import Directory, Model
 from chiasm_gateway.guards import Guards, request_id
 from chiasm_gateway.media import MediaFetch
 from chiasm_gateway.metrics import Metrics, Outcome
-from chiasm_gateway.replies import Json, Reply, token_text
+from chiasm_gateway.replies import Reply, token_text
 from chiasm_gateway.transport import json_reply, read_body, stream_reply
 
 _PLAYGROUND_FILES = {"/": "index.html", "/playground.js": "playground.js", "/playground.css": "playground.css"}
 _PLAYGROUND_HEADERS = {"Content-Security-Policy": "default-src 'self'; img-src data:", "Cache-Control": "no-cache"}
 
+_Chat = TypeVar("_Chat", bound=schema.ChatRequest)
+
 
 class Routes:
-    def __init__(self, options: GatewayOptions, decoders: Decoders) -> None:
+    def __init__(self, options: GatewayOptions, directory: Directory) -> None:
         self._options = options
-        self._decoders = decoders
-        self._metrics = Metrics(decoders)
+        self._directory = directory
+        self._decoders = Decoders(directory, options.request_timeout)
+        self._metrics = Metrics(directory)
         self._started = int(time.time())
 
     def application(self) -> web.Application:
@@ -41,6 +48,7 @@ class Routes:
         app.router.add_post("/v1/chat/completions", self._chat)
         app.router.add_post("/v1/completions", self._complete)
         app.router.add_post("/v1/explain", self._explain)
+        app.router.add_post("/v1/chat/score", self._score)
         app.router.add_post("/tokenize", self._tokenize)
         app.router.add_post("/detokenize", self._detokenize)
         app.router.add_get("/v1/models", self._list_models)
@@ -53,33 +61,41 @@ class Routes:
 
     async def _chat(self, request: web.Request) -> web.StreamResponse:
         with self._metrics.request() as outcome:
-            chat, generate, outcome.model = await self._read_chat(request)
+            chat, generate, model = await self._read_chat(request, schema.ChatRequest)
+            outcome.model = model.name
             reply = ChatReply(chat, request_id(request), outcome.model)
-            return await self._answer(request, chat, reply, self._decoders.generate(outcome.model, generate), outcome)
+            return await self._answer(request, chat, reply, self._decoders.generate(model, generate), outcome)
 
     async def _complete(self, request: web.Request) -> web.StreamResponse:
         with self._metrics.request() as outcome:
             completion = await read_body(request, schema.CompletionRequest.parse)
-            outcome.model = self._decoders.find(completion.model).served_names[0]
+            model = self._find(request, completion.model)
+            outcome.model = model.name
             requests = translate.completion_requests(completion, request_id(request))
-            streams = [self._decoders.generate(outcome.model, each) for each in requests]
+            streams = [self._decoders.generate(model, each) for each in requests]
             responses = streams[0] if len(streams) == 1 else merge(streams, completion.n)
             reply = CompletionReply(completion, request_id(request), outcome.model)
             return await self._answer(request, completion, reply, responses, outcome)
 
     async def _explain(self, request: web.Request) -> web.Response:
-        _, generate, model = await self._read_chat(request)
-        return json_reply(explanation.describe(await self._decoders.ask(model, "Explain", generate), model))
+        _, generate, model = await self._read_chat(request, schema.ChatRequest)
+        return json_reply(explanation.describe(await self._decoders.ask(model, "Explain", generate), model.name))
+
+    async def _score(self, request: web.Request) -> web.Response:
+        given, generate, model = await self._read_chat(request, schema.ScoreRequest)
+        scoring = wire.ScoreRequest(request=generate, answer_token_ids=given.answer_token_ids)
+        scored: wire.ScoreResponse = await self._decoders.ask(model, "Score", scoring)
+        return json_reply({"object": "chat.score", "model": model.name, "logprobs": logprob_entries(scored.logprobs)})
 
     async def _tokenize(self, request: web.Request) -> web.Response:
         given = await read_body(request, schema.TokenizeRequest.parse)
         tokenize, links = translate.tokenize_request(given)
-        description = await self._attach_media(given, links)
-        result: wire.TokenizeResponse = await self._decoders.ask(description.served_names[0], "Tokenize", tokenize)
+        model = await self._attach_media(request, given, links)
+        result: wire.TokenizeResponse = await self._decoders.ask(model, "Tokenize", tokenize)
         return json_reply(
             {
                 "count": len(result.token_ids),
-                "max_model_len": description.max_model_len,
+                "max_model_len": model.max_model_len,
                 "tokens": list(result.token_ids),
                 "token_strs": list(map(token_text, result.pieces)) if given.return_token_strs else None,
             }
@@ -87,42 +103,47 @@ class Routes:
 
     async def _detokenize(self, request: web.Request) -> web.Response:
         given = await read_body(request, schema.DetokenizeRequest.parse)
-        model = self._decoders.find(given.model).served_names[0]
+        model = self._find(request, given.model)
         result = await self._decoders.ask(model, "Detokenize", wire.DetokenizeRequest(token_ids=given.tokens))
         return json_reply({"prompt": result.text})
 
     async def _list_models(self, request: web.Request) -> web.Response:
-        return json_reply({"object": "list", "data": [self._model_card(name) for name in self._decoders.models()]})
+        cards = [self._model_card(name, model) for name, model in self._directory.models().items()]
+        return json_reply({"object": "list", "data": cards})
 
     async def _get_model(self, request: web.Request) -> web.Response:
-        return json_reply(self._model_card(request.match_info["name"]))
+        name = request.match_info["name"]
+        return json_reply(self._model_card(name, self._find(request, name)))
 
     async def _health(self, request: web.Request) -> web.Response:
-        self._decoders.require_healthy()
+        self._directory.require_healthy()
         return json_reply({"status": "ok"})
 
     async def _expose_metrics(self, request: web.Request) -> web.Response:
         return web.Response(body=generate_latest(self._metrics.registry), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
-    async def _read_chat(self, request: web.Request) -> tuple[schema.ChatRequest, wire.GenerateRequest, str]:
+    async def _read_chat(self, request: web.Request, shape: type[_Chat]) -> tuple[_Chat, wire.GenerateRequest, Model]:
         own_id = request_id(request)
 
-        def parse(body: bytes) -> tuple[schema.ChatRequest, wire.GenerateRequest, list[translate.Link]]:
-            chat = schema.ChatRequest.parse(body)
+        def parse(body: bytes) -> tuple[_Chat, wire.GenerateRequest, list[translate.Link]]:
+            chat = shape.parse(body)
             return chat, *translate.chat_request(chat, own_id)
 
         chat, generate, links = await read_body(request, parse)
-        return chat, generate, (await self._attach_media(chat, links)).served_names[0]
+        return chat, generate, await self._attach_media(request, chat, links)
+
+    def _find(self, request: web.Request, name: str | None) -> Model:
+        return self._directory.find(name, request.headers.get(REVISION_HEADER, ""))
 
     async def _attach_media(
-        self, given: schema.ModelRequest, links: list[translate.Link]
-    ) -> wire.DecoderDescribeResponse:
+        self, request: web.Request, given: schema.ModelRequest, links: list[translate.Link]
+    ) -> Model:
         """Nothing is fetched for a request that its model would refuse."""
-        description = self._decoders.find(given.model)
+        model = self._find(request, given.model)
         if links:
-            require_media_counts((link.media for link in links), description.media_limits)
+            require_media_counts((link.media for link in links), model.media_limits)
             await MediaFetch(self._options).fill(links)
-        return description
+        return model
 
     async def _answer(
         self,
@@ -137,8 +158,8 @@ class Routes:
                 return await stream_reply(request, reply, watched)
             return json_reply(reply.whole([response async for response in watched]))
 
-    def _model_card(self, name: str) -> Json:
-        context = self._decoders.find(name).max_model_len
+    def _model_card(self, name: str, model: Model) -> Json:
+        context = model.max_model_len
         return {"id": name, "object": "model", "created": self._started, "owned_by": "chiasm", "max_model_len": context}
 
 

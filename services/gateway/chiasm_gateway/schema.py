@@ -207,6 +207,7 @@ class Conversation(ModelRequest):
     chat_template_kwargs: JsonObject = {}
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
+    template_date: str = Field(default="", max_length=10)
 
     def url_characters(self) -> int:
         parts = (part for message in self.messages for part in message.content or ())
@@ -225,6 +226,11 @@ class ChatRequest(Conversation, GenerationRequest):
     parallel_tool_calls: bool = True
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
     thinking_token_budget: Count | None = None
+    return_token_ids: bool = False
+
+
+class ScoreRequest(ChatRequest):
+    answer_token_ids: TokenIds
 
 
 def _prompts(prompt: Any) -> Any:

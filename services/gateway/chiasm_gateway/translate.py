@@ -88,6 +88,7 @@ def fill_chat(chat: wire.Chat, given: schema.Conversation) -> list[Link]:
     chat.SetInParent()
     if given.continue_final_message or given.add_generation_prompt is False:
         chat.ending = wire.ENDING_CONTINUE if given.continue_final_message else wire.ENDING_BARE
+    chat.template_date = given.template_date
     chat.template_variables = _dump({key: it for key, it in given.chat_template_kwargs.items() if it is not None})
     for tool in given.tools:
         function = tool.function

@@ -8,11 +8,12 @@ from typing import TypeVar
 import orjson
 from aiohttp import web
 
+from chiasm.documents import Json
 from chiasm.errors import InvalidRequestError
 from chiasm.machine import MIB
 from chiasm_gateway import failures
 from chiasm_gateway.decoders import Responses
-from chiasm_gateway.replies import Json, Reply
+from chiasm_gateway.replies import Reply
 
 _STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 _INLINE_BYTES = 32 * 1024

@@ -1,19 +1,19 @@
-"""The little of OpenAI's API that the client commands need."""
+"""The little of the gateway's HTTP API that the client commands and rollout checks need."""
 
 import base64
 import mimetypes
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import aiohttp
 import orjson
 
+from chiasm.documents import Json
 from chiasm.errors import ChiasmError, InvalidRequestError, UnavailableError
-from chiasm_cli.commands import ClientSettings
 
-Json: TypeAlias = dict[str, Any]
+REVISION_HEADER = "X-Chiasm-Revision"
 
 
 class Api:
@@ -24,14 +24,17 @@ class Api:
 
     @classmethod
     @asynccontextmanager
-    async def connect(cls, settings: ClientSettings) -> AsyncIterator["Api"]:
+    async def connect(
+        cls, url: str, api_key: str | None, model: str | None, revision: str | None = None
+    ) -> AsyncIterator["Api"]:
+        headers = {"Authorization": api_key and f"Bearer {api_key}", REVISION_HEADER: revision}
         async with aiohttp.ClientSession(
-            headers={"Authorization": f"Bearer {settings.api_key}"} if settings.api_key else {},
+            headers={name: value for name, value in headers.items() if value},
             connector=aiohttp.TCPConnector(limit=0),
             timeout=aiohttp.ClientTimeout(sock_connect=10),  # an answer may take any time
         ) as session:
-            api = cls(session, settings.url)
-            api.model = settings.model or await api._first_model()
+            api = cls(session, url)
+            api.model = model or await api._first_model()
             yield api
 
     async def stream_chat(self, messages: list[Json], **options: Any) -> AsyncGenerator[Json, None]:
@@ -66,7 +69,7 @@ class Api:
         try:
             async with self._session.request(method, self._url + path, json=body) as response:
                 if not response.ok:
-                    kind = InvalidRequestError if response.status < 500 else UnavailableError
+                    kind = InvalidRequestError if response.status in (400, 413) else UnavailableError
                     raise kind(f"{_error_message(await response.read())} (HTTP {response.status})")
                 yield response
         except aiohttp.ClientConnectorError as error:

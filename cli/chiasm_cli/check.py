@@ -1,0 +1,92 @@
+"""`chiasm check`: record what a server shows its model and what it answers, or compare with such a record."""
+
+import json
+from pathlib import Path
+from typing import Literal
+
+import yaml
+from pydantic import TypeAdapter, ValidationError
+
+from chiasm.api import Api, read_file
+from chiasm.checks.results import Result
+from chiasm.checks.run import run_check
+from chiasm.checks.suite import Check, built_in_checks
+from chiasm.checks.verdict import Finding, judge, largest_shift
+from chiasm.documents import Document, first_problem
+from chiasm.errors import ChiasmError, InvalidRequestError
+from chiasm_cli.chat import printable
+from chiasm_cli.commands import CheckSettings
+
+
+class Record(Document):
+    format: Literal[1]
+    model: str
+    checks: list[Check]  # the user's
+    results: dict[str, Result]  # by each check's key
+
+
+async def run(settings: CheckSettings) -> None:
+    if (settings.record is None) == (settings.against is None) or (settings.against and settings.checks):
+        raise InvalidRequestError("Give either --record FILE, with any --checks, or --against FILE.")
+    earlier = _read_record(settings.against) if settings.against else None
+    own = earlier.checks if earlier else _read_checks(settings.checks) if settings.checks else []
+    # A built-in check that is newer than the record has nothing to be compared with.
+    checks = [check for check in (*built_in_checks(), *own) if not earlier or check.key in earlier.results]
+    if (earlier and len(checks) <= len(own)) or any(check not in checks for check in own):
+        raise InvalidRequestError(f"{settings.against} lacks results for its checks. Record it again.")
+
+    results, failures = {}, 0
+    model = settings.model or (earlier.model if earlier else None)
+    async with Api.connect(settings.url, settings.api_key, model, settings.revision) as api:
+        for check in checks:
+            baseline = earlier.results[check.key] if earlier else None
+            results[check.key] = result = await run_check(api, check, baseline)
+            finding = judge(check, result, baseline, settings.tolerance)
+            failures += finding is not None
+            print(printable(_report(finding) if finding else f"ok    {check.name}{_remark(result, baseline)}"))
+    if failures:
+        raise ChiasmError(f"{failures} of {len(checks)} checks failed.{' Nothing is recorded.' * (not earlier)}")
+    if settings.record:
+        _write_record(settings.record, Record(format=1, model=api.model, checks=own, results=results))
+
+
+def _report(finding: Finding) -> str:
+    facts = {"Prompt": finding.prompt_difference, "Before": finding.answer_before, "Now": finding.answer_after}
+    details = [f"{name + ':':<7} {text}".replace("\n", "\\n") for name, text in facts.items() if text is not None]
+    return "\n      ".join([f"FAIL  {finding.check}", finding.problem, *details])
+
+
+def _remark(result: Result, baseline: Result | None) -> str:
+    if result.refusal:
+        return f" (not taken: {result.refusal})"
+    return f" (largest shift {largest_shift(baseline, result)[0]:.3f})" if baseline and not baseline.refusal else ""
+
+
+def _read_checks(path: Path) -> list[Check]:
+    try:
+        content = yaml.safe_load(read_file(path))
+        listed = content["spec"]["rollout"]["checks"] if isinstance(content, dict) else content
+        checks = TypeAdapter(list[Check]).validate_python(listed)
+        return [Check.model_validate(check.to_json()) for check in checks]  # as JSON, which has no dates
+    except (KeyError, TypeError) as error:
+        raise InvalidRequestError(f"{path} is neither a list of checks nor a resource with rollout.checks.") from error
+    except yaml.YAMLError as error:
+        raise InvalidRequestError(f"{path} is not one YAML or JSON document: {error}") from error
+    except ValidationError as error:
+        raise InvalidRequestError(f"{path} has a bad check, at {first_problem(error)}.") from error
+
+
+def _read_record(path: Path) -> Record:
+    try:
+        return Record.model_validate(json.loads(read_file(path)))
+    except ValueError as error:
+        problem = first_problem(error) if isinstance(error, ValidationError) else error
+        raise InvalidRequestError(f"{path} is not a file from --record: {problem}.") from error
+
+
+def _write_record(path: Path, record: Record) -> None:
+    try:
+        path.expanduser().write_text(json.dumps(record.to_json(), indent=1) + "\n", encoding="utf-8")
+    except OSError as error:
+        raise ChiasmError(f"Cannot write {path}: {error.strerror}.") from error
+    print(f"Recorded in {path}.")

@@ -1,0 +1,31 @@
+"""`chiasm pair`: a decoder and its encoder, as two processes on one device."""
+
+import signal
+import tempfile
+
+from chiasm.checkpoint import Checkpoint
+from chiasm.machine import join_address, reachable_host
+from chiasm.settings import DecoderSettings, EncoderSettings, PairSettings
+from chiasm_cli.replica import Replica, derive, run_until_stopped
+
+
+async def run(settings: PairSettings) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # a download blocks the event loop, and can be resumed
+    checkpoint = Checkpoint.open(settings.model, settings.revision, settings.load_format)
+    files = {"model": str(checkpoint.folder), "revision": None}
+    encoder = derive(settings, EncoderSettings, port=settings.encoder_port, shutdown_delay=0, **files)
+    decoder = derive(
+        settings,
+        DecoderSettings,
+        served_model_name=settings.served_model_name or [settings.model],
+        encoder_address=[join_address(reachable_host(settings.host), settings.encoder_port)],
+        **files,
+    )
+    with tempfile.TemporaryFile() as seats:
+        seats.truncate(2)
+        encoders = [Replica("encoder", "encoder", encoder, (seats.fileno(), 0))]
+        decoders = [Replica("decoder", "decoder", decoder, (seats.fileno(), 1))]
+        # The tower loads first, so that the KV cache is sized from the memory that it leaves.
+        await run_until_stopped(
+            [encoders if settings.media_limits(checkpoint.family) else [], decoders], one_by_one=True
+        )

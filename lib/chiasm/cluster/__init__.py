@@ -1,0 +1,1 @@
+"""What the operator and the gateway both know of Kubernetes."""

@@ -1,0 +1,69 @@
+"""Kinds, labels, and reading objects as the API server returns them."""
+
+from typing import NamedTuple
+
+from chiasm.documents import Json
+from chiasm.machine import join_address
+
+MODEL_LABEL = "chiasm.dev/model"
+ROLE_LABEL = "chiasm.dev/role"
+REVISION_LABEL = "chiasm.dev/revision"
+MANAGER_LABEL, MANAGER = "app.kubernetes.io/managed-by", "chiasm"
+MANAGED = f"{MANAGER_LABEL}={MANAGER}"  # selects all that the operator makes
+
+
+class Key(NamedTuple):
+    namespace: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+
+class Kind(NamedTuple):
+    name: str
+    api_version: str
+    plural: str
+
+    def path(self, namespace: str | None, *rest: str) -> str:
+        root = "apis" if "/" in self.api_version else "api"
+        return "/".join(
+            ["", root, self.api_version, *(["namespaces", namespace] if namespace else []), self.plural, *rest]
+        )
+
+
+MODEL_DEPLOYMENT = Kind("ModelDeployment", "chiasm.dev/v1alpha1", "modeldeployments")
+CONFIG_MAP = Kind("ConfigMap", "v1", "configmaps")
+CONTROLLER_REVISION = Kind("ControllerRevision", "apps/v1", "controllerrevisions")
+DEPLOYMENT = Kind("Deployment", "apps/v1", "deployments")
+DISRUPTION_BUDGET = Kind("PodDisruptionBudget", "policy/v1", "poddisruptionbudgets")
+EVENT = Kind("Event", "v1", "events")
+LEASE = Kind("Lease", "coordination.k8s.io/v1", "leases")
+NETWORK_POLICY = Kind("NetworkPolicy", "networking.k8s.io/v1", "networkpolicies")
+POD = Kind("Pod", "v1", "pods")
+SECRET = Kind("Secret", "v1", "secrets")
+SERVICE = Kind("Service", "v1", "services")
+
+
+def key_of(item: Json) -> Key:
+    return Key(item["metadata"]["namespace"], item["metadata"]["name"])
+
+
+def label(item: Json, name: str) -> str:
+    return str(item["metadata"].get("labels", {}).get(name, ""))
+
+
+def is_leaving(item: Json) -> bool:
+    return "deletionTimestamp" in item["metadata"]
+
+
+def condition_of(item: Json, kind: str) -> Json:
+    return next((each for each in item.get("status", {}).get("conditions", []) if each["type"] == kind), {})
+
+
+def is_ready(pod: Json) -> bool:
+    return condition_of(pod, "Ready").get("status") == "True" and not is_leaving(pod)
+
+
+def ready_address(pod: Json, port: int) -> str | None:
+    return join_address(pod["status"]["podIP"], port) if is_ready(pod) and "podIP" in pod["status"] else None

@@ -1,0 +1,92 @@
+"""Lets one operator act at a time. Clocks are never compared: each side counts from what it saw itself."""
+
+import asyncio
+import logging
+import secrets
+import socket
+import time
+from contextlib import suppress
+from datetime import UTC, datetime
+
+from chiasm.cluster.kube import Kube, KubeError
+from chiasm.cluster.objects import LEASE, Key
+from chiasm.documents import Json
+from chiasm.errors import ChiasmError
+
+log = logging.getLogger(__name__)
+
+_NAME = "chiasm-operator"
+
+
+class Lease:
+    def __init__(self, kube: Kube, namespace: str, seconds: int) -> None:
+        self._kube = kube
+        self._key = Key(namespace, _NAME)
+        self._seconds = seconds
+        self._identity = f"{socket.gethostname()}-{secrets.token_hex(4)}"
+        self._record: Json = {}
+        self._valid_until = 0.0
+
+    def require(self) -> None:
+        """Before each write, which a process that was frozen must not make."""
+        if time.monotonic() >= self._valid_until:
+            raise KubeError("This operator is no longer the leader.")
+
+    async def acquire(self) -> None:
+        seen, since, last_news = None, 0.0, ""
+        while True:
+            try:
+                self._record = await self._kube.get(LEASE, self._key) or {}
+                if (spec := self._record.get("spec", {})) != seen:
+                    seen, since = spec, time.monotonic()
+                if not spec.get("holderIdentity") or time.monotonic() - since > spec.get("leaseDurationSeconds", 0):
+                    await self._write(self._identity)
+                    log.info("Leading, as %s", self._identity)
+                    return
+                news = f"Standing by for {spec['holderIdentity']}"
+            except KubeError as error:
+                news = f"Cannot take the Lease {self._key}: {error}"
+            if news != last_news:
+                log.info("%s", last_news := news)
+            await asyncio.sleep(self._seconds / 15)
+
+    async def keep(self) -> None:
+        """Ends only by raising."""
+        delay = self._seconds / 4
+        while True:
+            await asyncio.sleep(delay)
+            try:
+                async with asyncio.timeout(self._valid_until - time.monotonic()):
+                    self.require()
+                    await self._renew()
+                delay = self._seconds / 4
+            except (KubeError, TimeoutError) as error:
+                if time.monotonic() >= self._valid_until:
+                    raise ChiasmError(f"The Lease {self._key} is lost. {error}") from error
+                delay = self._seconds / 15
+
+    async def release(self) -> None:
+        """So that a standby need not wait."""
+        with suppress(KubeError, TimeoutError):
+            self.require()
+            async with asyncio.timeout(2):
+                await self._write("")
+        self._valid_until = 0
+
+    async def _renew(self) -> None:
+        try:
+            await self._write(self._identity)
+        except KubeError as error:
+            if error.status == 409:  # perhaps an earlier renewal whose reply was lost
+                self._record = await self._kube.get(LEASE, self._key) or {}
+                if self._record.get("spec", {}).get("holderIdentity") != self._identity:
+                    self._valid_until = 0
+            raise
+
+    async def _write(self, holder: str) -> None:
+        started, stamp = time.monotonic(), datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+        spec = {"holderIdentity": holder, "leaseDurationSeconds": self._seconds, "renewTime": stamp}
+        metadata = self._record.get("metadata") or self._key._asdict()  # with the version that it was read at
+        method, path = ("PUT", LEASE.path(*self._key)) if self._record else ("POST", LEASE.path(self._key.namespace))
+        self._record = await self._kube.call(method, path, {"metadata": metadata, "spec": spec})
+        self._valid_until = started + self._seconds * 2 / 3  # the rest is for writes still on their way

@@ -1,0 +1,74 @@
+"""Puts an operator together."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from aiohttp import web
+
+from chiasm.cluster.kube import Kube, KubeError
+from chiasm.cluster.objects import Key
+from chiasm.errors import StartupError
+from chiasm.machine import require_port
+from chiasm.settings import OperatorSettings
+from chiasm_operator.lease import Lease
+from chiasm_operator.reconciler import Reconciler
+from chiasm_operator.watches import Watches
+
+
+async def run(settings: OperatorSettings) -> None:
+    require_port(settings.host, settings.port)
+    async with Kube.connect() as kube:
+        lease = Lease(kube, settings.namespace or settings.own_namespace, settings.lease_seconds)
+        reconciler = Reconciler(kube, settings, lease.require)
+        async with _listening(settings, reconciler):
+            await lease.acquire()
+            await _lead(lease, reconciler, Watches(kube, reconciler.store, settings.namespace))
+
+
+async def _lead(lease: Lease, reconciler: Reconciler, watches: Watches) -> None:
+    """A leader that loses the Lease exits, and comes back as a standby that has forgotten all it knew."""
+    keeping = asyncio.create_task(lease.keep())
+
+    async def step_down() -> None:
+        await reconciler.stop()
+        keeping.cancel()
+        await lease.release()
+
+    try:
+        await reconciler.start()
+    except KubeError as error:
+        await step_down()
+        hint = " Is the ModelDeployment CRD installed?" if error.status == 404 else ""
+        raise StartupError(f"Cannot list the cluster's objects: {error}.{hint}") from error
+    resyncing = asyncio.create_task(watches.keep_resyncing())
+    watching = asyncio.create_task(watches.run(step_down))
+    await asyncio.wait([keeping, resyncing, watching], return_when=asyncio.FIRST_COMPLETED)
+    failed = [task for task in (keeping, resyncing) if task.done() and not task.cancelled()]
+    await reconciler.stop()
+    for task in failed:
+        task.result()
+    await watching
+
+
+@asynccontextmanager
+async def _listening(settings: OperatorSettings, reconciler: Reconciler) -> AsyncIterator[None]:
+    async def health(request: web.Request) -> web.Response:
+        return web.Response(text="ok")
+
+    async def demand(request: web.Request) -> web.Response:
+        given = request.match_info
+        resource = Key(given["namespace"], given["name"])
+        reconciler.note_demand(resource, given["revision"], "encoder" if given["role"] == "encoder" else "decoder")
+        return web.Response(status=204)
+
+    app = web.Application()
+    app.router.add_get("/health", health)
+    app.router.add_post("/demand/{namespace}/{name}/{revision}/{role:encoder|decoder}", demand)
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
+    await runner.setup()
+    try:
+        await web.TCPSite(runner, settings.host or None, settings.port).start()
+        yield
+    finally:
+        await runner.cleanup()

@@ -1,0 +1,106 @@
+"""A cluster in a few dictionaries, for running the planner through many steps."""
+
+from datetime import UTC, datetime, timedelta
+
+from chiasm.checks.results import Result
+from chiasm.cluster.objects import REVISION_LABEL, label
+from chiasm.cluster.status import Description, Status
+from chiasm.settings import OperatorSettings
+from chiasm_operator.errands import Describe, LookUp, Pin
+from chiasm_operator.observed import Observed
+from chiasm_operator.planner import plan
+from chiasm_operator.pods import merge
+from chiasm_operator.spec import Spec
+
+CRASH = {"lastState": {"terminated": {"exitCode": 1, "message": "Loading\nchiasm decoder: No such\nfolder.\n"}}}
+
+
+class Simulation:
+    """The image decides how a revision behaves: "broken" never starts, and "changed" is shown another prompt."""
+
+    def __init__(self, name="model", **spec):
+        self.settings = OperatorSettings()
+        self.now = datetime(2030, 1, 1, tzinfo=UTC)
+        self.resource = {"metadata": {"namespace": "ns", "name": name, "uid": "uid", "generation": 1}}
+        self.spec = {"model": {"source": "hf://a/b"}} | spec
+        self.status = Status()
+        self.children, self.pods, self.outcomes, self.extras = {}, [], {}, {}
+        self.commit = "1" * 40
+        self.events = []
+
+    def edit(self, **spec):
+        self.spec = merge(self.spec, spec)
+        self.resource["metadata"]["generation"] += 1
+
+    def plan(self):
+        spec, children = Spec.model_validate(self.spec), list(self.children.values())
+        seen = Observed(
+            self.settings,
+            self.now,
+            self.resource,
+            spec,
+            self.status,
+            children,
+            self.pods,
+            outcomes=self.outcomes,
+            **self.extras,
+        )
+        return plan(seen)
+
+    def reconcile(self, writes=None):
+        """With `writes`, the operator dies after its status and that many children."""
+        planned = self.plan()
+        self.status = Status.model_validate(planned.status.to_json())
+        self.events += [event.reason for event in planned.events]
+        applied = {_name(child): child for child in planned.children[:writes]}
+        kept = {_name(child): child for child in planned.spared} if writes is None else self.children
+        self.children = kept | applied
+        self.outcomes = (
+            {each: self.outcomes.get(each) or self._run(each) for each in planned.errands} if writes is None else {}
+        )
+
+    def run_pods(self):
+        self.pods = [
+            _pod(child["spec"]["template"]) for child in self.of("Deployment") for _ in range(child["spec"]["replicas"])
+        ]
+
+    def settle(self):
+        for _ in range(14):
+            self.reconcile()
+            self.run_pods()
+            self.now += timedelta(seconds=1)
+        return self
+
+    def of(self, kind):
+        return [child for child in self.children.values() if child["kind"] == kind]
+
+    def replicas(self, revision):
+        own = [each for each in self.of("Deployment") if label(each, REVISION_LABEL) == revision.name]
+        return [each["spec"]["replicas"] for each in sorted(own, key=_name)]
+
+    def reason(self, kind="UpToDate"):
+        return self.status.condition(kind).reason
+
+    def _run(self, errand):
+        if isinstance(errand, LookUp):
+            return Pin(self.commit, True)
+        if isinstance(errand, Describe):
+            return Description(max_model_len=64, media_limits={"image": 1})
+        [revision] = [each for each in self.status.revisions if each.name == errand.revision]
+        prompt, logprob = "other" if revision.image == "changed" else "usual", -int((revision.commit or "1")[0])
+        result = Result(prompt=prompt, prompt_fingerprint=prompt, answer="A cat", tokens=["A cat"], logprobs=[logprob])
+        return dict.fromkeys(errand.keys, result.model_copy(update={"logprobs_of_baseline": [logprob]}))
+
+
+def _name(child):
+    return child["kind"], child["metadata"]["name"]
+
+
+def _pod(template):
+    is_broken = template["spec"]["containers"][0]["image"] == "broken"
+    status = {"podIP": "10.0.0.1", "conditions": [{"type": "Ready", "status": str(not is_broken)}]}
+    return {
+        "kind": "Pod",
+        "metadata": template["metadata"],
+        "status": status | {"containerStatuses": [CRASH] * is_broken},
+    }

@@ -1,0 +1,46 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from chiasm_operator.autoscaler import Autoscaler, Sample
+from chiasm_operator.spec import Autoscaling
+
+POLICY = Autoscaling(scale_up_seconds=3, scale_down_seconds=10)
+
+
+def follow(loads, current=1):
+    """The count after each second, for a load in replicas. None is a second in which no pod answers."""
+    autoscaler, counts = Autoscaler(), []
+    for second, load in enumerate(loads):
+        samples = {} if load is None or not current else {"pod": Sample(load, 0, load > 0, 0)}
+        counts.append(current := autoscaler.advise(second, current, samples, POLICY))
+    return counts
+
+
+def test_a_burst_adds_nothing_and_a_lasting_load_adds_all_at_once():
+    assert set(follow([0.5, 9, 9, 0.5, 9, 9, 0.5])) == {1}
+    assert follow([0.5, 4, 4, 4, 4]) == [1, 1, 1, 1, 4]
+
+
+def test_a_model_sleeps_only_after_a_whole_window_of_known_idleness():
+    assert follow([0] * 12) == [1] * 11 + [0]
+    assert set(follow([0] * 8 + [0.01] + [0] * 8)) == set(follow([None] * 30)) == {1}
+
+
+def test_work_between_two_samples_counts():
+    autoscaler = Autoscaler()
+    assert {autoscaler.advise(now, 1, {"pod": Sample(0, 0, False, now // 5)}, POLICY) for now in range(40)} == {1}
+
+
+def test_the_cache_counts_like_the_queue():
+    autoscaler, full = Autoscaler(), dict.fromkeys("ab", Sample(0, 1.4, True, 0))
+    assert [autoscaler.advise(now, 2, full, POLICY) for now in range(5)][-1] == 3
+
+
+@given(st.lists(st.integers(1, 6), min_size=12, max_size=60))
+def test_no_replica_is_removed_that_was_needed_within_the_window(loads):
+    counts = follow(loads)
+    for second in range(1, len(loads)):
+        if counts[second] < counts[second - 1]:
+            assert counts[second] >= max(loads[max(0, second - 10) : second + 1])
+        if counts[second] > counts[second - 1]:
+            assert counts[second] <= min(loads[max(0, second - 3) : second + 1])

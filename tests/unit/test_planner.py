@@ -1,0 +1,183 @@
+from datetime import timedelta
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from chiasm.cluster.objects import REVISION_LABEL, Key
+from chiasm.cluster.status import Status
+from chiasm.settings import OperatorSettings
+from chiasm_operator import planner
+from chiasm_operator.fleet import Fleet
+from chiasm_operator.observed import Move
+from tests.support.simulation import Simulation
+
+CHECK = {"name": "cat", "messages": [{"role": "user", "content": "What is it?"}], "expect": {"contains": "dog"}}
+SLEEPY = {"autoscaling": {"min": 0, "max": 3}}
+
+EDITS = [
+    *({"image": image} for image in ("usual", "newer", "changed", "broken")),
+    *({"decoder": {"replicas": count}} for count in (1, 3)),
+    {"rollout": {"checks": [CHECK | {"expect": None}]}},
+    {"rollout": {"checks": None}},
+]
+ACTIONS = st.one_of(st.sampled_from(EDITS), st.integers(0, 4), st.sampled_from(["pass", "pass", "pods", "settle"]))
+
+
+@settings(max_examples=60)
+@given(st.sampled_from(["Surge", "Recreate"]), st.lists(ACTIONS, max_size=25))
+def test_whatever_is_edited_and_wherever_the_operator_dies_only_checked_revisions_get_traffic(strategy, actions):
+    model = Simulation(image="usual", rollout={"strategy": strategy}).settle()
+    for action in actions:
+        if isinstance(action, dict):
+            model.edit(**action)
+        elif action in ("pods", "settle"):
+            (model.run_pods if action == "pods" else model.settle)()
+        else:
+            model.reconcile(None if action == "pass" else action)
+        model.now += timedelta(seconds=1)
+        assert model.status.active.image in ("usual", "newer")
+        if strategy == "Surge":
+            assert all(model.replicas(model.status.active)) and len(model.replicas(model.status.active)) == 2
+
+    model.settle().settle()
+    stopped = {"changed": "Held", "broken": "LoadFailed"} if strategy == "Surge" else {}
+    expected = (
+        "Current" if model.spec["image"] in ("usual", "newer") else stopped.get(model.spec["image"], "RolledBack")
+    )
+    assert (model.reason(), model.reason("Ready"), model.status.rolling) == (expected, "Serving", False)
+    assert {
+        each["spec"]["selector"][REVISION_LABEL] for each in model.of("Service") if "clusterIP" not in each["spec"]
+    } == {model.status.active.name}
+    idle = model.plan()
+    assert (idle.status, idle.events, idle.errands, model.status.draining) == (model.status, [], [], [])
+    assert sorted(map(str, idle.children + idle.spared)) == sorted(map(str, model.children.values()))
+
+
+def test_a_newer_operator_does_not_redraw_running_pods_even_if_their_record_is_deleted(monkeypatch):
+    model = Simulation().settle()
+    before = model.of("Deployment")
+    monkeypatch.setattr(planner, "draw_templates", lambda *_: {"decoder": {"new": 1}, "encoder": {"new": 1}})
+    assert model.settle().of("Deployment") == before
+    model.children = {name: child for name, child in model.children.items() if name[0] != "ControllerRevision"}
+    assert model.settle().of("Deployment") == before
+    assert len(model.of("ControllerRevision")) == 2
+
+
+def test_a_new_default_image_rolls_unless_the_image_is_pinned_and_pinning_it_reverts():
+    model, pinned = Simulation().settle(), Simulation(image="usual").settle()
+    for each in (model, pinned):
+        each.settings = OperatorSettings(cpu_image="changed")
+    assert (model.settle().reason(), pinned.settle().status.revision_count) == ("Held", 1)
+    model.edit(image=model.status.active.image)
+    assert (model.settle().reason(), model.status.active.number) == ("Current", 1)
+
+
+@pytest.mark.parametrize(
+    ("edit", "reason"),
+    [
+        ({"decoder": {"maxNumSeqs": 8}}, "Held"),
+        ({"model": {"revision": "main"}}, "Held"),
+        ({"model": {"revision": "v2"}}, "Current"),
+        ({"model": {"source": "hf://a/c"}}, "Current"),
+        ({"model": {"source": "hf://a/c"}, "rollout": {"checks": [CHECK]}}, "Held"),
+    ],
+)
+def test_other_weights_are_held_unless_they_were_asked_for(edit, reason):
+    model = Simulation().settle()
+    model.commit = "3" * 40
+    model.edit(**edit)
+    assert model.settle().reason() == reason
+
+
+@pytest.mark.parametrize("strategy", ["Surge", "Recreate"])
+def test_a_stopped_revision_is_judged_again_when_the_rules_change_or_it_is_approved(strategy):
+    model = Simulation(rollout={"strategy": strategy}).settle()
+    model.commit = "3" * 40
+    model.edit(image="newer")
+    assert model.settle().status.candidate.findings
+    model.edit(rollout={"tolerance": 2.5})
+    assert model.settle().status.active.image == "newer"
+
+    model.edit(image="changed")
+    model.resource["metadata"]["annotations"] = {"chiasm.dev/approve": model.status.active.name}
+    candidate = model.settle().status.candidate
+    model.resource["metadata"]["annotations"] = {"chiasm.dev/approve": candidate.name}
+    assert model.settle().status.active.name == candidate.name
+
+
+def test_a_first_revision_must_meet_its_expectations_too():
+    model = Simulation(rollout={"checks": [CHECK]}).settle()
+    assert (model.status.active, model.reason("Ready")) == (None, "Held")
+    assert "does not contain 'dog'" in model.status.condition("Ready").message
+
+
+def test_a_held_revision_gives_up_its_pods_until_someone_tries_it():
+    model = Simulation(decoder={"replicas": 3}).settle()
+    model.edit(image="changed")
+    held = model.settle().status.candidate
+    assert model.replicas(held) == [1, 1]
+    model.now += timedelta(hours=1)
+    assert model.settle().replicas(held) == [0, 0]
+    model.extras["demand"] = {(held.name, "decoder"): model.now}
+    assert model.settle().replicas(held) == [1, 1]
+
+
+def test_a_sleeping_model_wakes_to_record_a_new_check():
+    model = Simulation(decoder=SLEEPY).settle()
+    model.extras["moves"] = {"decoder": Move(1, 0)}
+    old = model.settle().status.active
+    assert (model.reason("Ready"), model.replicas(old)) == ("Asleep", [0, 0])
+    model.edit(image="newer", rollout={"checks": [CHECK | {"expect": {"contains": "CAT"}}]})
+    assert model.settle().reason() == "Current"
+    assert "Waking" in model.events
+
+
+def test_a_check_that_the_active_revision_cannot_answer_holds_the_candidate():
+    model = Simulation().settle()
+    model.extras["refusals"] = {model.status.active.name: "No."}
+    model.pods = []
+    model.edit(image="newer", rollout={"checks": [CHECK | {"expect": None}]})
+    model.reconcile()
+    model.reconcile()
+    model._run, run = lambda errand: None if errand.revision == model.status.active.name else run(errand), model._run
+    assert "nothing to compare" in model.settle().status.candidate.findings[0].problem
+
+
+def test_recreate_has_a_deadline_and_never_runs_two_revisions():
+    model = Simulation(rollout={"strategy": "Recreate", "progressDeadlineSeconds": 60}).settle()
+    model.edit(image="newer")
+    for _ in range(3):
+        model.reconcile()
+    assert not model.of("Deployment")  # the old pods have not gone yet
+    model.pods = []
+    model.reconcile()
+    assert model.replicas(model.status.candidate) == [1, 1]
+    model.now += timedelta(seconds=61)
+    model.reconcile()
+    assert (model.reason(), model.replicas(model.status.active)) == ("RolledBack", [1, 1])
+
+
+def test_a_failure_is_given_in_the_services_own_words():
+    message = Simulation(image="broken").settle().status.condition("Ready").message
+    assert message.endswith("The decoder cannot start: No such\nfolder.")
+
+
+def test_turns_and_names_are_handed_on():
+    fleet, one, two = Fleet(1), Key("a", "one"), Key("b", "two")
+    rolling, queued = Simulation().settle(), Simulation("other").settle()
+    queued.extras["may_roll"] = False
+    for model in (rolling, queued):
+        model.edit(image="newer")
+        model.reconcile()
+        model.reconcile()
+    fleet.note(one, rolling.status)
+    assert (fleet.note(two, queued.status), queued.reason(), queued.replicas(queued.status.candidate)) == (
+        [],
+        "Queued",
+        [],
+    )
+    assert (fleet.may_roll(one), fleet.may_roll(two)) == (True, False)
+    assert fleet.taken(two, ["model", "other"]) == {"model": "a/one"}
+    assert fleet.note(one, Status()) == [two]
+    assert fleet.may_roll(two) and not fleet.taken(two, ["model"])
