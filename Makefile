@@ -1,15 +1,24 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PROTOC_BIN := .tools/protoc/bin
+SANDBOX := $(BIN)/python -m tests.support.cluster.sandbox
 STUBS ?= lib
+export PATH := $(CURDIR)/.tools/conda/bin:$(PATH)
 
-.PHONY: run test lint bench proto docs
+.PHONY: run test test-local test-cluster lint bench bench-operator tools proto docs
 
 run: .venv/.run
 	@exec $(BIN)/chiasm serve $(ARGS)
 
+# Side by side, because the cluster's tests spend much of their time waiting.
 test: .venv/.dev
-	$(BIN)/pytest $(ARGS)
+	@$(MAKE) --no-print-directory $(if $(ARGS),test-local,--jobs=2 --keep-going --output-sync test-local test-cluster)
+
+test-local: .venv/.dev
+	$(BIN)/pytest $(or $(ARGS),--numprocesses=2 --dist=loadfile)
+
+test-cluster: .venv/.dev
+	$(SANDBOX) $(BIN)/pytest -o cache_dir=.pytest_cache/cluster $(or $(ARGS),tests/cluster)
 
 lint: .venv/.dev $(PROTOC_BIN)/.ready
 	$(BIN)/ruff check
@@ -22,12 +31,19 @@ lint: .venv/.dev $(PROTOC_BIN)/.ready
 bench: .venv/.run
 	$(BIN)/python benchmarks/against_transformers.py $(ARGS)
 
+bench-operator: .venv/.dev
+	$(SANDBOX) $(BIN)/python benchmarks/operator_scale.py $(ARGS)
+
+tools: .tools/conda/.ready
+
 proto: $(PROTOC_BIN)/.ready
 	PATH="$(PROTOC_BIN):$$PATH" python -m grpc_tools.protoc -Iproto --python_out=$(STUBS) \
 		--grpc_python_out=$(STUBS) --mypy_out=quiet:$(STUBS) --mypy_grpc_out=quiet:$(STUBS) proto/chiasm/v1/*.proto
 
 docs: .venv/.run
 	$(BIN)/python -m chiasm_cli.reference > docs/settings.md
+	$(BIN)/python -m chiasm_operator.crd --reference > docs/modeldeployment.md
+	$(BIN)/python -m chiasm_operator.crd > charts/chiasm/crds/modeldeployments.yaml
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -39,6 +55,11 @@ $(BIN)/python:
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/pip install -c constraints.txt -e '.[dev]'
 	touch $@ .venv/.run
+
+.tools/conda/.ready:
+	micromamba create --quiet --yes --prefix $(CURDIR)/.tools/conda --channel conda-forge bubblewrap buf etcd grpcurl \
+		kubernetes-client=1.34 kubernetes-helm kubernetes-server=1.34
+	touch $@
 
 # An old generator in an environment of its own: its stubs load on every protobuf from 4.25 on.
 $(PROTOC_BIN)/.ready:

@@ -9,6 +9,7 @@ from hypothesis import settings
 from chiasm.checkpoint import Checkpoint
 from chiasm.settings import DEFAULT_MODEL
 from tests.support import tiny
+from tests.support.cluster import sandbox
 from tests.support.processes import Service, Stack, wait_until
 from tests.support.reciter import save_reciter
 
@@ -16,6 +17,8 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 ROOT = Path(__file__).parents[1]
+
+collect_ignore = [] if sandbox.is_inside() else ["cluster"]  # `make test-cluster` runs those
 
 
 @pytest.fixture(scope="session")

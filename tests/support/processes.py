@@ -24,11 +24,11 @@ def chiasm(*arguments, **options):
     return subprocess.run([CHIASM, *map(str, arguments)], capture_output=True, text=True, timeout=300, **options)
 
 
-def wait_until(condition, seconds=120):
+def wait_until(condition, seconds=120, interval=0.05):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "The condition never held"
-        time.sleep(0.05)
+        time.sleep(interval)
     return result
 
 
@@ -44,11 +44,11 @@ def fetch(url, body=None, headers=None, method=None):
 
 
 class Service:
-    def __init__(self, command, *flags, program=CHIASM, port=None, **options):
+    def __init__(self, command, *flags, program=CHIASM, port=None, ready_line=None, **options):
         self.port = port or free_ports(1)[0]
         self.address = f"127.0.0.1:{self.port}"
         self.url = f"http://{self.address}"
-        self._ready_line = "is ready on" if command == "serve" else "Serving "
+        self._ready_line = ready_line or ("is ready on" if command == "serve" else "Serving ")
         self._log = tempfile.NamedTemporaryFile("a")  # noqa: SIM115 (closed on exit)
         arguments = [program, command, *map(str, flags), f"--port={self.port}"]
         self.process = subprocess.Popen(arguments, stdout=self._log, stderr=self._log, **options)

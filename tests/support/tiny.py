@@ -164,9 +164,9 @@ def save_text_model(folder, model_type="llama", seed=0, **changes):
     return folder
 
 
-def save_vision_model(folder, seed=0, **processor):
+def save_vision_model(folder, seed=0, tower_layers=2, **processor):
     """Idefics3 with tiles of 48 pixels and 9 slots, up to three across."""
-    tower = {"hidden_size": 40, "intermediate_size": 56, "num_hidden_layers": 2, "num_attention_heads": 2}
+    tower = {"hidden_size": 40, "intermediate_size": 56, "num_hidden_layers": tower_layers, "num_attention_heads": 2}
     config = transformers.Idefics3Config(
         text_config={"model_type": "llama", **TEXT_SIZES},
         vision_config={**tower, "image_size": 48, "patch_size": 8},

@@ -1,0 +1,46 @@
+# Targets: control (operator and gateway, with no torch), cpu and cuda (encoder and decoder).
+# BASE is any image with Python 3.11 or newer as python3, and its venv module.
+ARG BASE=docker.io/library/python:3.12-slim
+
+FROM ${BASE} AS builder
+ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
+# pip stays out of the environment that is shipped.
+RUN python3 -m venv /opt/pip && /opt/pip/bin/pip install 'pip>=25.1' && python3 -m venv --without-pip /opt/chiasm
+ENV INSTALL="/opt/pip/bin/pip --python /opt/chiasm/bin/python install --constraint /src/constraints.txt"
+WORKDIR /src
+COPY pyproject.toml constraints.txt ./
+
+FROM builder AS control-builder
+RUN $INSTALL --group control
+COPY . .
+RUN $INSTALL --no-deps .
+
+FROM builder AS cpu-builder
+ARG TORCH_CPU_INDEX=https://download.pytorch.org/whl/cpu
+RUN $INSTALL --index-url "$TORCH_CPU_INDEX" torch
+COPY . .
+RUN $INSTALL .
+
+# PyPI's torch brings the CUDA libraries, and the node's container toolkit the driver.
+FROM builder AS cuda-builder
+RUN $INSTALL torch
+COPY . .
+RUN $INSTALL .
+
+FROM ${BASE} AS runtime
+RUN mkdir /cache && chown 65532:65532 /cache
+ENV PATH=/opt/chiasm/bin:$PATH PYTHONUNBUFFERED=1 USER=chiasm HOME=/cache XDG_CACHE_HOME=/cache
+USER 65532:65532
+ENTRYPOINT ["chiasm"]
+
+FROM runtime AS control
+COPY --from=control-builder /opt/chiasm /opt/chiasm
+
+FROM runtime AS cuda
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64
+COPY --from=cuda-builder /opt/chiasm /opt/chiasm
+CMD ["serve", "--host="]
+
+FROM runtime AS cpu
+COPY --from=cpu-builder /opt/chiasm /opt/chiasm
+CMD ["serve", "--host="]

@@ -1,0 +1,139 @@
+{{/* Templates that take a list are given the root context, then a component: "operator" or "gateway". */}}
+
+{{- define "chiasm.name" -}}
+{{- $release := (first .).Release.Name | replace "." "-" -}}
+{{- $prefix := ternary $release (printf "chiasm-%s" $release) (hasPrefix "chiasm" $release) -}}
+{{- printf "%s-%s" ($prefix | trunc 54 | trimSuffix "-") (last .) -}}
+{{- end }}
+
+{{- define "chiasm.selector" -}}
+app.kubernetes.io/name: chiasm
+app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
+app.kubernetes.io/component: {{ last . }}
+{{- end }}
+
+{{- define "chiasm.metadata" -}}
+{{- $root := first . -}}
+name: {{ include "chiasm.name" . }}
+namespace: {{ $root.Release.Namespace | quote }}
+labels:
+  {{- include "chiasm.selector" . | nindent 2 }}
+  app.kubernetes.io/version: {{ $root.Chart.AppVersion | quote }}
+  app.kubernetes.io/managed-by: {{ $root.Release.Service }}
+{{- end }}
+
+{{/* Takes the root context, then "control", "cpu" or "cuda". */}}
+{{- define "chiasm.image" -}}
+{{- $root := first . -}}
+{{- $image := $root.Values.image -}}
+{{- get $image (last .) | default (printf "%s:%s-%s" $image.repository ($image.tag | default $root.Chart.AppVersion) (last .)) -}}
+{{- end }}
+
+{{/* From settings in camelCase to a list of flags. The kubelet would expand a single $. */}}
+{{- define "chiasm.flags" -}}
+{{- range $name, $value := . }}
+{{- range ternary $value (list $value) (kindIs "slice" $value) }}
+- {{ printf "--%s=%s" (kebabcase $name) (ternary (toString .) (toJson .) (kindIs "string" .)) | replace "$" "$$" | quote }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{/* Takes a dict of root, component, port, flags and graceSeconds. */}}
+{{- define "chiasm.deployment" -}}
+{{- $own := list .root .component -}}
+{{- $values := get .root.Values .component -}}
+{{- $keys := .root.Values.gateway.apiKeys -}}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  {{- include "chiasm.metadata" $own | nindent 2 }}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "chiasm.metadata" $own | nindent 2 }}
+spec:
+  replicas: {{ $values.replicas }}
+  strategy:
+    rollingUpdate: {maxUnavailable: 0}
+  selector:
+    matchLabels:
+      {{- include "chiasm.selector" $own | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "chiasm.selector" $own | nindent 8 }}
+      {{- with $values.podAnnotations }}
+      annotations: {{ toJson . }}
+      {{- end }}
+    spec:
+      serviceAccountName: {{ include "chiasm.name" $own }}
+      enableServiceLinks: false
+      terminationGracePeriodSeconds: {{ .graceSeconds }}
+      securityContext:
+        runAsNonRoot: true
+        seccompProfile: {type: RuntimeDefault}
+      {{- with .root.Values.image.pullSecrets }}
+      imagePullSecrets:
+        {{- range . }}
+        - name: {{ quote . }}
+        {{- end }}
+      {{- end }}
+      {{- range $name, $value := pick $values "nodeSelector" "tolerations" "affinity" }}
+      {{- if $value }}
+      {{ $name }}: {{ toJson $value }}
+      {{- end }}
+      {{- end }}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels:
+              {{- include "chiasm.selector" $own | nindent 14 }}
+      containers:
+        - name: {{ .component }}
+          image: {{ include "chiasm.image" (list .root "control") | quote }}
+          imagePullPolicy: {{ .root.Values.image.pullPolicy }}
+          command: [chiasm, {{ .component }}]
+          args:
+            - --host=
+            {{- range .flags }}
+            - {{ quote . }}
+            {{- end }}
+            {{- with .root.Values.watchNamespace }}
+            - --namespace={{ . }}
+            {{- end }}
+            {{- include "chiasm.flags" $values.settings | indent 12 }}
+          {{- if or $keys.secretName $values.env }}
+          env:
+            {{- if $keys.secretName }}
+            - name: CHIASM_API_KEY
+              valueFrom:
+                secretKeyRef: {name: {{ quote $keys.secretName }}, key: {{ quote $keys.key }}}
+            {{- end }}
+            {{- range $values.env }}
+            - {{ toJson . }}
+            {{- end }}
+          {{- end }}
+          ports:
+            - {name: http, containerPort: {{ .port }}}
+          startupProbe:
+            httpGet: {path: /health, port: http}
+            periodSeconds: 1
+            failureThreshold: 300
+          readinessProbe:
+            httpGet: {path: /health, port: http}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          livenessProbe:
+            httpGet: {path: /health, port: http}
+            timeoutSeconds: 5
+            failureThreshold: 6
+          resources: {{ toJson $values.resources }}
+          terminationMessagePolicy: FallbackToLogsOnError
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+            readOnlyRootFilesystem: true
+{{- end }}

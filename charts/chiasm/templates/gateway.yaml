@@ -1,0 +1,34 @@
+{{- $own := list . "gateway" }}
+{{- $drain := int .Values.gateway.drainSeconds }}
+{{- $flags := list
+  "--kubernetes"
+  (printf "--operator-address=%s:8080" (include "chiasm.name" (list . "operator")))
+  "--shutdown-delay=5"
+  (printf "--shutdown-timeout=%d" $drain)
+}}
+{{- include "chiasm.deployment" (dict "root" . "component" "gateway" "port" 8000 "flags" $flags "graceSeconds" (add $drain 10)) }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "chiasm.metadata" $own | nindent 2 }}
+  {{- with .Values.gateway.service.annotations }}
+  annotations: {{ toJson . }}
+  {{- end }}
+spec:
+  type: {{ .Values.gateway.service.type }}
+  selector:
+    {{- include "chiasm.selector" $own | nindent 4 }}
+  ports:
+    - {name: http, port: {{ .Values.gateway.service.port }}, targetPort: http}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  {{- include "chiasm.metadata" $own | nindent 2 }}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      {{- include "chiasm.selector" $own | nindent 6 }}

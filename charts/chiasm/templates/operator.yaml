@@ -1,0 +1,26 @@
+{{- $own := list . "operator" }}
+{{- $flags := list
+  (printf "--own-namespace=%s" .Release.Namespace)
+  (printf "--gateway-url=http://%s:%v" (include "chiasm.name" (list . "gateway")) .Values.gateway.service.port)
+  (printf "--cpu-image=%s" (include "chiasm.image" (list . "cpu")))
+  (printf "--cuda-image=%s" (include "chiasm.image" (list . "cuda")))
+}}
+{{- range .Values.image.pullSecrets }}
+{{- $flags = append $flags (printf "--image-pull-secret=%s" .) }}
+{{- end }}
+{{- if .Values.networkPolicy.enabled }}
+{{- $flags = append $flags "--network-policies" }}
+{{- end }}
+{{- include "chiasm.deployment" (dict "root" . "component" "operator" "port" 8080 "flags" $flags "graceSeconds" 20) }}
+---
+# Headless, because a gateway tells every replica when a model should wake.
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "chiasm.metadata" $own | nindent 2 }}
+spec:
+  clusterIP: None
+  selector:
+    {{- include "chiasm.selector" $own | nindent 4 }}
+  ports:
+    - {name: http, port: 8080}

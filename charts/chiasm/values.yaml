@@ -1,0 +1,71 @@
+image:
+  # The three images are REPOSITORY:TAG-control, -cpu and -cuda. The README shows how to build them.
+  repository: chiasm
+  # Default: the chart's appVersion. Another tag starts a checked rollout of each model that pins no image.
+  tag: ""
+  # Whole references, each in place of one of the three.
+  control: ""
+  cpu: ""
+  cuda: ""
+  pullPolicy: IfNotPresent
+  # Names of Secrets. They must also exist in each model's namespace.
+  pullSecrets: []
+
+# Empty for the whole cluster. With a namespace, the chart creates only Roles.
+watchNamespace: ""
+
+operator:
+  # One leads, and the others stand by.
+  replicas: 1
+  # Flags of `chiasm operator`, in camelCase.
+  settings:
+    maxRollouts: 1
+  resources:
+    requests: {cpu: 100m, memory: 192Mi}
+    limits: {memory: 1Gi}
+  env: []
+  podAnnotations: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+
+gateway:
+  replicas: 2
+  apiKeys:
+    # A Secret whose key holds API keys with white space between. With none, anyone who reaches the gateway may use it.
+    secretName: ""
+    key: api-keys
+  # Flags of `chiasm gateway`, in camelCase, such as allowedMediaDomains: [images.example.com].
+  settings: {}
+  # How long a stopping gateway may finish its requests.
+  drainSeconds: 120
+  service:
+    type: ClusterIP
+    port: 80
+    annotations: {}
+  resources:
+    requests: {cpu: 250m, memory: 256Mi}
+  env: []
+  podAnnotations: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+
+networkPolicy:
+  # For the gateway and the operator, and one from the operator for each model.
+  enabled: true
+  # Who may reach the gateway, as NetworkPolicy peers. Empty for anyone.
+  gatewayFrom: []
+
+ingress:
+  enabled: false
+  className: ""
+  host: ""
+  tlsSecretName: ""
+  # Raise your controller's limits on the size of a body and on the wait for a reply here.
+  annotations: {}
+
+httpRoute:
+  enabled: false
+  parentRefs: []
+  hostnames: []

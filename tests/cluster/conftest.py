@@ -1,0 +1,66 @@
+"""One cluster for all tests. Each deletes its models, and none relies on another."""
+
+import pytest
+
+from chiasm.cluster import objects
+from tests.support import tiny
+from tests.support.cluster.installed import HOLLOW, Cluster
+from tests.support.cluster.models import Model
+from tests.support.processes import Service, wait_until
+
+LONG_NAME = "9b.v2." + "very-long." * 20 + "name"
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    cluster = Cluster()
+    tiny.save_vision_model(cluster.claim / "tiny")
+    cluster.upgrade(cluster.require_keys(), "operator.settings.leaseSeconds=6")
+    return cluster
+
+
+@pytest.fixture(scope="session")
+def hollow_services(cluster):
+    """One real decoder and encoder that answer for every pod of the hollow image."""
+    folder, names = cluster.claim / "tiny", ["--served-model-name", "one", "two", "three", LONG_NAME]
+    with Service("pair", folder, "--host=", *names, port=50051, ready_line="Serving chiasm.v1.Decoder"):
+        yield
+
+
+@pytest.fixture
+def real(cluster):
+    """Creates a tiny model whose pods run."""
+
+    def create(name, **spec):
+        usual = {"model": {"source": "pvc://checkpoints/tiny"}, "image": "quick:1", "encoder": {}}
+        return Model.create(cluster, name, **{key: it for key, it in (usual | spec).items() if it is not None})
+
+    return create
+
+
+@pytest.fixture
+def hollow(real, hollow_services):
+    """Creates a model whose pods cost nothing, for tests of the operator alone."""
+    return lambda name, **spec: real(name, **{"image": HOLLOW, **spec})
+
+
+@pytest.fixture
+def long_name():
+    return LONG_NAME
+
+
+@pytest.fixture(autouse=True)
+def no_models_left(cluster):
+    yield
+    cluster.on_change = None
+    for key in cluster.resources:
+        cluster.call("DELETE", objects.MODEL_DEPLOYMENT.path(*key))
+    wait_until(lambda: not cluster.resources and not cluster.list(objects.SERVICE, objects.MANAGED, None))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    if report.failed and "cluster" in item.funcargs:
+        report.sections.append(("The cluster", item.funcargs["cluster"].report()))
+    return report

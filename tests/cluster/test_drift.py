@@ -1,0 +1,97 @@
+"""Children are put back, removed and left alone as the spec says."""
+
+import time
+
+import openai
+import pytest
+
+from chiasm.cluster import objects
+from chiasm_operator.manifests import CHILD_KINDS
+from tests.support.cluster.installed import MODELS, SYSTEM
+from tests.support.processes import wait_until
+
+WRITES = {"create", "update", "patch", "delete"}
+
+
+def all_children(model):
+    return {
+        (name, child["metadata"]["name"]): child for name, kind in CHILD_KINDS.items() for child in model.children(kind)
+    }
+
+
+def writes(cluster):
+    calls = cluster.control_plane.calls_by("chiasm-operator")
+    return [call["requestURI"] for call in calls if call["verb"] in WRITES and "/leases" not in call["requestURI"]]
+
+
+def test_what_is_deleted_or_edited_is_restored(cluster, hollow, long_name):
+    model = hollow(long_name).wait_until_served()
+    before, active = all_children(model), model.active
+    assert len(before) == 10
+    for kind in CHILD_KINDS.values():
+        cluster.call("DELETE", kind.path(MODELS), labelSelector=model.selector)
+        wait_until(lambda: all_children(model).keys() == before.keys(), 60, 0.5)
+
+    name = model.status["decoder"]["deployment"]
+    wanted = before["Deployment", name]
+    for edit in (
+        ["scale", "--replicas=5"],
+        ["set", "image", "decoder=other:1"],
+        ["set", "env", "ADDED=1"],
+        ["patch", '--patch={"spec": {"paused": true, "template": {"spec": {"nodeSelector": {"a": "b"}}}}}'],
+        ["patch", "--type=json", '--patch=[{"op": "remove", "path": "/metadata/ownerReferences"}]'],
+        ["label", f"{objects.MANAGER_LABEL}-"],
+    ):
+        verb = edit[: 1 + (edit[0] == "set")]
+        cluster.kubectl("-n", MODELS, *verb, f"deployment/{name}", *edit[len(verb) :])
+        wait_until(lambda: essence(cluster.get(objects.DEPLOYMENT, name)) == essence(wanted), 30)
+    assert model.active == active
+    wait_until(lambda: len(model.children(objects.POD)) == 2)
+
+
+def essence(deployment):
+    return deployment["spec"], deployment["metadata"]["labels"], deployment["metadata"].get("ownerReferences")
+
+
+def test_replicas_change_in_place_and_an_idle_operator_writes_nothing(cluster, hollow):
+    model = hollow("one", decoder={"resources": {"requests": {"cpu": "1000m"}}}).wait_until_served()
+    active = model.active
+    model.patch(encoder={"replicas": 3})
+    cluster.kubectl("-n", MODELS, "scale", "mdl/one", "--replicas=2")
+    cluster.kubectl("-n", MODELS, "rollout", "restart", "deployment", model.status["encoder"]["deployment"])
+    cluster.kubectl("-n", MODELS, "rollout", "status", "deployment")
+    wait_until(lambda: (model.status["decoder"]["ready"], model.status["encoder"]["ready"]) == (2, 3))
+    wait_until(lambda: len(model.children(objects.POD)) == 5)
+    assert (model.active, model.status["revisionCount"]) == (active, 1)
+
+    time.sleep(2)
+    before = writes(cluster)
+    assert before
+    for number in range(3):  # each starts a pass
+        cluster.kubectl("-n", MODELS, "annotate", "--overwrite", "mdl/one", f"note={number}")
+    time.sleep(2)
+    assert writes(cluster) == before
+
+
+def test_the_gateway_serves_and_deleting_works_with_no_operator(cluster, hollow):
+    model = hollow("one").wait_until_served()
+    assert "finalizers" not in cluster.resources[model.key]["metadata"]
+    cluster.kubectl("-n", SYSTEM, "scale", "deployment/chiasm-operator", "--replicas=0")
+    try:
+        wait_until(lambda: not cluster.pods(component="operator"))
+        cluster.control_plane.kill_api_server()
+        try:
+            for picture in range(6):
+                assert model.client.models.list().data
+                time.sleep(0.5)
+                assert model.ask(picture).choices
+        finally:
+            cluster.control_plane.start_api_server()
+        model.delete()
+        wait_until(lambda: not all_children(model) and not model.children(objects.POD), interval=0.5)
+        wait_until(lambda: not model.client.models.list().data)
+        with pytest.raises(openai.NotFoundError):
+            model.ask()
+    finally:
+        cluster.kubectl("-n", SYSTEM, "scale", "deployment/chiasm-operator", "--replicas=1")
+        cluster.wait_for_chart()

@@ -1,0 +1,67 @@
+"""Mistakes fail at `kubectl apply` and at `helm install`."""
+
+import json
+
+import pytest
+import yaml
+
+from chiasm_operator.spec import Spec
+from tests.support.cluster.container import ROOT
+from tests.support.cluster.control_plane import run
+from tests.support.cluster.installed import CHART, MODELS
+from tests.support.cluster.models import resource
+
+ASK = {"name": "a", "messages": [{"role": "user", "content": "Hi"}]}
+MISTAKES = [
+    ({"model": {"source": "owner/model"}}, "hf://owner/model or pvc://claim/path"),
+    ({"model": {"source": "hf://a/b@main"}}, "a branch or commit goes in revision"),
+    ({"model": {"source": "pvc://claim/a/../.."}}, "must not climb"),
+    ({"model": {"source": "pvc://claim", "revision": "v1"}}, "apply only to an hf:// source"),
+    ({"model": {"source": "hf://a/b", "dtype": "int3"}}, 'Unsupported value: "int3"'),
+    ({"decoder": {"maxModelLength": 8}}, "unknown field"),
+    ({"decoder": {"maxNumSeqs": 0}}, "should be greater than 0"),
+    ({"decoder": {"maxModelLen": 64, "kvCacheTokens": 32}}, "must hold one request"),
+    ({"decoder": {"autoscaling": {"min": 3, "max": 2}}}, "min must not be above max"),
+    ({"decoder": {"autoscaling": {"min": 0}}}, "max is required"),
+    ({"decoder": {"autoscaling": {"mode": "external", "max": 2}}}, "the HPA has min and max"),
+    ({"decoder": {"resources": {"limits": {"memory": "8GB"}}}}, "should match"),
+    ({"encoder": {"colocate": True, "replicas": 2}}, "no pods of its own"),
+    ({"encoder": {"colocate": True}, "decoder": {"gpus": 2}}, "shares one GPU"),
+    ({"encoder": {}, "media": {"limits": {"image": 0, "video": 0}}}, "leave encoder out"),
+    ({"parsers": {"reasoning": "r2"}}, 'Unsupported value: "r2"'),
+    ({"parsers": {"reasoningStart": "<a>"}}, "go together"),
+    ({"servedNames": ["a", "a"]}, "Duplicate value"),
+    ({"rollout": {"checks": [ASK, ASK]}}, "Duplicate value"),
+    ({"rollout": {"checks": [ASK | {"expect": {}}]}}, "expect is empty"),
+]
+
+
+@pytest.mark.parametrize(("spec", "words"), MISTAKES)
+def test_a_mistake_is_refused(cluster, spec, words):
+    assert words in cluster.apply(resource("bad", {"model": {"source": "hf://a/b"}} | spec), check=False).stderr
+
+
+@pytest.mark.parametrize("example", sorted((ROOT / "examples").iterdir()), ids=lambda path: path.stem)
+def test_an_example_is_taken_and_the_servers_defaults_are_the_operators(cluster, example):
+    stored = json.loads(cluster.kubectl("-n", MODELS, "apply", "--dry-run=server", "-o=json", "-f", example).stdout)
+    assert stored["spec"]["decoder"]["maxNumSeqs"] == 256
+    assert Spec.model_validate(stored["spec"]) == Spec.model_validate(yaml.safe_load(example.read_text())["spec"])
+
+
+@pytest.mark.parametrize("setting", ["gateway.replica=1", "gateway.settings.maxBodyMib=0", "httpRoute.enabled=true"])
+def test_a_mistake_in_the_values_is_refused(setting):
+    assert "schema" in run("helm", "template", CHART, "--set", setting, check=False).stderr
+
+
+def test_the_optional_routes_lead_to_the_gateway(cluster):
+    settings = "ingress.enabled=true,ingress.host=a.example,ingress.tlsSecretName=tls"
+    settings += ",httpRoute.enabled=true,httpRoute.parentRefs[0].name=edge"
+    rendered = run("helm", "template", "chiasm", CHART, "-n", MODELS, "--set", settings).stdout
+    by_kind = {item["kind"]: item for item in yaml.safe_load_all(rendered) if item}
+    assert by_kind["HTTPRoute"]["spec"]["rules"][0]["backendRefs"] == [{"name": "chiasm-gateway", "port": 80}]
+    assert "created" in cluster.kubectl("apply", "--dry-run=server", "-f-", stdin=json.dumps(by_kind["Ingress"])).stdout
+
+
+def test_the_notes_way_of_upgrading_the_crd_works(cluster):
+    [command] = [line.split() for line in cluster.notes.splitlines() if "--server-side" in line]
+    assert "applied" in cluster.kubectl(*command[1:-1], ROOT / command[-1]).stdout
