@@ -13,6 +13,7 @@ from chiasm.machine import MIB
 from tests.support import tiny
 from tests.support.cluster.installed import HOLLOW, MODELS, Cluster
 from tests.support.cluster.models import resource
+from tests.support.cluster.network import IN_HOLLOW_HOST
 from tests.support.processes import Service, wait_until
 
 IDLE_SECONDS = 120
@@ -63,7 +64,7 @@ def main() -> None:
     counts = parser.parse_args().counts
     cluster, names = Cluster(), [f"model-{number}" for number in range(max(counts))]
     flags = [tiny.save_vision_model(cluster.claim / "tiny"), "--host=", "--served-model-name", *names]
-    with Service("pair", *flags, port=50051, ready_line="Serving chiasm.v1.Decoder"):
+    with Service("pair", *flags, port=50051, prefix=IN_HOLLOW_HOST, ready_line="Serving chiasm.v1.Decoder"):
         columns = [measure(cluster, names[:count]) for count in counts]
     print(f"| ModelDeployments | {' | '.join(map(str, counts))} |\n|---|{'---|' * len(counts)}")
     for row in columns[0]:

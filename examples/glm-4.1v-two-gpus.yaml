@@ -8,10 +8,10 @@ spec:
     source: hf://zai-org/GLM-4.1V-9B-Thinking
   encoder:
     gpus: 1
-    resources: {requests: {cpu: 4, memory: 8Gi}}
+    resources: {requests: {cpu: 4, memory: 8Gi, ephemeral-storage: 24Gi}}
   decoder:
     gpus: 1
     maxModelLen: 32768
-    resources: {requests: {cpu: 4, memory: 24Gi}}
+    resources: {requests: {cpu: 4, memory: 24Gi, ephemeral-storage: 24Gi}}
   rollout:
     strategy: Recreate

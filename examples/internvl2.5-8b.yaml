@@ -13,12 +13,12 @@ spec:
   encoder:
     gpus: 1
     autoscaling: {max: 4}
-    resources: {requests: {cpu: 4, memory: 8Gi}}
+    resources: {requests: {cpu: 4, memory: 8Gi, ephemeral-storage: 24Gi}}
   decoder:
     gpus: 1
     maxModelLen: 8192
     autoscaling: {max: 2}
-    resources: {requests: {cpu: 4, memory: 24Gi}}
+    resources: {requests: {cpu: 4, memory: 24Gi, ephemeral-storage: 24Gi}}
   rollout:
     checks:
       - name: knows-a-capital

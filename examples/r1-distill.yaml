@@ -10,7 +10,7 @@ spec:
     gpus: 1
     maxModelLen: 32768
     autoscaling: {min: 0, max: 2, scaleDownSeconds: 900}
-    resources: {requests: {cpu: 4, memory: 24Gi}}
+    resources: {requests: {cpu: 4, memory: 24Gi, ephemeral-storage: 24Gi}}
   rollout:
     checks:
       - name: multiplies

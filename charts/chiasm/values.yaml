@@ -7,8 +7,9 @@ image:
   control: ""
   cpu: ""
   cuda: ""
+  # For the operator and the gateway. A model's pods take theirs from podOverrides.
   pullPolicy: IfNotPresent
-  # Names of Secrets. They must also exist in each model's namespace.
+  # Names of Secrets. They must also exist in each model's namespace. A change rolls every model.
   pullSecrets: []
 
 # Empty for the whole cluster. With a namespace, the chart creates only Roles.

@@ -70,6 +70,7 @@ class Command:
     module: str  # imported only when the command runs, so that --help is instant
     positional: str | None = None
     is_service: bool = False  # its module has `running(settings)`; any other has `run(settings)`
+    error_status: int = 1
 
 
 COMMANDS = {
@@ -84,6 +85,8 @@ COMMANDS = {
     "models": Command("List the architectures that can be served.", Settings, "chiasm_cli.models"),
     "chat": Command("Ask a question and stream the answer.", ChatSettings, "chiasm_cli.chat", "question"),
     "explain": Command("Show what the model would be given.", ExplainSettings, "chiasm_cli.explain", "question"),
-    "check": Command("Record a server's answers, or compare with them.", CheckSettings, "chiasm_cli.check"),
+    "check": Command(
+        "Record a server's answers, or compare with them.", CheckSettings, "chiasm_cli.check", error_status=2
+    ),
     "bench": Command("Measure any OpenAI-compatible server.", BenchSettings, "chiasm_cli.bench"),
 }

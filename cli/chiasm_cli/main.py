@@ -44,7 +44,7 @@ def main() -> None:
             lifeline.report_failure(message)
         else:
             print(f"chiasm {arguments.command}: {message}", file=sys.stderr)
-        sys.exit(1)
+        sys.exit(command.error_status)
 
 
 def _is_out_of_memory(error: Exception) -> bool:

@@ -47,7 +47,7 @@ class Api:
                     continue
                 chunk = orjson.loads(data)
                 if "error" in chunk:
-                    raise ChiasmError(_error_message(data))
+                    raise ChiasmError(_read_error(data)[0])
                 has_finished |= any(choice.get("finish_reason") for choice in chunk["choices"])
                 yield chunk
         if not has_finished:
@@ -70,7 +70,8 @@ class Api:
             async with self._session.request(method, self._url + path, json=body) as response:
                 if not response.ok:
                     kind = InvalidRequestError if response.status in (400, 413) else UnavailableError
-                    raise kind(f"{_error_message(await response.read())} (HTTP {response.status})")
+                    message, code = _read_error(await response.read())
+                    raise kind(f"{message} (HTTP {response.status})", code=code)
                 yield response
         except aiohttp.ClientConnectorError as error:
             raise UnavailableError(f"Nothing answers at {self._url}. Start `chiasm serve`, or give --url.") from error
@@ -96,7 +97,9 @@ def text_part(text: str) -> Json:
     return {"type": "text", "text": text}
 
 
-def _error_message(body: bytes) -> str:
+def _read_error(body: bytes) -> tuple[str, str | None]:
+    """Its message and code."""
     with suppress(ValueError, KeyError, TypeError):
-        return str(orjson.loads(body)["error"]["message"])
-    return body[:300].decode(errors="replace")
+        error = orjson.loads(body)["error"]
+        return str(error["message"]), error.get("code")
+    return body[:300].decode(errors="replace"), None

@@ -104,12 +104,15 @@ class Checkpoint:
         tensors = {}
         for file in self.weight_files:
             try:
+                file.open("rb").close()  # safetensors reports any refusal as a missing file
                 with safe_open(file, "numpy") as weights:
                     for name in weights.keys():  # noqa: SIM118 (not a dict)
                         view = weights.get_slice(name)
                         tensors[name] = TensorInfo(
                             file, math.prod(view.get_shape()), view.get_dtype() in ("BF16", "F8_E4M3")
                         )
+            except PermissionError as error:
+                raise StartupError(f"This process's user may not read {file}.") from error
             except (OSError, SafetensorError) as error:
                 raise StartupError(f"{file} is damaged or incomplete: {error}") from error
         return tensors

@@ -124,6 +124,7 @@ class ModelOptions(Settings):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         default="auto", description="The precision. auto is the fastest on this machine."
     )
+    device: Literal["auto", "cpu", "cuda"] = Field(default="auto", description="auto takes a GPU if there is one.")
     max_tiles: PositiveInt | None = Field(
         default=None,
         description="The most tiles for one image, its overview included. Encoder and decoder must agree on it. "
@@ -249,9 +250,7 @@ class OperatorSettings(Settings):
     host: Host = "127.0.0.1"
     port: Port = 8080
     namespace: Namespace = None
-    own_namespace: str = Field(
-        default="default", description="Where the gateway runs. Without --namespace, it has the Lease."
-    )
+    own_namespace: str = Field(default="default", description="Where the gateway runs, and where the Lease is kept.")
     gateway_url: str = Field(default="http://127.0.0.1:8000", pattern="^https?://", description="Checks go through it.")
     api_key: str | None = Field(default=None, description=f"A key of that gateway. Default: {API_KEY_VARIABLE}.")
     cpu_image: str = Field(default="chiasm:cpu", description="The image of services with no GPU.")

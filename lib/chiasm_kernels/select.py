@@ -6,14 +6,16 @@ import torch
 
 from chiasm import machine
 from chiasm.checkpoint import Checkpoint
+from chiasm.errors import StartupError
+from chiasm.settings import ModelOptions
 from chiasm_kernels.plain import Kernels
 
 
-def prepare_kernels(checkpoint: Checkpoint, dtype_name: str, *, language: bool) -> Kernels:
+def prepare_kernels(checkpoint: Checkpoint, options: ModelOptions, *, language: bool) -> Kernels:
     """The kernels for one half of a model, once it is known to fit."""
     # Only the model's thread may own an OpenMP team: with two teams, neither spins and both are slow to wake.
     torch.set_num_threads(1)
-    kernels = select_kernels(dtype_name, checkpoint.published_dtype)
+    kernels = select_kernels(options.dtype, checkpoint.published_dtype, options.device)
     keeps_bfloat16 = kernels.storage_dtype(torch.bfloat16) == torch.bfloat16
     machine.require_memory(
         checkpoint.weight_bytes(language=language, dtype=kernels.dtype_name, widened_on_use=keeps_bfloat16),
@@ -28,10 +30,12 @@ def free_memory(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else machine.free_memory()
 
 
-def select_kernels(dtype_name: str, published_dtype_name: str | None) -> Kernels:
+def select_kernels(dtype_name: str, published_dtype_name: str | None, device: str = "auto") -> Kernels:
     """`auto` is the fastest dtype here; on a GPU, a checkpoint published in float16 stays in it."""
     dtype = None if dtype_name == "auto" else getattr(torch, dtype_name)
-    if torch.cuda.is_available():
+    if device == "cuda" and not torch.cuda.is_available():
+        raise StartupError(f"--device is cuda, and torch {torch.__version__} finds no GPU. Check the image and driver.")
+    if device != "cpu" and torch.cuda.is_available():
         half = published_dtype_name == "float16" or not torch.cuda.is_bf16_supported(including_emulation=False)
         return Kernels(torch.device("cuda"), dtype or (torch.float16 if half else torch.bfloat16))
     if dtype == torch.float16:

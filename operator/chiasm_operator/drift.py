@@ -12,12 +12,12 @@ _OPEN_PATHS = (
 
 
 def contains(live: Any, wanted: Any) -> bool:
-    """The API server adds defaults, and leaves out empty values."""
+    """The API server adds defaults, and leaves out empty values. A missing false may mean true, so it is no match."""
     if isinstance(wanted, dict):
         return isinstance(live or {}, dict) and all(contains((live or {}).get(key), it) for key, it in wanted.items())
     if isinstance(wanted, list):
         return len(live or []) == len(wanted) and all(map(contains, live or [], wanted))
-    return bool(live == wanted or (live is None and not wanted))
+    return bool(live == wanted or (live is None and wanted == ""))
 
 
 def foreign_fields(entry: Json) -> Json:

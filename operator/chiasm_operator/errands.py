@@ -40,6 +40,7 @@ class Examine:
     """Gives results, by each check's key."""
 
     revision: str
+    attempt: str | None
     model: str
     keys: tuple[str, ...]
     checks: list[Check] = field(compare=False)

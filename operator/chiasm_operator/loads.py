@@ -26,6 +26,7 @@ class _Subject(NamedTuple):
     policy: DecoderAutoscaling | EncoderAutoscaling
     current: int
     addresses: list[str]
+    max_num_seqs: int
 
 
 class LoadWatch:
@@ -41,7 +42,9 @@ class LoadWatch:
             policy = seen.spec.of(role).autoscaling
             if status.active and policy and policy.mode == "operator":
                 addresses = [objects.ready_address(pod, PORTS[role]) for pod in seen.pods_of(status.active, role)]
-                self._subjects[role] = _Subject(policy, status.of(role).desired, list(filter(None, addresses)))
+                self._subjects[role] = _Subject(
+                    policy, status.of(role).desired, list(filter(None, addresses)), seen.spec.decoder.max_num_seqs
+                )
         self.moves = {}
         if not self._subjects:
             self.stop()
@@ -74,24 +77,26 @@ class LoadWatch:
     async def _advise(
         self, role: Role, subject: _Subject, autoscaler: Autoscaler, channels: Mapping[str, grpc.aio.Channel]
     ) -> None:
-        policy, current, addresses = subject
-        answers = await asyncio.gather(*(_sample(channels[each], policy) for each in addresses))
+        policy, current, addresses, _ = subject
+        answers = await asyncio.gather(*(_sample(channels[each], subject) for each in addresses))
         samples = {address: sample for address, sample in zip(addresses, answers, strict=True) if sample}
         if (advice := autoscaler.advise(time.monotonic(), current, samples, policy)) != current:
             self.moves[role] = Move(current, advice)
             self._wake()
 
 
-async def _sample(channel: grpc.aio.Channel, policy: DecoderAutoscaling | EncoderAutoscaling) -> Sample | None:
+async def _sample(channel: grpc.aio.Channel, subject: _Subject) -> Sample | None:
     load: Any
+    policy = subject.policy
     try:
         if isinstance(policy, EncoderAutoscaling):
             load = await EncoderStub(channel).Load(encoder_pb2.EncoderLoadRequest(), timeout=_TIMEOUT)  # type: ignore[misc]
-            done = load.encoded_units + load.cached_units
-            return Sample(load.queued_units / policy.target_queue, 0, load.queued_units > 0, done)
+            done = load.plans + load.encoded_units + load.cached_units  # a repeated picture needs only a plan
+            return Sample(load.queued_units / policy.target_queue, 0, min(1, load.queued_units), done)
         load = await DecoderStub(channel).Load(decoder_pb2.DecoderLoadRequest(), timeout=_TIMEOUT)  # type: ignore[misc]
     except grpc.RpcError:
         return None
     # Requests that wait for embeddings need more encoders, not more decoders.
     cache = (load.used_blocks - load.blocks_awaiting_media) / load.total_blocks / policy.target_kv_use
-    return Sample(load.queued / policy.target_queue, cache, load.running + load.waiting > 0, load.generated_tokens)
+    use = 1 if load.queued else min(1, (load.running + load.waiting) / subject.max_num_seqs)
+    return Sample(load.queued / policy.target_queue, cache, use, load.generated_tokens)

@@ -19,7 +19,7 @@ from chiasm_operator.watches import Watches
 async def run(settings: OperatorSettings) -> None:
     require_port(settings.host, settings.port)
     async with Kube.connect() as kube:
-        lease = Lease(kube, settings.namespace or settings.own_namespace, settings.lease_seconds)
+        lease = Lease(kube, settings.own_namespace, settings.lease_seconds)
         reconciler = Reconciler(kube, settings, lease.require)
         async with _listening(settings, reconciler):
             await lease.acquire()

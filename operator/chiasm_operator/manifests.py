@@ -31,15 +31,17 @@ class Manifests:
     def frozen_templates(self, revision: Revision, templates: Mapping[Role, Json]) -> Json:
         return self._frozen(revision, self.names.child(revision.name), {"templates": templates})
 
-    def frozen_results(self, revision: Revision, results: Mapping[str, Result]) -> Json:
-        """A ControllerRevision cannot change, so each run of checks gets its own."""
-        data = {"results": {key: result.to_json() for key, result in results.items()}}
+    def frozen_result(self, revision: Revision, key: str, result: Result) -> Json:
+        """A ControllerRevision cannot change and is limited in size, so each result gets its own."""
+        data = {"attempt": revision.judged_by or "", "results": {key: result.to_json()}}
         return self._frozen(revision, self.names.child(revision.name, "checks", short_digest(data)[:8]), data)
 
-    def workload(self, revision: Revision, role: Role, template: Json, replicas: int) -> list[Json]:
+    def workload(self, revision: Revision, role: Role, template: Json, replicas: int, *, surges: bool) -> list[Json]:
         name, labels = self.names.child(revision.name, role), self.names.labels(revision.name, role)
         selector = {"matchLabels": self.names.selector(revision.name, role)}
         deployment = {"replicas": replicas, "selector": selector, "template": template, "revisionHistoryLimit": 1}
+        if not surges:  # or `kubectl rollout restart` would wait for a spare GPU
+            deployment["strategy"] = {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 0, "maxUnavailable": 1}}
         budget = {"selector": selector, "maxUnavailable": 1, "unhealthyPodEvictionPolicy": "AlwaysAllow"}
         children = [
             self._child(objects.DEPLOYMENT, name, labels, spec=deployment),

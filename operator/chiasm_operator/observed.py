@@ -16,7 +16,7 @@ from chiasm.settings import OperatorSettings
 from chiasm_operator.errands import Errand, Outcome
 from chiasm_operator.names import Names
 from chiasm_operator.pods import images
-from chiasm_operator.problems import Cause, find_problem
+from chiasm_operator.problems import Cause, find_eviction, find_problem, is_on_first_try, is_over
 from chiasm_operator.spec import Spec
 
 
@@ -64,7 +64,8 @@ class Observed:
         return [child for child in found if kind is None or child["kind"] == kind.name]
 
     def pods_of(self, revision: Revision, role: Role | None = None) -> list[Json]:
-        return [pod for pod in _select(self.pods, revision, role) if pod["status"].get("phase") != "Failed"]
+        """Without those that have ended, or that a dead node will never report gone."""
+        return [pod for pod in _select(self.pods, revision, role) if not is_over(pod, self.now)]
 
     def ready(self, revision: Revision, role: Role) -> int:
         return sum(map(objects.is_ready, self.pods_of(revision, role)))
@@ -72,17 +73,36 @@ class Observed:
     def can_answer(self, revision: Revision) -> bool:
         return all(self.ready(revision, role) for role in revision.roles)
 
-    def problem(self, revision: Revision) -> Cause | None:
+    def problem(self, revision: Revision, *, patient: bool = False) -> Cause | None:
+        """`patient` leaves out what a pod's next try may cure."""
         if refusal := self.refusals.get(revision.name):
             return Cause("Rejected", refusal)
         deployments = [each for role in revision.roles for each in self.children_of(revision, objects.DEPLOYMENT, role)]
-        return find_problem(deployments, [pod for role in revision.roles for pod in self.pods_of(revision, role)])
+        pods = [pod for role in revision.roles for pod in self.pods_of(revision, role)]
+        if patient:
+            return find_problem(deployments, [pod for pod in pods if not is_on_first_try(pod, self.now)])
+        unready = [role for role in revision.roles if self.pods_of(revision, role) and not self.ready(revision, role)]
+        earlier = [pod for role in unready for pod in _select(self.pods, revision, role)]
+        return find_problem(deployments, pods) or find_eviction(earlier, self.now)
+
+    def live_replicas(self, revision: Revision) -> dict[Role, int]:
+        found = {role: self.children_of(revision, objects.DEPLOYMENT, role) for role in revision.roles}
+        return {role: int(deployments[0]["spec"]["replicas"]) for role, deployments in found.items() if deployments}
+
+    def records(self, revision: Revision) -> list[Json]:
+        """The ControllerRevisions with results that count: for a candidate, those of its present attempt."""
+        return [
+            child
+            for child in self.children_of(revision, objects.CONTROLLER_REVISION)
+            if self.check_keys & child["data"].get("results", {}).keys()
+            and revision.judged_by in (None, child["data"].get("attempt"))
+        ]
 
     def results(self, revision: Revision) -> dict[str, Result]:
         return {
             key: Result.model_validate(result)
-            for child in self.children_of(revision, objects.CONTROLLER_REVISION)
-            for key, result in child["data"].get("results", {}).items()
+            for child in self.records(revision)
+            for key, result in child["data"]["results"].items()
         }
 
     def seconds_since(self, moment: datetime) -> float:

@@ -12,7 +12,7 @@ from chiasm_operator.manifests import Manifests
 from chiasm_operator.observed import Observed
 from chiasm_operator.pods import PORTS, draw_templates
 from chiasm_operator.replicas import is_external, may_sleep, wanted_replicas
-from chiasm_operator.rollout import CHECKING, HELD, RECORDING, STARTING, Event, Rollout
+from chiasm_operator.rollout import CHECKING, HELD, QUEUED, RECORDING, STARTING, Event, Rollout
 
 _HANDOVER_SECONDS = 3  # for gateways and Services to turn to the new revision before the old one's pods are stopped
 _TRIAL_SECONDS = 900  # how long a held revision keeps its pods, and so its GPUs, after it was last woken
@@ -42,11 +42,16 @@ def plan(seen: Observed) -> Plan:
 
     manifests = Manifests(seen.resource, seen.names)
     result = Plan(status, errands=rollout.errands, events=rollout.events)
-    result.children += [manifests.frozen_results(*each) for each in rollout.new_results]
+    result.children += [
+        manifests.frozen_result(revision, *each)
+        for revision, results in rollout.new_results
+        for each in results.items()
+    ]
     if seen.settings.network_policies and status.revisions:
         result.children.append(manifests.network_policy(seen.settings.own_namespace))
     if active:
-        active.holds_requests = is_replaced or any(may_sleep(seen.spec, role) for role in active.roles)
+        is_returning = active.holds_requests and wanted["decoder"] > 0 and not seen.can_answer(active)
+        active.holds_requests = is_replaced or is_returning or any(may_sleep(seen.spec, role) for role in active.roles)
         _add_revision(result, seen, active, {} if is_replaced else wanted)
         result.children += [manifests.stable_service(active, role) for role in ROLES[: 1 + bool(active.takes_media)]]
     if candidate:
@@ -64,13 +69,13 @@ def plan(seen: Observed) -> Plan:
 def _add_revision(result: Plan, seen: Observed, revision: Revision, replicas: Mapping[Role, int]) -> None:
     """With no `replicas` it gets no Deployments."""
     manifests, templates = Manifests(seen.resource, seen.names), _templates(seen, revision)
-    frozen = seen.children_of(revision, objects.CONTROLLER_REVISION)
-    result.spared += [each for each in frozen if seen.check_keys & each["data"].get("results", {}).keys()]
+    surges = seen.spec.rollout.strategy == "Surge"
+    result.spared += seen.records(revision)
     if templates:
         result.children.append(manifests.frozen_templates(revision, templates))
     for role in revision.roles:
         if role in replicas and role in templates:
-            result.children += manifests.workload(revision, role, templates[role], replicas[role])
+            result.children += manifests.workload(revision, role, templates[role], replicas[role], surges=surges)
 
 
 def _templates(seen: Observed, revision: Revision) -> dict[Role, Json]:
@@ -87,6 +92,8 @@ def _templates(seen: Observed, revision: Revision) -> dict[Role, Json]:
 def _candidate_replicas(seen: Observed, candidate: Revision, wanted: Mapping[Role, int]) -> dict[Role, int]:
     if candidate.phase in (STARTING, CHECKING):
         return {role: max(1, count) for role, count in wanted.items()}
+    if candidate.phase in (QUEUED, RECORDING):  # pods of an earlier attempt stay, if there is room
+        return seen.live_replicas(candidate) if seen.spec.rollout.strategy == "Surge" else {}
     woken = max(candidate.since, seen.demand.get((candidate.name, "decoder"), candidate.since))
     return dict.fromkeys(ROLES, int(seen.seconds_since(woken) < _TRIAL_SECONDS)) if candidate.phase == HELD else {}
 
@@ -105,6 +112,8 @@ def _report(seen: Observed, active: Revision | None, role: Role, desired: int) -
     if active and (role == "decoder" or active.takes_media):
         replicas.address = f"{seen.names.child(role)}.{seen.resource['metadata']['namespace']}:{PORTS[role]}"
     if active and role in active.roles:
+        if is_external(seen.spec, role) and seen.live_replicas(active).get(role, desired) != desired:
+            replicas.requested = seen.status.of(role).requested  # the edit stands until the Deployment has it
         replicas.desired, replicas.ready = desired, seen.ready(active, role)
         replicas.replicas = sum(not objects.is_leaving(pod) for pod in seen.pods_of(active, role))
         replicas.deployment = seen.names.child(active.name, role)

@@ -98,7 +98,7 @@ def _template(spec: Spec, revision: Revision, names: Names, role: Role, chosen: 
             include={"node_selector", "tolerations", "affinity", "topology_spread_constraints"},
         ),
     }
-    overridden = merge({"spec": pod}, own.pod_overrides)
+    overridden = merge({"spec": pod}, own.pod_overrides.model_dump(exclude_defaults=True))
     return dict(merge(overridden, {"metadata": {"labels": names.labels(revision.name, role)}}))
 
 
@@ -107,6 +107,7 @@ def _settings(spec: Spec, revision: Revision, names: Names, served: tuple[Role, 
     settings: Json = {"model": spec.model.hub_name or f"/model/{folder}".rstrip("/")}
     settings |= {"revision": revision.commit} if revision.commit else {}
     settings |= {"host": "", "shutdown_delay": _SHUTDOWN_DELAY, "shutdown_timeout": spec.drain_seconds}
+    settings |= {"device": "cuda"} if spec.gpus(served[0]) else {}
     settings |= spec.model.settings() | spec.media.settings()
     for role in served:
         settings |= spec.of(role).settings()

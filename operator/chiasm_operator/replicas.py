@@ -1,6 +1,5 @@
 """How many pods each role of a model should have."""
 
-from chiasm.cluster import objects
 from chiasm.cluster.status import Role
 from chiasm_operator.observed import Observed
 from chiasm_operator.spec import Autoscaling, Spec
@@ -31,10 +30,7 @@ def _wanted(seen: Observed, role: Role) -> int:
         return own.replicas
     is_edited = own.replicas != last.requested or not active
     if scaling.mode == "external":
-        live = seen.children_of(active, objects.DEPLOYMENT, role) if active else []
-        if is_edited:
-            return own.replicas
-        return int(live[0]["spec"]["replicas"]) if live else last.desired
+        return own.replicas if is_edited or not active else seen.live_replicas(active).get(role, last.desired)
     move = seen.moves.get(role)
     count = own.replicas if is_edited else move.after if move and move.before == last.desired else last.desired
     demanded = seen.demand.get((active.name, role)) if active else None

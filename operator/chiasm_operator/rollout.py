@@ -22,12 +22,11 @@ from chiasm_operator.names import APPROVE_ANNOTATION, REVISION_LENGTH
 from chiasm_operator.observed import Observed
 from chiasm_operator.pods import images
 from chiasm_operator.problems import UNSCHEDULABLE, Cause
+from chiasm_operator.replicas import is_external
 
 QUEUED, RECORDING, STARTING, CHECKING = "Queued", "Recording", "Starting", "Checking"
 HELD, ROLLED_BACK, ACTIVE, DRAINING = "Held", "RolledBack", "Active", "Draining"
 CURRENT = "Current"
-
-_DRAIN_MARGIN = 60  # after it, a pod on a dead node no longer keeps other models waiting
 
 
 class Event(NamedTuple):
@@ -56,6 +55,8 @@ class Rollout:
             self.events.append(Event("Abandoned", f"Revision {status.candidate.name} no longer matches the spec."))
             self._retire(status.candidate)
             status.candidate = None
+        if status.candidate and status.candidate.judged_by != self._terms(status.candidate):
+            self._begin_attempt(status.candidate)
         obstacle = None
         if not status.candidate and not (status.active and status.active.spec_digest == seen.spec_digest):
             obstacle = self._propose()
@@ -77,8 +78,16 @@ class Rollout:
         return self._policy.strategy == "Recreate" and self._status.active is not None
 
     @property
-    def _judge_digest(self) -> str:
-        return short_digest([self._policy.model_dump(exclude_defaults=True), self._approval])
+    def _has_turn(self) -> bool:
+        return not self._status.active or self._status.rolling or self._seen.may_roll
+
+    def _terms(self, candidate: Revision) -> str:
+        return short_digest([self._policy.model_dump(exclude_defaults=True), self._approval == candidate.name])
+
+    def _begin_attempt(self, candidate: Revision) -> None:
+        """The results of an earlier attempt no longer count."""
+        candidate.judged_by, candidate.findings = self._terms(candidate), []
+        self._enter(candidate, QUEUED)
 
     def _propose(self) -> Cause | None:
         seen, status, model = self._seen, self._status, self._seen.spec.model
@@ -109,6 +118,7 @@ class Rollout:
             takes_media=self._guess_media() if pin.takes_media is None else pin.takes_media,
             colocated=seen.spec.colocates,
         )
+        self._begin_attempt(status.candidate)
         at = f" at commit {pin.commit}" if pin.commit else ""
         self.events.append(Event("Created", f"Revision {name} is {model.source}{at}, on {status.candidate.image}."))
         return None
@@ -123,35 +133,32 @@ class Rollout:
     def _step(self, candidate: Revision, wanted: Mapping[Role, int], recording_failure: Failure | None) -> Cause | None:
         """What keeps the candidate in its phase, or None if it has moved on."""
         if candidate.phase in (HELD, ROLLED_BACK):
-            if candidate.judged_by == self._judge_digest:
-                return self._explain_stop(candidate)
-            candidate.judged_by, candidate.findings = None, []
-            is_ready_for_verdict = candidate.phase == HELD and not self._recreates and not self._unrecorded(candidate)
-            self._enter(candidate, STARTING if is_ready_for_verdict else QUEUED)
-            return None
+            return self._explain_stop(candidate)
         if candidate.phase == QUEUED:
             return self._leave_queue(candidate)
         if candidate.phase == RECORDING:
-            return self._record(candidate, recording_failure)
+            return self._record(candidate, wanted, recording_failure)
         return self._start(candidate, wanted) if candidate.phase == STARTING else self._check(candidate)
 
     def _leave_queue(self, candidate: Revision) -> Cause | None:
         decoder = self._seen.spec.decoder
         if not decoder.replicas and not decoder.autoscaling:
             return Cause("Stopped", f"Revision {candidate.name} does not start while decoder.replicas is 0.")
-        if self._status.active and not self._seen.may_roll:
+        if not self._has_turn:
             return Cause(QUEUED, f"Revision {candidate.name} waits for other models' rollouts to end.")
         self._enter(candidate, RECORDING)
         return None
 
-    def _record(self, candidate: Revision, failure: Failure | None) -> Cause | None:
+    def _record(self, candidate: Revision, wanted: Mapping[Role, int], failure: Failure | None) -> Cause | None:
         """An active revision that cannot answer is not waited for. Its missing results then hold the candidate."""
-        active = self._status.active
-        if active and self._unrecorded(candidate) and not self._seen.problem(active) and not self._is_late(candidate):
-            if failure:
-                return Cause("CheckError", f"Revision {active.name} cannot be checked: {failure.message}")
-            return Cause(RECORDING, f"The answers of revision {active.name} are being recorded.")
-        self._enter(candidate, STARTING)
+        seen, active = self._seen, self._status.active
+        if active and self._unrecorded(candidate) and self._approval != candidate.name:
+            stays_asleep = any(is_external(seen.spec, role) and not wanted[role] for role in active.roles)
+            if not (stays_asleep or seen.problem(active, patient=True) or self._is_late(candidate)):
+                if failure:
+                    return Cause("CheckError", f"Revision {active.name} cannot be checked: {failure.message}")
+                return Cause(RECORDING, f"The answers of revision {active.name} are being recorded.")
+        self._enter(candidate, STARTING if self._has_turn else QUEUED)
         return None
 
     def _start(self, candidate: Revision, wanted: Mapping[Role, int]) -> Cause | None:
@@ -163,9 +170,9 @@ class Rollout:
             for role in candidate.roles
         )
         if candidate.description and has_capacity:
-            self._enter(candidate, CHECKING)
+            candidate.phase = CHECKING  # one deadline covers both phases
             return None
-        if problem := seen.problem(candidate):
+        if problem := seen.problem(candidate, patient=True) or seen.problem(candidate):
             return self._stall(candidate, problem)
         if failure:
             return self._stall(candidate, Cause("CheckError", failure.message))
@@ -177,39 +184,46 @@ class Rollout:
     def _check(self, candidate: Revision) -> Cause | None:
         seen, baseline = self._seen, self._baseline(candidate)
         if not seen.can_answer(candidate):
-            self._enter(candidate, STARTING)
+            candidate.phase = STARTING
             return None
-        results = seen.results(candidate)
+        results, is_approved = seen.results(candidate), self._approval == candidate.name
         if not results.keys() >= seen.check_keys:
-            if failure := self._examine(candidate, baseline or {}):
-                return self._stall(candidate, Cause("CheckError", f"The checks cannot run: {failure.message}"))
-            if refusal := seen.refusals.get(candidate.name):
-                return self._stall(candidate, Cause("Rejected", refusal))
-            if self._is_late(candidate):
-                return self._stall(candidate, Cause("DeadlineExceeded", "The checks have not ended."))
-            return Cause(CHECKING, f"Revision {candidate.name} is being checked.")
+            if not (problem := self._run_checks(candidate, baseline or {})):
+                return Cause(CHECKING, f"Revision {candidate.name} is being checked.")
+            if not is_approved:
+                return self._stall(candidate, problem)
+            self._promote(candidate, "was approved")
+            return None
         findings = [
             Finding(check=check.name, problem="The active revision could not be asked, so there is nothing to compare.")
             if baseline is not None and check.key not in baseline
             else judge(check, results[check.key], (baseline or {}).get(check.key), self._policy.tolerance)
             for check in seen.checks
         ]
-        if any(findings) and self._approval != candidate.name:
+        if any(findings) and not is_approved:
             self._stop(candidate, list(filter(None, findings)))
         else:
             self._promote(candidate, "was approved" if any(findings) else "passed its checks")
         return None
 
+    def _run_checks(self, candidate: Revision, baseline: Mapping[str, Result]) -> Cause | None:
+        """Returns what keeps them from ending."""
+        if failure := self._examine(candidate, baseline):
+            return Cause("CheckError", f"The checks cannot run: {failure.message}")
+        if refusal := self._seen.refusals.get(candidate.name):
+            return Cause("Rejected", refusal)
+        return Cause("DeadlineExceeded", "The checks have not ended.") if self._is_late(candidate) else None
+
     def _stall(self, candidate: Revision, problem: Cause) -> Cause | None:
         """Beside an active revision it can wait for a remedy. In place of one, it must soon give way."""
-        may_pass = problem.reason in (UNSCHEDULABLE, "CheckError") and not self._is_late(candidate)
-        if self._recreates and not may_pass:
+        lasting = self._seen.problem(candidate, patient=True)
+        if self._recreates and (self._is_late(candidate) or (lasting and lasting.reason != UNSCHEDULABLE)):
             self._stop(candidate, [Finding(check="start-up", problem=problem.message)])
             return None
         return Cause(problem.reason, f"Revision {candidate.name}: {problem.message}")
 
     def _stop(self, candidate: Revision, findings: list[Finding]) -> None:
-        candidate.findings, candidate.judged_by = findings, self._judge_digest
+        candidate.findings = findings
         self._enter(candidate, ROLLED_BACK if self._recreates else HELD)
 
     def _explain_stop(self, candidate: Revision) -> Cause:
@@ -223,8 +237,12 @@ class Rollout:
         )
 
     def _promote(self, candidate: Revision, why: str) -> None:
+        if not self._has_turn:  # it gave its turn up while it was stuck
+            self._enter(candidate, QUEUED)
+            return
         if self._status.active:
             self._retire(self._status.active)
+        candidate.judged_by = None
         self._enter(candidate, ACTIVE)
         self._status.active, self._status.candidate = candidate, None
         self.events.append(Event("Promoted", f"Revision {candidate.name} {why}, and gets the traffic."))
@@ -243,11 +261,8 @@ class Rollout:
     def _counts_as_rolling(self, obstacle: Cause | None) -> bool:
         """A candidate that is stuck gives up its turn, unless it has stopped the active revision."""
         seen, status = self._seen, self._status
-        is_moving = obstacle is not None and obstacle.reason in (RECORDING, STARTING, CHECKING)
-        is_draining = any(
-            seen.pods_of(each) and seen.seconds_since(each.since) < seen.spec.drain_seconds + _DRAIN_MARGIN
-            for each in status.draining
-        )
+        is_moving = obstacle is not None and obstacle.reason in (RECORDING, STARTING, CHECKING) and self._has_turn
+        is_draining = any(map(seen.pods_of, status.draining))
         return bool(status.active) and (is_moving or self.replaces_active or (is_draining and status.rolling))
 
     def _describe(self, candidate: Revision) -> Failure | None:
@@ -266,7 +281,8 @@ class Rollout:
         missing = {check.key: check for check in self._seen.checks if check.key not in recorded}
         if not missing or not self._seen.can_answer(revision):
             return None
-        errand = Examine(revision.name, revision.served_names[0], tuple(missing), list(missing.values()), baseline)
+        model, checks = revision.served_names[0], list(missing.values())
+        errand = Examine(revision.name, revision.judged_by, model, tuple(missing), checks, baseline)
         if isinstance(outcome := self._ask(errand), dict):
             self.new_results.append((revision, outcome))
         return outcome if isinstance(outcome, Failure) else None

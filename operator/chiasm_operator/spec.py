@@ -5,7 +5,7 @@ Stored objects must open in every later release: add fields with defaults, and n
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, create_model
+from pydantic import Field, NonNegativeInt, create_model
 
 from chiasm.checks.suite import DEFAULT_TOLERANCE, Check, Tolerance
 from chiasm.cluster.status import Role
@@ -19,7 +19,10 @@ _KeyName = Annotated[str, Field(pattern="^[-._a-zA-Z0-9]+$", max_length=253)]
 _Url = Annotated[str, Field(pattern=r"^https?://[^\s/?#]+(/[^\s?#]*)?$", max_length=2048)]
 _Count = Annotated[int, Field(ge=0, le=10_000)]
 _Seconds = Annotated[int, Field(ge=1, le=604_800)]
-Quantity = int | Annotated[str, Field(pattern=r"^[0-9]+(\.[0-9]+)?([KMGTPE]i|[mkMGTPE]|[eE][0-9]+)?$", max_length=32)]
+Quantity = (
+    NonNegativeInt
+    | Annotated[str, Field(pattern=r"^[0-9]+(\.[0-9]+)?([KMGTPE]i|[mkMGTPE]|[eE][0-9]+)?$", max_length=32)]
+)
 
 
 class Section(Declaration):
@@ -140,8 +143,34 @@ class DecoderAutoscaling(Autoscaling):
 
 
 class Resources(Declaration):
-    requests: dict[str, Quantity] = Field(default={}, max_length=16, description="As for a container.")
+    model_config = rules(
+        {
+            f"!has(self.{side}) || !('nvidia.com/gpu' in self.{side} || 'amd.com/gpu' in self.{side})": (
+                "ask for GPUs with gpus, which also chooses the image"
+            )
+            for side in ("requests", "limits")
+        }
+    )
+
+    requests: dict[str, Quantity] = Field(
+        default={}, max_length=16, description="As for a container. Write 0.5 as 500m."
+    )
     limits: dict[str, Quantity] = Field(default={}, max_length=16, description="As for a container. GPUs go in gpus.")
+
+
+class Toleration(Declaration):
+    key: str | None = Field(default=None, description="The taint's key. Default: any.")
+    operator: Literal["Equal", "Exists"] | None = Field(default=None, description="How values are compared.")
+    value: str | None = Field(default=None, description="The taint's value.")
+    effect: Literal["NoSchedule", "PreferNoSchedule", "NoExecute"] | None = Field(
+        default=None, description="The taint's effect."
+    )
+    toleration_seconds: int | None = Field(default=None, description="How long NoExecute is borne.")
+
+
+class PodOverrides(Declaration):
+    metadata: Json = Field(default={}, description="Labels and annotations.")
+    spec: Json = Field(default={}, description="A part of a pod's spec. The container is named after its role.")
 
 
 class Pods(Declaration):
@@ -153,13 +182,10 @@ class Pods(Declaration):
     )
     resources: Resources = Field(default=Resources(), description="CPU and memory.")
     node_selector: dict[str, str] = Field(default={}, description="As for a pod.")
-    tolerations: list[Json] = Field(default=[], description="As for a pod.")
+    tolerations: list[Toleration] = Field(default=[], description="As for a pod.")
     affinity: Json = Field(default={}, description="As for a pod.")
     topology_spread_constraints: list[Json] = Field(default=[], description="As for a pod.")
-    pod_overrides: Json = Field(
-        default={},
-        description="A part of a pod template (metadata, spec), merged last. The container is named after its role.",
-    )
+    pod_overrides: PodOverrides = Field(default=PodOverrides(), description="Merged into the pod template last.")
 
 
 _ENCODER = _with_settings("embedding_cache_mib", "media_cache_mib", "max_batch_tiles", "max_image_pixels")
@@ -192,7 +218,12 @@ class Encoder(_ENCODER, Pods):  # type: ignore[misc, valid-type]
         }
     )
 
-    gpus: int | None = Field(default=None, ge=0, le=1, description="Default: 1 if the decoder has any, and else 0.")
+    gpus: int | None = Field(
+        default=None,
+        ge=0,
+        le=1,
+        description="Default: 1 if the decoder has any, and then also its gpuResource, nodeSelector and tolerations.",
+    )
     colocate: bool = Field(default=False, description="Run it in the decoder's container, on the same GPU.")
     autoscaling: EncoderAutoscaling | None = Field(default=None, description="Follows the queued units.")
 
@@ -223,7 +254,7 @@ class Rollout(Declaration):
     )
     tolerance: Tolerance = DEFAULT_TOLERANCE
     progress_deadline_seconds: _Seconds = Field(
-        default=3600, description="How long a revision may take to start, before Recreate rolls it back."
+        default=3600, description="How long a revision may take to start and be checked, before Recreate rolls it back."
     )
 
 
@@ -256,7 +287,13 @@ class Spec(Declaration):
     rollout: Rollout = Field(default=Rollout(), description="How one revision replaces another.")
 
     def of(self, role: Role) -> Decoder | Encoder:
-        return self.decoder if role == "decoder" else self.encoder or Encoder()
+        if role == "decoder":
+            return self.decoder
+        encoder = self.encoder or Encoder()
+        if encoder.gpus is not None or not self.decoder.gpus:
+            return encoder
+        inherited = {"gpu_resource", "node_selector", "tolerations"} - encoder.model_dump(exclude_defaults=True).keys()
+        return encoder.model_copy(update={name: getattr(self.decoder, name) for name in inherited})
 
     def gpus(self, role: Role) -> int:
         asked = self.of(role).gpus

@@ -1,8 +1,10 @@
 """Makes the cluster match one model's plan, with no call for what matches already."""
 
 import logging
+import time
 from collections.abc import Callable
 from datetime import datetime
+from typing import NamedTuple
 
 from chiasm.cluster import objects
 from chiasm.cluster.kube import Kube, KubeError
@@ -19,7 +21,14 @@ log = logging.getLogger(__name__)
 
 _APPLIED = "chiasm.dev/applied"  # a digest of the manifest, which shows a field that is no longer wanted
 _LONGEST_EVENT = 1024
-_NOT_FOUND, _CONFLICT, _TOO_MANY = 404, 409, 429
+_NOT_FOUND, _CONFLICT = 404, 409
+_REFUSALS = {400, 403, 413, 422, 500}  # 500 is the answer to an unknown field, and to a webhook that fails
+_REFUSAL_SECONDS = 5  # its words may differ each time, and every change of status brings another pass
+
+
+class _Refusal(NamedTuple):
+    message: str
+    until: float
 
 
 class Writer:
@@ -29,6 +38,7 @@ class Writer:
         self._require_lease = require_lease
         # What the last apply of each child gave, for values that the server or a webhook rewrites, such as 1000m.
         self._settled: dict[tuple[str, str], str] = {}
+        self._refused: dict[str, _Refusal] = {}  # by the manifest's digest
 
     async def write_status(self, resource: Json, status: Status) -> None:
         """Fails with a conflict if the resource has changed since it was read."""
@@ -41,13 +51,9 @@ class Writer:
         """Returns the API server's refusals, by revision. One holds up no other child."""
         known = {_name(child): child for child in live}
         refusals: dict[str, str] = {}
+        self._refused = {digest: each for digest, each in self._refused.items() if each.until > time.monotonic()}
         for child in plan.children:
-            try:
-                await self._apply(child, known.pop(_name(child), None))
-            except KubeError as error:
-                if error.status in (0, _CONFLICT, _TOO_MANY):
-                    raise
-                message = "The {} {} is refused: {}".format(*_name(child), error)
+            if message := await self._offer(child, known.pop(_name(child), None)):
                 refusals.setdefault(objects.label(child, objects.REVISION_LABEL), message)
         for name in known.keys() - set(map(_name, plan.spared)):
             await self._delete(known[name])
@@ -71,8 +77,21 @@ class Writer:
         except KubeError as error:
             log.warning("%s: That event is lost: %s", key_of(resource), error)
 
-    async def _apply(self, child: Json, live: Json | None) -> None:
-        digest, kind = short_digest(child), CHILD_KINDS[child["kind"]]
+    async def _offer(self, child: Json, live: Json | None) -> str | None:
+        """Returns why it is refused. An outage is no refusal, and is raised."""
+        if (digest := short_digest(child)) not in self._refused:
+            try:
+                await self._apply(child, digest, live)
+                return None
+            except KubeError as error:
+                if error.status not in _REFUSALS or "etcdserver" in str(error):
+                    raise
+                message = "The {} {} is refused: {}".format(*_name(child), error)
+                self._refused[digest] = _Refusal(message, time.monotonic() + _REFUSAL_SECONDS)
+        return self._refused[digest].message
+
+    async def _apply(self, child: Json, digest: str, live: Json | None) -> None:
+        kind = CHILD_KINDS[child["kind"]]
         child = child | {"metadata": child["metadata"] | {"annotations": {_APPLIED: digest}}}
         if live and self._is_in_place(child, live):
             return
@@ -81,6 +100,8 @@ class Writer:
             current = await self._kube.get(kind, key_of(child))
             if current and live is None and not _may_adopt(current, child):
                 raise KubeError("another object has that name.", 403)
+            if current and kind is objects.CONTROLLER_REVISION:  # only its labels were lost
+                child["data"] = current["data"]
             if current and _is_tampered(current):
                 fields = drift.take_over(current["metadata"]["managedFields"], objects.MANAGER)
                 await self._write("PATCH", path, {"metadata": _identity(current) | {"managedFields": fields}})
@@ -115,9 +136,14 @@ class Writer:
 
 
 def is_child_of(child: Json, resource: Json) -> bool:
-    """One that has lost its owner is taken back. An earlier resource's is left to the garbage collector."""
+    """One that has lost its owner is taken back. An earlier resource's is left to the garbage collector.
+
+    Labels prove nothing, as `kubectl expose` copies them.
+    """
     owners = [owner["uid"] for owner in child["metadata"].get("ownerReferences", [])]
-    return resource["metadata"]["uid"] in owners or not owners
+    return resource["metadata"]["uid"] in owners or (
+        not owners and _APPLIED in child["metadata"].get("annotations", {})
+    )
 
 
 def _may_adopt(current: Json, child: Json) -> bool:

@@ -6,6 +6,7 @@ from chiasm.cluster import objects
 from tests.support import tiny
 from tests.support.cluster.installed import HOLLOW, Cluster
 from tests.support.cluster.models import Model
+from tests.support.cluster.network import IN_HOLLOW_HOST
 from tests.support.processes import Service, wait_until
 
 LONG_NAME = "9b.v2." + "very-long." * 20 + "name"
@@ -23,7 +24,9 @@ def cluster():
 def hollow_services(cluster):
     """One real decoder and encoder that answer for every pod of the hollow image."""
     folder, names = cluster.claim / "tiny", ["--served-model-name", "one", "two", "three", LONG_NAME]
-    with Service("pair", folder, "--host=", *names, port=50051, ready_line="Serving chiasm.v1.Decoder"):
+    with Service(
+        "pair", folder, "--host=", *names, port=50051, prefix=IN_HOLLOW_HOST, ready_line="Serving chiasm.v1.Decoder"
+    ):
         yield
 
 

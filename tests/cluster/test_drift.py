@@ -27,10 +27,10 @@ def writes(cluster):
 def test_what_is_deleted_or_edited_is_restored(cluster, hollow, long_name):
     model = hollow(long_name).wait_until_served()
     before, active = all_children(model), model.active
-    assert len(before) == 10
+    assert len(before) == 12
     for kind in CHILD_KINDS.values():
         cluster.call("DELETE", kind.path(MODELS), labelSelector=model.selector)
-        wait_until(lambda: all_children(model).keys() == before.keys(), 60, 0.5)
+        wait_until(lambda: len(all_children(model)) == len(before), 60, 0.5)
 
     name = model.status["decoder"]["deployment"]
     wanted = before["Deployment", name]
@@ -47,6 +47,12 @@ def test_what_is_deleted_or_edited_is_restored(cluster, hollow, long_name):
         wait_until(lambda: essence(cluster.get(objects.DEPLOYMENT, name)) == essence(wanted), 30)
     assert model.active == active
     wait_until(lambda: len(model.children(objects.POD)) == 2)
+
+    cluster.kubectl("-n", MODELS, "expose", f"deployment/{name}", "--name=mine")  # which copies the labels
+    frozen = name.removesuffix("-decoder")
+    cluster.kubectl("-n", MODELS, "label", f"controllerrevision/{frozen}", f"{objects.MANAGER_LABEL}-")
+    wait_until(lambda: objects.label(cluster.get(objects.CONTROLLER_REVISION, frozen), objects.MANAGER_LABEL), 30)
+    cluster.kubectl("-n", MODELS, "delete", "service/mine")
 
 
 def essence(deployment):

@@ -15,6 +15,7 @@ def test_each_failure_is_named_beside_a_model_that_serves(cluster, real, hollow)
     privileged = {"spec": {"containers": [{"name": "decoder", "securityContext": {"runAsUser": 0}}]}}
     cases = {
         "big": ("Unschedulable", "Insufficient nvidia.com/gpu", {"decoder": {"gpus": 4}}),
+        "no-driver": ("LoadFailed", "finds no GPU", {"decoder": {"gpus": 1}}),
         "no-image": ("ImagePullFailed", "cannot pull absent:1: manifest unknown", {"image": "absent:1"}),
         "too-long": (
             "LoadFailed",

@@ -55,11 +55,11 @@ def test_a_text_model_gets_no_encoder_and_a_commit_needs_no_look_up(cluster, rea
         assert decoder.describe().served_names == ["text", "$(HF_TOKEN)"]
 
 
-def test_a_colocated_encoder_shares_the_only_gpu(cluster, real):
-    model = real("paired", encoder={"colocate": True}, decoder={"gpus": 1}).wait_until_served()
+def test_a_colocated_encoder_shares_the_decoders_container(cluster, real):
+    model = real("paired", encoder={"colocate": True}).wait_until_served()
     assert model.ask(picture=1).usage.prompt_tokens_details.image_tokens
     [pod] = model.children(objects.POD)
-    assert pod["spec"]["containers"][0]["resources"]["limits"] == {"nvidia.com/gpu": "1"}
+    assert len(pod["spec"]["containers"]) == 1
     with EncoderClient(cluster.address("paired-encoder")) as encoder:
         assert encoder.load().encoded_units
 

@@ -101,15 +101,16 @@ def test_upgrades_that_change_answers_are_held_then_reverted_or_approved(cluster
 
 def test_recreate_rolls_back_and_a_candidate_that_never_starts_harms_nothing(cluster, real):
     text_only = {"encoder": None, "media": {"limits": {"image": 0, "video": 0}}}
-    model = real("tight", decoder={"gpus": 1}, **text_only).wait_until_served()
+    model = real("tight", decoder={"resources": {"limits": {"example.com/card": 1}}}, **text_only).wait_until_served()
     old, answer = model.active, model.ask().choices[0].message.content
 
     model.patch(decoder={"chatTemplate": "Be brief.\n" + tiny.TEMPLATE})
-    assert "Insufficient nvidia.com/gpu" in model.wait_for("UpToDate", "Unschedulable")
+    assert "Insufficient example.com/card" in model.wait_for("UpToDate", "Unschedulable")
     assert model.ask().choices[0].message.content == answer
 
     model.patch(rollout={"strategy": "Recreate"})
     model.wait_for("Ready", "Replacing")
+    wait_until(lambda: not model.children(objects.POD, revision=old))
     assert model.ask().choices[0].message.content == answer  # held by the gateway until the rollback is over
     assert "The model is shown another prompt" in model.wait_for("UpToDate", "RolledBack")
     assert model.active == old

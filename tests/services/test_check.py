@@ -59,6 +59,28 @@ def test_a_record_matches_its_own_server_and_no_other(tiny_vlm, reciter, tmp_pat
     assert "lacks results" in chiasm("check", "--url", tiny_vlm.url, "--against", record).stderr
 
 
+UNFETCHABLE = {"type": "image_url", "image_url": {"url": "ftp://example.invalid/a.png"}}
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("", "neither a list of checks"),
+        ("- {name: 2025-13-45}", "not one YAML"),
+        ("spec: {rollout: {tolerance: -1}}", "mistake, at tolerance"),
+        (json.dumps([{"name": "far", "messages": [user(UNFETCHABLE)]}]), "The check far lacks its media"),
+    ],
+)
+def test_an_error_is_told_from_a_difference(tiny_vlm, tmp_path, content, words):
+    (checks := tmp_path / "checks").write_text(content)
+    ended = chiasm("check", "--url", tiny_vlm.url, "--record", tmp_path / "record", "--checks", checks)
+    assert (ended.returncode, words in ended.stderr) == (2, True), ended.stderr
+
+
+def test_an_answer_to_what_was_refused_is_a_change():
+    assert "refused before" in judge(Check(name="a", messages=[{}]), Result(), Result(refusal="No."), 0.5).problem
+
+
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
@@ -67,11 +89,16 @@ def test_a_record_matches_its_own_server_and_no_other(tiny_vlm, reciter, tmp_pat
         ({"logprobs_of_baseline": None}, "was not scored"),
         ({"answer": "</think>ab"}, "read as another answer"),
         ({"settings": {"stop tokens": []}}, 'stop tokens changed from ["x"] to []'),
+        ({"token_ids": [1, 3], "logprobs": [-1, -0.05]}, None),
+        ({"token_ids": [3, 2], "logprobs": [-0.3, -0.1]}, "part at token 1, where 'a' has gained at least 0.70"),
+        ({"token_ids": [1]}, "ends after 1 tokens"),
         ({"refusal": "No pictures."}, "refused: No pictures."),
     ],
 )
 def test_verdicts(changes, words):
-    earlier = Result(answer="ab", tokens=["a", "b"], logprobs=[-1, -0.1], settings={"stop tokens": ["x"]})
+    earlier = Result(
+        answer="ab", tokens=["a", "b"], token_ids=[1, 2], logprobs=[-1, -0.1], settings={"stop tokens": ["x"]}
+    )
     result = earlier.model_copy(update={"logprobs_of_baseline": earlier.logprobs, **changes})
     finding = judge(Check(name="a", messages=[{}]), result, earlier, 0.5)
     assert words in finding.problem if words else finding is None

@@ -28,7 +28,7 @@ def all_gone(processes):
 def test_a_text_model_starts_no_encoder_and_ctrl_c_leaves_nothing():
     with Stack("HuggingFaceTB/SmolLM2-135M-Instruct", start_new_session=True) as stack:
         children = stack.children()
-        assert [child.cmdline()[4] for child in children] == ["gateway", "decoder"]
+        assert sorted(child.cmdline()[4] for child in children) == ["decoder", "gateway"]
 
         printed = stack.log.partition("Try:")[2].partition("Or open")[0]
         pasted = subprocess.run(printed, shell=True, capture_output=True, env=os.environ | {"no_proxy": "*"})

@@ -44,13 +44,13 @@ def fetch(url, body=None, headers=None, method=None):
 
 
 class Service:
-    def __init__(self, command, *flags, program=CHIASM, port=None, ready_line=None, **options):
+    def __init__(self, command, *flags, program=CHIASM, port=None, ready_line=None, prefix=(), **options):
         self.port = port or free_ports(1)[0]
         self.address = f"127.0.0.1:{self.port}"
         self.url = f"http://{self.address}"
         self._ready_line = ready_line or ("is ready on" if command == "serve" else "Serving ")
         self._log = tempfile.NamedTemporaryFile("a")  # noqa: SIM115 (closed on exit)
-        arguments = [program, command, *map(str, flags), f"--port={self.port}"]
+        arguments = [*prefix, program, command, *map(str, flags), f"--port={self.port}"]
         self.process = subprocess.Popen(arguments, stdout=self._log, stderr=self._log, **options)
 
     def __enter__(self):

@@ -12,7 +12,8 @@ from chiasm_operator.planner import plan
 from chiasm_operator.pods import merge
 from chiasm_operator.spec import Spec
 
-CRASH = {"lastState": {"terminated": {"exitCode": 1, "message": "Loading\nchiasm decoder: No such\nfolder.\n"}}}
+EXIT = {"terminated": {"exitCode": 1, "message": "Loading\nchiasm decoder: No such\nfolder.\n"}}
+CRASH = {"state": {"waiting": {"reason": "CrashLoopBackOff"}}, "lastState": EXIT, "restartCount": 1}
 
 
 class Simulation:
@@ -89,7 +90,8 @@ class Simulation:
         [revision] = [each for each in self.status.revisions if each.name == errand.revision]
         prompt, logprob = "other" if revision.image == "changed" else "usual", -int((revision.commit or "1")[0])
         result = Result(prompt=prompt, prompt_fingerprint=prompt, answer="A cat", tokens=["A cat"], logprobs=[logprob])
-        return dict.fromkeys(errand.keys, result.model_copy(update={"logprobs_of_baseline": [logprob]}))
+        scored = result.model_copy(update={"logprobs_of_baseline": [logprob]})
+        return {key: scored if key in errand.baseline else result for key in errand.keys}
 
 
 def _name(child):
@@ -101,6 +103,6 @@ def _pod(template):
     status = {"podIP": "10.0.0.1", "conditions": [{"type": "Ready", "status": str(not is_broken)}]}
     return {
         "kind": "Pod",
-        "metadata": template["metadata"],
+        "metadata": template["metadata"] | {"creationTimestamp": "2030-01-01T00:00:00Z"},
         "status": status | {"containerStatuses": [CRASH] * is_broken},
     }

@@ -8,9 +8,10 @@ from chiasm.cluster.objects import REVISION_LABEL, Key
 from chiasm.cluster.status import Status
 from chiasm.settings import OperatorSettings
 from chiasm_operator import planner
+from chiasm_operator.errands import Examine, Failure
 from chiasm_operator.fleet import Fleet
 from chiasm_operator.observed import Move
-from tests.support.simulation import Simulation
+from tests.support.simulation import EXIT, Simulation
 
 CHECK = {"name": "cat", "messages": [{"role": "user", "content": "What is it?"}], "expect": {"contains": "dog"}}
 SLEEPY = {"autoscaling": {"min": 0, "max": 3}}
@@ -61,7 +62,7 @@ def test_a_newer_operator_does_not_redraw_running_pods_even_if_their_record_is_d
     assert model.settle().of("Deployment") == before
     model.children = {name: child for name, child in model.children.items() if name[0] != "ControllerRevision"}
     assert model.settle().of("Deployment") == before
-    assert len(model.of("ControllerRevision")) == 2
+    assert len(model.of("ControllerRevision")) == 4
 
 
 def test_a_new_default_image_rolls_unless_the_image_is_pinned_and_pinning_it_reverts():
@@ -156,6 +157,91 @@ def test_recreate_has_a_deadline_and_never_runs_two_revisions():
     model.now += timedelta(seconds=61)
     model.reconcile()
     assert (model.reason(), model.replicas(model.status.active)) == ("RolledBack", [1, 1])
+
+
+def starting(strategy, **spec):
+    """A model whose candidate has its Deployments, and no pod yet."""
+    model = Simulation(rollout={"strategy": strategy}, **spec).settle()
+    model.edit(image="newer")
+    model.pods = [] if strategy == "Recreate" else model.pods
+    for _ in range(3):
+        model.reconcile()
+    assert model.replicas(model.status.candidate) == [1, 1]
+    return model
+
+
+def test_recreate_bears_one_failure_and_holds_requests_until_the_old_revision_is_back():
+    model = starting("Recreate")
+    model.run_pods()
+    for restarts, state, reason in [
+        (0, EXIT, "LoadFailed"),
+        (1, {"running": {}}, "LoadFailed"),
+        (1, EXIT, "RolledBack"),
+    ]:
+        model.pods[0]["status"] = {"containerStatuses": [{"state": state, "lastState": EXIT, "restartCount": restarts}]}
+        model.reconcile()
+        assert (model.reason(), model.status.active.holds_requests) == (reason, True)
+    assert not model.settle().status.active.holds_requests
+
+
+def test_a_pod_on_a_dead_node_holds_nothing_up():
+    model = Simulation(rollout={"strategy": "Recreate"}).settle()
+    model.edit(image="newer")
+    model.pods[0]["metadata"]["deletionTimestamp"] = model.now.isoformat()
+    del model.pods[1:]
+    for seconds, replicas in [(0, []), (0, []), (61, [1, 1])]:
+        model.now += timedelta(seconds=seconds)
+        model.reconcile()
+        assert not model.status.candidate or model.replicas(model.status.candidate) == replicas
+
+
+def test_an_eviction_is_named_while_it_is_news():
+    model = Simulation().settle()
+    evicted = {"phase": "Failed", "reason": "Evicted", "message": "Low on ephemeral-storage."}
+    model.pods[:1] = [model.pods[0] | {"status": status} for status in (evicted, {})]
+    model.reconcile()
+    assert "Low on ephemeral-storage" in model.status.condition("Ready").message
+    model.now += timedelta(hours=1)
+    model.reconcile()
+    assert model.reason("Ready") == "Starting"
+
+
+def test_a_candidate_that_gave_up_its_turn_needs_another_and_keeps_its_pods():
+    model = starting("Surge")
+    model.now += timedelta(hours=2)
+    model.reconcile()
+    assert (model.reason(), model.status.rolling) == ("DeadlineExceeded", False)
+    model.extras["may_roll"] = False
+    assert (model.settle().reason(), model.status.rolling) == ("Queued", False)
+    assert model.replicas(model.status.candidate) == [1, 1]
+    model.extras["may_roll"] = True
+    assert model.settle().reason() == "Current"
+
+
+@pytest.mark.parametrize("rollout", [{"checks": [CHECK | {"expect": None}]}, {"strategy": "Recreate"}])
+def test_a_late_change_of_the_rules_gives_a_fresh_attempt(rollout):
+    model = starting("Surge")
+    model.now += timedelta(hours=2)
+    model.run_pods()
+    model.edit(rollout=rollout)
+    assert model.settle().settle().reason() == "Current"
+
+
+def test_a_candidate_whose_checks_cannot_run_can_be_approved():
+    model = starting("Surge")
+    model._run, run = lambda errand: Failure("No.") if isinstance(errand, Examine) else run(errand), model._run
+    assert model.settle().reason() == "CheckError"
+    model.resource["metadata"]["annotations"] = {"chiasm.dev/approve": model.status.candidate.name}
+    assert model.settle().reason() == "Current"
+
+
+def test_an_external_count_survives_a_lost_write_and_is_not_waited_for_at_zero():
+    model = Simulation(decoder={"autoscaling": {"mode": "external"}}).settle()
+    model.edit(decoder={"replicas": 0})
+    model.reconcile(writes=0)
+    assert model.settle().replicas(model.status.active) == [0, 0]
+    model.edit(image="newer", rollout={"checks": [CHECK | {"expect": None}]})
+    assert model.settle().reason() == "Held"
 
 
 def test_a_failure_is_given_in_the_services_own_words():

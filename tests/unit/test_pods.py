@@ -61,7 +61,17 @@ def test_gpus_choose_the_image_and_the_resource():
         {"limits": {"amd.com/gpu": "1"}},
     )
     assert (found["encoder"]["image"], found["encoder"]["resources"]) == ("chiasm:cpu", {})
-    assert containers(decoder={"gpus": 4})["encoder"]["resources"] == {"limits": {"nvidia.com/gpu": "1"}}
+    [paired] = containers(decoder={"gpus": 1}, encoder={"colocate": True}).values()
+    assert paired["resources"] == {"limits": {"nvidia.com/gpu": "1"}}
+    assert [settings_of(found[role]).device for role in ("decoder", "encoder")] == ["cuda", "auto"]
+
+
+def test_an_encoder_that_follows_the_decoder_onto_gpus_is_placed_like_it():
+    placement = {"nodeSelector": {"pool": "gpu"}, "tolerations": [{"key": "gpu", "tolerationSeconds": 5}]}
+    model = Simulation(decoder={"gpus": 4, "gpuResource": "amd.com/gpu", **placement}).settle()
+    pod = model.of("Deployment")[1]["spec"]["template"]["spec"]
+    assert pod["containers"][0]["resources"] == {"limits": {"amd.com/gpu": "1"}}
+    assert {name: pod[name] for name in placement} == placement
 
 
 def test_overrides_merge_by_name_and_cannot_change_the_selecting_labels():

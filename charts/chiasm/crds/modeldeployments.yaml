@@ -291,17 +291,24 @@ spec:
                     default: nvidia.com/gpu
                   resources:
                     type: object
+                    x-kubernetes-validations: &id001
+                    - message: ask for GPUs with gpus, which also chooses the image
+                      rule: '!has(self.requests) || !(''nvidia.com/gpu'' in self.requests || ''amd.com/gpu'' in self.requests)'
+                    - message: ask for GPUs with gpus, which also chooses the image
+                      rule: '!has(self.limits) || !(''nvidia.com/gpu'' in self.limits || ''amd.com/gpu'' in self.limits)'
                     description: CPU and memory.
                     properties:
                       requests:
                         additionalProperties:
+                          minimum: 0
                           pattern: ^[0-9]+(\.[0-9]+)?([KMGTPE]i|[mkMGTPE]|[eE][0-9]+)?$
                           x-kubernetes-int-or-string: true
-                        description: As for a container.
+                        description: As for a container. Write 0.5 as 500m.
                         maxProperties: 16
                         type: object
                       limits:
                         additionalProperties:
+                          minimum: 0
                           pattern: ^[0-9]+(\.[0-9]+)?([KMGTPE]i|[mkMGTPE]|[eE][0-9]+)?$
                           x-kubernetes-int-or-string: true
                         description: As for a container. GPUs go in gpus.
@@ -316,7 +323,29 @@ spec:
                     description: As for a pod.
                     items:
                       type: object
-                      x-kubernetes-preserve-unknown-fields: true
+                      properties:
+                        key:
+                          type: string
+                          description: 'The taint''s key. Default: any.'
+                        operator:
+                          enum: &id002
+                          - Equal
+                          - Exists
+                          type: string
+                          description: How values are compared.
+                        value:
+                          type: string
+                          description: The taint's value.
+                        effect:
+                          enum: &id003
+                          - NoSchedule
+                          - PreferNoSchedule
+                          - NoExecute
+                          type: string
+                          description: The taint's effect.
+                        tolerationSeconds:
+                          type: integer
+                          description: How long NoExecute is borne.
                     type: array
                   affinity:
                     description: As for a pod.
@@ -329,10 +358,17 @@ spec:
                       x-kubernetes-preserve-unknown-fields: true
                     type: array
                   podOverrides:
-                    description: A part of a pod template (metadata, spec), merged last. The container is named after its
-                      role.
                     type: object
-                    x-kubernetes-preserve-unknown-fields: true
+                    description: Merged into the pod template last.
+                    properties:
+                      metadata:
+                        description: Labels and annotations.
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                      spec:
+                        description: A part of a pod's spec. The container is named after its role.
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
                   embeddingCacheMib:
                     description: Each encoder's room for finished tiles.
                     minimum: 0
@@ -358,7 +394,7 @@ spec:
                     maximum: 1
                     minimum: 0
                     type: integer
-                    description: 'Default: 1 if the decoder has any, and else 0.'
+                    description: 'Default: 1 if the decoder has any, and then also its gpuResource, nodeSelector and tolerations.'
                   colocate:
                     description: Run it in the decoder's container, on the same GPU.
                     type: boolean
@@ -429,17 +465,20 @@ spec:
                     default: nvidia.com/gpu
                   resources:
                     type: object
+                    x-kubernetes-validations: *id001
                     description: CPU and memory.
                     properties:
                       requests:
                         additionalProperties:
+                          minimum: 0
                           pattern: ^[0-9]+(\.[0-9]+)?([KMGTPE]i|[mkMGTPE]|[eE][0-9]+)?$
                           x-kubernetes-int-or-string: true
-                        description: As for a container.
+                        description: As for a container. Write 0.5 as 500m.
                         maxProperties: 16
                         type: object
                       limits:
                         additionalProperties:
+                          minimum: 0
                           pattern: ^[0-9]+(\.[0-9]+)?([KMGTPE]i|[mkMGTPE]|[eE][0-9]+)?$
                           x-kubernetes-int-or-string: true
                         description: As for a container. GPUs go in gpus.
@@ -454,7 +493,24 @@ spec:
                     description: As for a pod.
                     items:
                       type: object
-                      x-kubernetes-preserve-unknown-fields: true
+                      properties:
+                        key:
+                          type: string
+                          description: 'The taint''s key. Default: any.'
+                        operator:
+                          enum: *id002
+                          type: string
+                          description: How values are compared.
+                        value:
+                          type: string
+                          description: The taint's value.
+                        effect:
+                          enum: *id003
+                          type: string
+                          description: The taint's effect.
+                        tolerationSeconds:
+                          type: integer
+                          description: How long NoExecute is borne.
                     type: array
                   affinity:
                     description: As for a pod.
@@ -467,10 +523,17 @@ spec:
                       x-kubernetes-preserve-unknown-fields: true
                     type: array
                   podOverrides:
-                    description: A part of a pod template (metadata, spec), merged last. The container is named after its
-                      role.
                     type: object
-                    x-kubernetes-preserve-unknown-fields: true
+                    description: Merged into the pod template last.
+                    properties:
+                      metadata:
+                        description: Labels and annotations.
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                      spec:
+                        description: A part of a pod's spec. The container is named after its role.
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
                   maxModelLen:
                     minimum: 2
                     type: integer
@@ -646,7 +709,7 @@ spec:
                     type: number
                     default: 0.5
                   progressDeadlineSeconds:
-                    description: How long a revision may take to start, before Recreate rolls it back.
+                    description: How long a revision may take to start and be checked, before Recreate rolls it back.
                     maximum: 604800
                     minimum: 1
                     type: integer
@@ -694,7 +757,7 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               active:
-                required: &id001
+                required: &id004
                 - name
                 - number
                 - phase
@@ -716,7 +779,7 @@ spec:
                     description: Queued, Recording, Starting, Checking, Held, RolledBack, Active or Draining.
                     type: string
                   since:
-                    description: When it entered that phase.
+                    description: When it entered that phase. Checking counts from Starting.
                     format: date-time
                     type: string
                   specDigest:
@@ -750,7 +813,7 @@ spec:
                     description: Whether the gateway waits for it when it has no pod.
                     type: boolean
                   description:
-                    required: &id002
+                    required: &id005
                     - maxModelLen
                     type: object
                     description: What its decoder said of itself.
@@ -777,11 +840,11 @@ spec:
                         type: string
                   judgedBy:
                     type: string
-                    description: A digest of the rollout settings that stopped it.
+                    description: A digest of a candidate's rollout settings and approval.
                   findings:
                     description: Why it was held or rolled back.
                     items:
-                      required: &id003
+                      required: &id006
                       - check
                       - problem
                       type: object
@@ -803,7 +866,7 @@ spec:
                           description: The new answer.
                     type: array
               candidate:
-                required: *id001
+                required: *id004
                 type: object
                 description: The revision that is to replace it.
                 properties:
@@ -817,7 +880,7 @@ spec:
                     description: Queued, Recording, Starting, Checking, Held, RolledBack, Active or Draining.
                     type: string
                   since:
-                    description: When it entered that phase.
+                    description: When it entered that phase. Checking counts from Starting.
                     format: date-time
                     type: string
                   specDigest:
@@ -851,7 +914,7 @@ spec:
                     description: Whether the gateway waits for it when it has no pod.
                     type: boolean
                   description:
-                    required: *id002
+                    required: *id005
                     type: object
                     description: What its decoder said of itself.
                     properties:
@@ -877,11 +940,11 @@ spec:
                         type: string
                   judgedBy:
                     type: string
-                    description: A digest of the rollout settings that stopped it.
+                    description: A digest of a candidate's rollout settings and approval.
                   findings:
                     description: Why it was held or rolled back.
                     items:
-                      required: *id003
+                      required: *id006
                       type: object
                       properties:
                         check:
@@ -903,7 +966,7 @@ spec:
               draining:
                 description: Revisions that are finishing their requests.
                 items:
-                  required: *id001
+                  required: *id004
                   type: object
                   properties:
                     name:
@@ -916,7 +979,7 @@ spec:
                       description: Queued, Recording, Starting, Checking, Held, RolledBack, Active or Draining.
                       type: string
                     since:
-                      description: When it entered that phase.
+                      description: When it entered that phase. Checking counts from Starting.
                       format: date-time
                       type: string
                     specDigest:
@@ -950,7 +1013,7 @@ spec:
                       description: Whether the gateway waits for it when it has no pod.
                       type: boolean
                     description:
-                      required: *id002
+                      required: *id005
                       type: object
                       description: What its decoder said of itself.
                       properties:
@@ -976,11 +1039,11 @@ spec:
                           type: string
                     judgedBy:
                       type: string
-                      description: A digest of the rollout settings that stopped it.
+                      description: A digest of a candidate's rollout settings and approval.
                     findings:
                       description: Why it was held or rolled back.
                       items:
-                        required: *id003
+                        required: *id006
                         type: object
                         properties:
                           check:

@@ -47,7 +47,7 @@
 {{- end }}
 
 {{- range $rules, $component := dict "gateway" "gateway" "operator" "operator" "lease" "operator" }}
-{{- $namespace := $.Values.watchNamespace | default (ternary $.Release.Namespace "" (eq $rules "lease")) }}
+{{- $namespace := ternary $.Release.Namespace $.Values.watchNamespace (eq $rules "lease") }}
 {{- $kind := ternary "ClusterRole" "Role" (empty $namespace) }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

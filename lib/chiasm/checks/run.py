@@ -4,26 +4,32 @@ from chiasm.api import Api
 from chiasm.checks.results import Result
 from chiasm.checks.suite import Check
 from chiasm.documents import Json
-from chiasm.errors import InvalidRequestError
+from chiasm.errors import ChiasmError, InvalidRequestError
 
 
 async def run_check(api: Api, check: Check, baseline: Result | None) -> Result:
     """A refusal of the request is a result. Any other failure says nothing of the model, and is raised."""
-    request = {**check.request, "model": api.model}
+    try:
+        return await _run(api, {**check.request, "model": api.model}, baseline)
+    except InvalidRequestError as error:
+        if error.code == "invalid_image_url":
+            raise ChiasmError(f"The check {check.name} lacks its media: {error}") from error
+        return Result(refusal=str(error))
+    except (LookupError, TypeError) as error:
+        raise ChiasmError("The server does not answer as a Chiasm gateway does.") from error
 
+
+async def _run(api: Api, request: Json, baseline: Result | None) -> Result:
     async def score(token_ids: list[int]) -> list[Json]:
         return list((await api.post("/v1/chat/score", {**request, "answer_token_ids": token_ids}))["logprobs"])
 
-    try:
-        seen = await api.post("/v1/explain", request)
-        reply = await api.post("/v1/chat/completions", {**request, "temperature": 0, "return_token_ids": True})
-        choice = reply["choices"][0]
-        own = earlier = await score(choice["token_ids"])
-        is_comparable = baseline and baseline.prompt_fingerprint == seen["prompt_fingerprint"]
-        if baseline and is_comparable and baseline.token_ids != choice["token_ids"]:
-            earlier = await score(baseline.token_ids)
-    except InvalidRequestError as error:
-        return Result(refusal=str(error))
+    seen = await api.post("/v1/explain", request)
+    reply = await api.post("/v1/chat/completions", {**request, "temperature": 0, "return_token_ids": True})
+    choice = reply["choices"][0]
+    own = earlier = await score(choice["token_ids"])
+    is_comparable = baseline and baseline.prompt_fingerprint == seen["prompt_fingerprint"]
+    if baseline and is_comparable and baseline.token_ids != choice["token_ids"]:
+        earlier = await score(baseline.token_ids)
     message = choice["message"]
     calls = ["{name}({arguments})".format_map(call["function"]) for call in message.get("tool_calls", [])]
     return Result(

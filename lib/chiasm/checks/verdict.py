@@ -33,6 +33,8 @@ def judge(check: Check, result: Result, baseline: Result | None, tolerance: floa
         problems = [f"The request is refused: {result.refusal}"] if answered or not check.may_be_refused else []
     else:
         problems = [*(_changes(answered, result, tolerance) if answered else ()), *_disappointments(check, result)]
+        if baseline and baseline.refusal and not check.may_be_refused:
+            problems.append(f"The request was refused before, so there is nothing to compare: {baseline.refusal}")
     if not problems:
         return None
     return Finding(
@@ -62,12 +64,29 @@ def _changes(baseline: Result, result: Result, tolerance: float) -> Iterator[str
             f"The earlier answer is not as likely: its token {place + 1}, {baseline.tokens[place]!r}, went from a "
             f"log-probability of {before:.2f} to {after:.2f}, and the tolerance is {tolerance:g}."
         )
-    elif baseline.token_ids == result.token_ids and _whole_answer(baseline) != _whole_answer(result):
-        yield "The same tokens are read as another answer."
+    else:
+        yield from _departures(baseline, result, tolerance)
     for name, before in baseline.settings.items():
         if (after := result.settings.get(name, before)) != before:
             shown = [json.dumps(value, ensure_ascii=False) for value in (before, after)]
             yield f"The {name} changed from {shown[0]} to {shown[1]}."
+
+
+def _departures(baseline: Result, result: Result, tolerance: float) -> Iterator[str]:
+    """The new answer may part from the earlier one only at a near-tie."""
+    pairs = zip(baseline.token_ids, result.token_ids, strict=False)
+    place = next((place for place, (before, after) in enumerate(pairs) if before != after), None)
+    if place is not None:
+        # The new token was at most as likely as the one that was chosen before.
+        if (gain := result.logprobs[place] - baseline.logprobs[place]) > tolerance:
+            yield (
+                f"The answers part at token {place + 1}, where {result.tokens[place]!r} has gained at least "
+                f"{gain:.2f} in log-probability, and the tolerance is {tolerance:g}."
+            )
+    elif baseline.token_ids != result.token_ids:
+        yield f"The answer ends after {len(result.token_ids)} tokens, and ended after {len(baseline.token_ids)}."
+    elif _whole_answer(baseline) != _whole_answer(result):
+        yield "The same tokens are read as another answer."
 
 
 def _disappointments(check: Check, result: Result) -> Iterator[str]:

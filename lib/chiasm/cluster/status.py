@@ -28,7 +28,7 @@ class Revision(Document):
     name: str = Field(description="The value of its chiasm.dev/revision label.")
     number: int = Field(description="Counts from 1.")
     phase: str = Field(description="Queued, Recording, Starting, Checking, Held, RolledBack, Active or Draining.")
-    since: datetime = Field(description="When it entered that phase.")
+    since: datetime = Field(description="When it entered that phase. Checking counts from Starting.")
     spec_digest: str = Field(description="Of the images, and of the parts of the spec that decide its pods.")
     source: str = Field(description="The model's source.")
     ref: str | None = Field(default=None, description="The branch, tag or commit that was asked for.")
@@ -39,7 +39,7 @@ class Revision(Document):
     colocated: bool = Field(default=False, description="Whether its encoder runs in the decoder's container.")
     holds_requests: bool = Field(default=False, description="Whether the gateway waits for it when it has no pod.")
     description: Description | None = Field(default=None, description="What its decoder said of itself.")
-    judged_by: str | None = Field(default=None, description="A digest of the rollout settings that stopped it.")
+    judged_by: str | None = Field(default=None, description="A digest of a candidate's rollout settings and approval.")
     findings: list[Finding] = Field(default=[], description="Why it was held or rolled back.")
 
     @property

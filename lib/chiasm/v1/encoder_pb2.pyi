@@ -73,6 +73,7 @@ class EncoderLoadResponse(google.protobuf.message.Message):
     CACHED_UNITS_FIELD_NUMBER: builtins.int
     BATCHES_FIELD_NUMBER: builtins.int
     RECEIVED_MEDIA_BYTES_FIELD_NUMBER: builtins.int
+    PLANS_FIELD_NUMBER: builtins.int
     queued_units: builtins.int
     """Units that wait for the tower or are in it."""
     cache_bytes: builtins.int
@@ -81,6 +82,7 @@ class EncoderLoadResponse(google.protobuf.message.Message):
     cached_units: builtins.int
     batches: builtins.int
     received_media_bytes: builtins.int
+    plans: builtins.int
     def __init__(
         self,
         *,
@@ -90,8 +92,9 @@ class EncoderLoadResponse(google.protobuf.message.Message):
         cached_units: builtins.int = ...,
         batches: builtins.int = ...,
         received_media_bytes: builtins.int = ...,
+        plans: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["batches", b"batches", "cache_bytes", b"cache_bytes", "cached_units", b"cached_units", "encoded_units", b"encoded_units", "queued_units", b"queued_units", "received_media_bytes", b"received_media_bytes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["batches", b"batches", "cache_bytes", b"cache_bytes", "cached_units", b"cached_units", "encoded_units", b"encoded_units", "plans", b"plans", "queued_units", b"queued_units", "received_media_bytes", b"received_media_bytes"]) -> None: ...
 
 global___EncoderLoadResponse = EncoderLoadResponse
 

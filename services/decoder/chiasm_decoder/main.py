@@ -84,7 +84,7 @@ def assemble(settings: DecoderSettings) -> DecoderService:
     template = load_template(checkpoint, vocabulary, source, syntax, settings)
     context = choose_context(settings, config.context, config.context_reason)
 
-    kernels = prepare_kernels(checkpoint, settings.dtype, language=True)
+    kernels = prepare_kernels(checkpoint, settings, language=True)
     log.info("Loading the language model at %s on %s", kernels.dtype_name, kernels.device)
     model = LanguageModel(checkpoint, config, kernels)
 

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 @asynccontextmanager
 async def running(settings: EncoderSettings) -> AsyncIterator[None]:
     checkpoint = Checkpoint.open(settings.model, settings.revision, settings.load_format)
-    kernels = prepare_kernels(checkpoint, settings.dtype, language=False)
+    kernels = prepare_kernels(checkpoint, settings, language=False)
     log.info("Loading the vision tower at %s on %s", kernels.dtype_name, kernels.device)
     model = load_vision_model(checkpoint, kernels)
     workers = Workers(model, kernels.dtype)

@@ -42,6 +42,7 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer):
         self._queue = queue
         self._files = ByteCache(options.media_cache_mib * MIB)
         self._received_bytes = 0
+        self._plans = 0
 
     async def Describe(self, request: wire.EncoderDescribeRequest, context: Context) -> wire.EncoderDescribeResponse:
         return self._description
@@ -54,9 +55,11 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer):
             cached_units=self._queue.cached_units,
             batches=self._queue.batches,
             received_media_bytes=self._received_bytes,
+            plans=self._plans,
         )
 
     async def Plan(self, request: wire.PlanRequest, context: Context) -> wire.PlanResponse:
+        self._plans += 1
         async with errors_as_status(context):
             named, source = await self._open(request)
             return wire.PlanResponse(

@@ -92,7 +92,11 @@ class ClusterDirectory(Directory):
             if route.revision is (route.status.active or route.status.candidate)
             for name in route.revision.served_names
         }
-        self._models = {name: _describe(route) for name, route in sorted(self._by_name.items()) if route.status.active}
+        self._models = {
+            name: _describe(route)
+            for name, route in sorted(self._by_name.items())
+            if route.status.active and route.revision.description
+        }
 
     def models(self) -> dict[str, Model]:
         return self._models

@@ -9,7 +9,9 @@ from contextlib import suppress
 
 NODE_ADDRESS = "10.244.0.1"
 SERVICE_RANGE = "10.96.0.0/16"
+IN_HOLLOW_HOST = ("ip", "netns", "exec", "hollow")  # a server there answers at every hollow pod's address
 
+_HOLLOW_ROUTE = "route add 10.245.0.0/16 via 10.244.255.1"
 _HOSTS_BYTES = 2**14  # always the same, so that a reader never finds the file cut short
 
 
@@ -21,8 +23,15 @@ def create_bridge():
     subprocess.run(["mount", "-t", "tmpfs", "none", "/run"], check=True)
     ip(
         f"link set lo up; link add pods address 02:00:00:00:00:01 type bridge; addr add {NODE_ADDRESS}/16 dev pods; "
-        f"link set pods up; route add local {SERVICE_RANGE} dev lo; route add local 10.245.0.0/16 dev lo"
+        f"link set pods up; route add local {SERVICE_RANGE} dev lo; {_HOLLOW_ROUTE}"
     )
+    _plug_in("hollow", "10.244.255.1", "route add local 10.245.0.0/16 dev lo")
+
+
+def _plug_in(name, address, route):
+    ip(f"netns add {name}; link add {name} type veth peer name eth0 netns {name}; link set {name} master pods up")
+    own = f"link set lo up; addr add {address}/16 dev eth0; link set eth0 up"
+    ip(f"{own}; route add default via {NODE_ADDRESS}; {route}", "-n", name)
 
 
 class Network:
@@ -35,19 +44,13 @@ class Network:
     def attach(self):
         """A new network namespace and its address."""
         name, address = self._next("10.244")
-        ip(f"netns add {name}; link add {name} type veth peer name eth0 netns {name}; link set {name} master pods up")
-        ip(
-            f"link set lo up; addr add {address}/16 dev eth0; link set eth0 up; route add default via {NODE_ADDRESS}",
-            "-n",
-            name,
-        )
+        _plug_in(name, address, _HOLLOW_ROUTE)
         return name, address
 
     def detach(self, name):
         ip(f"netns delete {name}")
 
-    def local_address(self):
-        """One at which the node's own servers answer."""
+    def hollow_address(self):
         return self._next("10.245")[1]
 
     def hosts_file(self, namespace):

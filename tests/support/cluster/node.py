@@ -28,7 +28,7 @@ class Node:
         self.images = images
 
     async def register(self):
-        room = {"cpu": "64", "memory": "256Gi", "pods": "1000", "nvidia.com/gpu": "1"}
+        room = {"cpu": "64", "memory": "256Gi", "pods": "1000", "nvidia.com/gpu": "1", "example.com/card": "1"}
         status = {"capacity": room, "allocatable": room, "conditions": [{"type": "Ready", "status": "True"}]}
         await self.kube.call("POST", "/api/v1/nodes", {"metadata": {"name": NAME}, "status": status})
         await self.kube.call("PATCH", f"/api/v1/nodes/{NAME}", {"spec": {"taints": None}})
@@ -82,7 +82,7 @@ class Pod:
             waiting = {"reason": "ErrImagePull", "message": "manifest unknown"}
             return await self._report({"waiting": waiting})
         if image.is_hollow:
-            self._address, self.is_ready = self._node.network.local_address(), True
+            self._address, self.is_ready = self._node.network.hollow_address(), True
             return await self._report({"running": {}})
         self._netns, self._address = self._node.network.attach()
         while True:
@@ -94,9 +94,9 @@ class Pod:
                 await asyncio.sleep(1)
                 continue
             self._last_state, self.is_ready = {"terminated": await self._run(command)}, False
-            self.restarts += 1
             await self._report({"waiting": {"reason": "CrashLoopBackOff"}})
             await asyncio.sleep(_RESTART_DELAY if self._last_state["terminated"]["exitCode"] == 1 else 0)
+            self.restarts += 1
 
     async def _run(self, command):
         with self.log_file.open("a") as log:
@@ -172,7 +172,7 @@ class Pod:
         }
         conditions = {"PodScheduled": True, "ContainersReady": self.is_ready, "Ready": self.is_ready}
         status = {
-            "phase": "Running" if "running" in state or self.restarts else "Pending",
+            "phase": "Running" if "running" in state or self._last_state else "Pending",
             "conditions": [{"type": kind, "status": str(holds)} for kind, holds in conditions.items()],
             "containerStatuses": [container],
             **({"podIP": self._address, "podIPs": [{"ip": self._address}]} if self._address else {}),
