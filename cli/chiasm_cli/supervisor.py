@@ -44,8 +44,8 @@ def _require_memory(settings: ServeSettings, checkpoint: Checkpoint, encoders: i
     """Each service checks its own half too, but side by side they would all count the same free memory."""
     needed = machine.RUNTIME_BYTES * (settings.decoders + encoders)
     if not Path("/dev/nvidiactl").exists():
-        needed += settings.decoders * checkpoint.weight_bytes(language=True, dtype=settings.dtype)
-        needed += encoders * checkpoint.weight_bytes(language=False, dtype=settings.dtype)
+        needed += settings.decoders * checkpoint.weight_bytes(language=True, dtype=settings.weight_type)
+        needed += encoders * checkpoint.weight_bytes(language=False, dtype=settings.weight_type)
     remedy = "Free some, or use a smaller model or fewer --decoders and --encoders."
     machine.require_memory(needed, machine.free_memory(), settings.model, remedy)
 

@@ -55,6 +55,7 @@ class CoreShare:
         self._resize = resize
         self._neighbours = neighbours
         self._threads = 0
+        self._last_flags = flags[:]
         self._workers = 0
         self._lock = threading.Lock()
 
@@ -80,6 +81,9 @@ class CoreShare:
     def rebalance(self) -> None:
         """Call from the model's thread, between operations."""
         flags = self._flags[:]
+        if flags != self._last_flags:  # or a sibling's finished work would count as a neighbour's
+            self._last_flags = flags
+            self._neighbours.restart()
         before = sum(flags[: self._seat])
         share, spare = divmod(self._cores, before + 1 + sum(flags[self._seat + 1 :]))
         threads = max(1, min(share + (before < spare), self._neighbours.free_cpus()))

@@ -16,6 +16,7 @@ GIB = 2**30
 # Measured: torch, the kernel compiler and working memory, before any weights.
 RUNTIME_BYTES = 450 * MIB
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -41,6 +42,13 @@ def return_freed_memory() -> None:
     """glibc keeps what a burst of work has freed, unless it is asked."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
+
+
+def reuse_freed_memory() -> None:
+    """glibc would hand each large activation back to the system, and fault its pages in again for the next."""
+    if configure := getattr(ctypes.CDLL(None), "mallopt", None):
+        configure(_M_MMAP_THRESHOLD, 32 * MIB)  # the most that it allows
+        configure(_M_TRIM_THRESHOLD, 128 * MIB)
 
 
 def usable_cpus() -> set[int]:

@@ -124,6 +124,9 @@ class ModelOptions(Settings):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         default="auto", description="The precision. auto is the fastest on this machine."
     )
+    quantization: Literal["none", "int8"] = Field(
+        default="none", description="int8 rounds the matrices of tower and decoder as they load. For CPUs only."
+    )
     device: Literal["auto", "cpu", "cuda"] = Field(default="auto", description="auto takes a GPU if there is one.")
     max_tiles: PositiveInt | None = Field(
         default=None,
@@ -136,6 +139,10 @@ class ModelOptions(Settings):
     load_format: Literal["auto", "safetensors", "dummy"] = Field(
         default="auto", description="dummy serves a config with random weights, to measure speed and memory."
     )
+
+    @property
+    def weight_type(self) -> str:
+        return self.dtype if self.quantization == "none" else self.quantization
 
 
 class DecoderOptions(ModelOptions):

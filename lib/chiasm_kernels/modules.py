@@ -1,59 +1,51 @@
 """Norms and MLPs, which language models and vision towers share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
+import torch
 from torch import Tensor
-from torch.nn import functional
 
-from chiasm_kernels.plain import Kernels, Linear
+from chiasm_kernels.plain import Kernels, Linear, Norm
 from chiasm_kernels.weights import Weights, stack
 
 
 def load_linear(
-    kernels: Kernels, weights: Weights, names: Sequence[str], widths: list[int], inputs: int, *, many_rows: bool = False
+    kernels: Kernels,
+    weights: Weights,
+    names: Sequence[str],
+    widths: list[int],
+    inputs: int,
+    *,
+    norm: Norm | None = None,
+    activation: str = "",
 ) -> Linear:
     """One product for several projections of the same input. A single name holds them all already."""
-    parts = [weights / name for name in names]
-    return kernels.linear(*stack(parts, widths if len(names) > 1 else [sum(widths)], inputs), many_rows=many_rows)
+    stacked = stack([weights / name for name in names], widths if len(names) > 1 else [sum(widths)], inputs)
+    return kernels.linear(*stacked, norm=norm, activation=activation)
 
 
-class RmsNorm:
-    def __init__(self, kernels: Kernels, weights: Weights, width: int, eps: float) -> None:
-        self._kernels = kernels
-        self._weight = kernels.activations(weights.get("weight", width))
-        self._eps = eps
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return self._kernels.rms_norm(x, self._weight, self._eps)
-
-    def update(self, view: Tensor) -> None:
-        """In place, along the last axis of any view."""
-        view.copy_(self(view.flatten(0, -2).contiguous()).view_as(view))
+def load_rms_norm(kernels: Kernels, weights: Weights, width: int, eps: float) -> Norm:
+    return Norm(kernels, kernels.activations(weights.get("weight", width)[None]), eps)
 
 
-class LayerNorm:
-    def __init__(self, kernels: Kernels, weights: Weights, width: int, eps: float = 1e-5) -> None:
-        self._weight = kernels.activations(weights.get("weight", width))
-        self._bias = kernels.activations(weights.get("bias", width))
-        self._eps = eps
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return functional.layer_norm(x, self._weight.shape, self._weight, self._bias, self._eps)
+def load_layer_norm(kernels: Kernels, weights: Weights, width: int, eps: float = 1e-5) -> Norm:
+    return Norm(
+        kernels, kernels.activations(torch.stack([weights.get(name, width) for name in ("weight", "bias")])), eps
+    )
 
 
 class Mlp:
     """Called and added to a residual like a `Linear`."""
 
-    def __init__(self, up: Linear, activate: Callable[[Tensor], Tensor], down: Linear) -> None:
-        self._up = up
-        self._activate = activate
-        self._down = down
+    def __init__(self, up: Linear, down: Linear) -> None:
+        self.up = up
+        self.down = down
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._down(self._activate(self._up(x)))
+        return self.down(self.up(x))
 
     def add_to(self, residual: Tensor, x: Tensor) -> None:
-        self._down.add_to(residual, self._activate(self._up(x)))
+        self.down.add_to(residual, self.up(x))
 
 
 def load_gated_mlp(
@@ -64,7 +56,7 @@ def load_gated_mlp(
     gate_up: Sequence[str] = ("gate_proj", "up_proj"),
     down: str = "down_proj",
     *,
-    many_rows: bool = False,
+    norm: Norm | None = None,
 ) -> Mlp:
-    up = load_linear(kernels, weights, gate_up, [inner, inner], width, many_rows=many_rows)
-    return Mlp(up, kernels.swiglu, load_linear(kernels, weights, [down], [width], inner, many_rows=many_rows))
+    up = load_linear(kernels, weights, gate_up, [inner, inner], width, norm=norm, activation="swiglu")
+    return Mlp(up, load_linear(kernels, weights, [down], [width], inner))

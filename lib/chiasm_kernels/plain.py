@@ -1,7 +1,10 @@
 """Every operation in ordinary torch: the reference for the tuned kernels, and the path on CUDA."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -37,15 +40,49 @@ class CacheShape:
     is_latent: bool = False  # values are the keys, and may be kept once; nobody reads their rotated part
 
 
-class Linear:
-    """x @ weight.T + bias, multiplied in the weight's dtype and returned in x's."""
-
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        self._weight = weight
-        self._bias = bias
+@dataclass(frozen=True)
+class Norm:
+    kernels: "Kernels"
+    values: Tensor  # a row of weights for an RMSNorm; a LayerNorm has a second, of biases
+    eps: float
 
     def __call__(self, x: Tensor) -> Tensor:
-        return functional.linear(x.to(self._weight.dtype), self._weight, self._bias).to(x.dtype)
+        return self.kernels.normalize(x, self)
+
+    def update(self, view: Tensor) -> None:
+        """In place, along the last axis of any view."""
+        view.copy_(self(view.contiguous()))
+
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "": lambda x: x,
+    "swiglu": lambda x: functional.silu(x.chunk(2, dim=-1)[0]) * x.chunk(2, dim=-1)[1],
+    "gelu": functional.gelu,
+    "gelu_pytorch_tanh": partial(functional.gelu, approximate="tanh"),
+    "quick_gelu": lambda x: x * (1.702 * x).sigmoid(),
+}
+
+
+def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """int8 codes, and a scale for each row."""
+    scales = weight.abs().amax(dim=1).float().clamp(min=1e-30) / 127
+    return (weight / scales[:, None]).round_().to(torch.int8), scales
+
+
+class Linear:
+    """activation(norm(x) @ weight.T + bias), multiplied in the weight's dtype and returned in x's."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, norm: Norm | None, activation: str) -> None:
+        self._weight = weight
+        self._bias = bias
+        self._norm = norm
+        self._activate = ACTIVATIONS[activation]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        normalized = self._norm(x) if self._norm else x
+        return self._activate(
+            functional.linear(normalized.to(self._weight.dtype), self._weight, self._bias).to(x.dtype)
+        )
 
     def add_to(self, residual: Tensor, x: Tensor) -> None:
         residual += self(x)
@@ -86,9 +123,19 @@ class LayerCache:
         return torch.cat(results)
 
 
+class DenseLayer(NamedTuple):
+    """A layer that is nothing but these products and attention."""
+
+    qkv: Linear
+    attention_out: Linear
+    up: Linear
+    down: Linear
+
+
 class Kernels:
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, quantization: str = "none") -> None:
         self.device = device
+        self.quantization = quantization
         self.dtype = dtype
         self.dtype_name = str(dtype).removeprefix("torch.")
         self.activation_dtype = dtype
@@ -101,11 +148,15 @@ class Kernels:
         """The dtype in which a matrix from a checkpoint is kept."""
         return self.dtype
 
-    def linear(self, weight: Tensor, bias: Tensor | None = None, *, many_rows: bool = False) -> Linear:
-        """`many_rows` promises hundreds of rows in every call, as in a vision tower."""
+    def linear(
+        self, weight: Tensor, bias: Tensor | None = None, *, norm: Norm | None = None, activation: str = ""
+    ) -> Linear:
+        if self.quantization == "int8":  # the same rounding, with none of the gain
+            codes, scales = quantize(weight)
+            weight = codes * scales[:, None]
         if bias is not None:
             bias = bias.to(self.device, self.dtype, copy=True)
-        return Linear(weight.to(self.device, self.dtype, copy=True), bias)
+        return Linear(weight.to(self.device, self.dtype, copy=True), bias, norm, activation)
 
     def cache_block_bytes(self, shape: CacheShape) -> int:
         return (2 - shape.is_latent) * shape.block_size * shape.kv_heads * shape.head_dim * self.dtype.itemsize
@@ -115,16 +166,25 @@ class Kernels:
         store = torch.empty(size, dtype=self.dtype, device=self.device)
         return LayerCache(store[0], store[-1])
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return functional.rms_norm(x.float(), weight.shape, eps=eps).to(x.dtype) * weight
+    def normalize(self, x: Tensor, norm: Norm) -> Tensor:
+        if len(norm.values) > 1:
+            return functional.layer_norm(x, x.shape[-1:], norm.values[0], norm.values[1], norm.eps)
+        return functional.rms_norm(x.float(), x.shape[-1:], eps=norm.eps).to(x.dtype) * norm.values[0]
 
-    def swiglu(self, gate_up: Tensor) -> Tensor:
-        gate, up = gate_up.chunk(2, dim=-1)
-        return functional.silu(gate) * up
-
-    def gelu_tanh(self, x: Tensor) -> Tensor:
-        """May overwrite x."""
-        return functional.gelu(x, approximate="tanh")
+    def run_layers(
+        self,
+        layers: Iterable[tuple[DenseLayer, LayerCache]],
+        hidden: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        batch: PagedBatch,
+        head_dim: int,
+    ) -> None:
+        """In place, on [rows, hidden_size]."""
+        for layer, cache in layers:
+            qkv = layer.qkv(hidden).view(len(hidden), -1, head_dim)
+            layer.attention_out.add_to(hidden, cache.attend(qkv, cos, sin, batch))
+            layer.down.add_to(hidden, layer.up(hidden))
 
     def full_attention(self, qkv: Tensor, lengths: list[int], cos: Tensor, sin: Tensor) -> Tensor:
         """Unmasked attention within each run of rows: [rows, 3, heads, dim] to [rows, heads * dim].

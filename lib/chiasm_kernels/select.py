@@ -15,10 +15,12 @@ def prepare_kernels(checkpoint: Checkpoint, options: ModelOptions, *, language: 
     """The kernels for one half of a model, once it is known to fit."""
     # Only the model's thread may own an OpenMP team: with two teams, neither spins and both are slow to wake.
     torch.set_num_threads(1)
-    kernels = select_kernels(options.dtype, checkpoint.published_dtype, options.device)
+    machine.reuse_freed_memory()
+    kernels = select_kernels(options, checkpoint.published_dtype)
     keeps_bfloat16 = kernels.storage_dtype(torch.bfloat16) == torch.bfloat16
+    dtype = options.model_copy(update={"dtype": kernels.dtype_name}).weight_type
     machine.require_memory(
-        checkpoint.weight_bytes(language=language, dtype=kernels.dtype_name, widened_on_use=keeps_bfloat16),
+        checkpoint.weight_bytes(language=language, dtype=dtype, widened_on_use=keeps_bfloat16),
         free_memory(kernels.device),
         "the language model" if language else "the vision tower",
         "Free some, or serve a smaller model.",
@@ -30,12 +32,15 @@ def free_memory(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else machine.free_memory()
 
 
-def select_kernels(dtype_name: str, published_dtype_name: str | None, device: str = "auto") -> Kernels:
+def select_kernels(options: ModelOptions, published_dtype_name: str | None) -> Kernels:
     """`auto` is the fastest dtype here; on a GPU, a checkpoint published in float16 stays in it."""
-    dtype = None if dtype_name == "auto" else getattr(torch, dtype_name)
-    if device == "cuda" and not torch.cuda.is_available():
+    dtype = None if options.dtype == "auto" else getattr(torch, options.dtype)
+    if options.device == "cuda" and not torch.cuda.is_available():
         raise StartupError(f"--device is cuda, and torch {torch.__version__} finds no GPU. Check the image and driver.")
-    if device != "cpu" and torch.cuda.is_available():
+    on_gpu = options.device != "cpu" and torch.cuda.is_available()
+    if options.quantization != "none" and (on_gpu or dtype == torch.float16):
+        raise StartupError(f"--quantization {options.quantization} runs only on a CPU, at float32 or bfloat16.")
+    if on_gpu:
         half = published_dtype_name == "float16" or not torch.cuda.is_bf16_supported(including_emulation=False)
         return Kernels(torch.device("cuda"), dtype or (torch.float16 if half else torch.bfloat16))
     if dtype == torch.float16:
@@ -48,5 +53,5 @@ def select_kernels(dtype_name: str, published_dtype_name: str | None, device: st
 
     if not HAS_OPENMP:
         logging.getLogger(__name__).warning("This torch has no OpenMP runtime, so the slower plain kernels run")
-        return Kernels(torch.device("cpu"), dtype or torch.float32)
-    return CpuKernels(dtype or (torch.bfloat16 if HAS_BFLOAT16_PRODUCTS else torch.float32))
+        return Kernels(torch.device("cpu"), dtype or torch.float32, options.quantization)
+    return CpuKernels(dtype or (torch.bfloat16 if HAS_BFLOAT16_PRODUCTS else torch.float32), options.quantization)

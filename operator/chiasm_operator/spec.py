@@ -60,7 +60,7 @@ class Hub(Declaration):
     ca_config_map: CaConfigMap | None = Field(default=None, description="The only authorities to trust for it.")
 
 
-class Model(_with_settings("dtype", "load_format")):  # type: ignore[misc]
+class Model(_with_settings("dtype", "quantization", "load_format")):  # type: ignore[misc]
     model_config = rules(
         {
             f"self.source.matches('^(hf://{_HUB_NAME}(/{_HUB_NAME})?|pvc://{_DNS_NAME}(/.*)?)$')": (

@@ -76,3 +76,9 @@ def test_bfloat16_stays_close(smolvlm_folder, oracle):
     with Stack("--dtype=bfloat16", "--max-tiles=3") as stack:
         for question in (QUESTIONS["text"], QUESTIONS["one image"]):
             oracle.check(question, ask(stack.decoder, question), tolerance=0.5)
+
+
+def test_int8_stays_close(smolvlm_folder, oracle):
+    with Stack("--quantization=int8", "--max-tiles=3") as stack:
+        for question in (QUESTIONS["text"], QUESTIONS["one image"]):
+            oracle.check(question, ask(stack.decoder, question), tolerance=1)

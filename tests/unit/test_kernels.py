@@ -9,7 +9,7 @@ import torch
 from torch.testing import assert_close
 
 from chiasm_kernels.cpu import CpuKernels
-from chiasm_kernels.plain import CacheShape, Draws, Kernels, PagedBatch
+from chiasm_kernels.plain import ACTIVATIONS, CacheShape, Draws, Kernels, Norm, PagedBatch
 
 PLAIN, TUNED = Kernels(torch.device("cpu"), torch.float32), CpuKernels(torch.float32)
 
@@ -23,34 +23,87 @@ def integers(values):
     return torch.tensor(values, dtype=torch.int32)
 
 
-@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize(("columns", "depth"), [(1, 1), (50, 33), (320, 96)])
-@pytest.mark.parametrize("rows", [0, 1, 2, 3, 7, 17, 600])
-def test_linear(rows, columns, depth, stored):
-    weight, bias, x = torch.randn(columns, depth).to(stored), torch.randn(columns), torch.randn(rows, depth)
-    expected = PLAIN.linear(weight, bias)(x)
-    linear, residual = TUNED.linear(weight, bias), torch.ones(rows, columns)
-    linear.add_to(residual, x)
-    assert_close(linear(x), expected, atol=1e-4, rtol=1e-5)
-    assert_close(residual, expected + 1, atol=1e-4, rtol=1e-5)
+def error_of(result, expected):
+    """The largest, as a share of the largest value."""
+    assert result.shape == expected.shape
+    return float((result - expected).abs().max() / expected.abs().max()) if len(result) else 0
 
 
-def test_a_row_of_a_product_does_not_depend_on_its_neighbours():
-    linear, x = TUNED.linear(torch.randn(128, 200).bfloat16()), torch.randn(19, 200)
-    assert torch.equal(linear(x), torch.cat([linear(row) for row in x.split(1)]))
+def random_norm(kernels, rows, width):
+    """None, an RMSNorm or a LayerNorm."""
+    values = torch.randn(rows, width, generator=torch.Generator().manual_seed(1))
+    return Norm(kernels, values, 1e-5) if rows else None
 
 
-def test_norm_and_activations():
-    x, weight = torch.randn(5, 70) * 30, torch.randn(70)
-    assert_close(TUNED.rms_norm(x, weight, 1e-5), PLAIN.rms_norm(x, weight, 1e-5))
-    assert_close(TUNED.swiglu(x), PLAIN.swiglu(x), atol=1e-4, rtol=1e-5)
-    assert_close(TUNED.gelu_tanh(x.clone()), PLAIN.gelu_tanh(x), atol=1e-5, rtol=1e-5)
+PRECISIONS = {  # the published dtype, the kernels', the quantization, and the error allowed
+    "float32": (torch.float32, torch.float32, "none", 1e-5),
+    "widened": (torch.bfloat16, torch.float32, "none", 1e-5),
+    "bfloat16": (torch.bfloat16, torch.bfloat16, "none", 0.01),
+    "int8": (torch.bfloat16, torch.bfloat16, "int8", 0.03),
+}
 
 
-@pytest.mark.parametrize(("lengths", "head_dim", "pairs"), [([1], 8, 0), ([37, 37, 4, 16], 20, 10), ([100], 64, 0)])
-def test_full_attention(lengths, head_dim, pairs):
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize(("columns", "depth"), [(2, 3), (50, 33), (320, 200)])
+@pytest.mark.parametrize(("activation", "norm_rows"), list(zip(ACTIVATIONS, [0, 1, 2, 0, 2], strict=True)))
+def test_linear(activation, norm_rows, columns, depth, precision):
+    published, dtype, quantization, tolerance = PRECISIONS[precision]
+    weight, bias = (torch.randn(columns, depth) / depth**0.5).to(published), torch.randn(columns) + 2
+    tuned, plain = (
+        kernels.linear(weight, bias, norm=random_norm(kernels, norm_rows, depth), activation=activation)
+        for kernels in (CpuKernels(dtype, quantization), Kernels(PLAIN.device, torch.float32, quantization))
+    )
+    for rows in [0, 1, 2, 3, 7, 17, 130, 601]:
+        x = torch.randn(rows, depth) + 1
+        expected = plain(x)
+        tuned.add_to(residual := torch.ones_like(expected), x)
+        assert max(error_of(tuned(x), expected), error_of(residual - 1, expected)) < tolerance
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_activations_far_from_zero(activation):
+    x = torch.randn(9, 64) * torch.logspace(-3, 5, 9)[:, None]
+    results = (each.linear(torch.eye(64), activation=activation)(x) for each in (TUNED, PLAIN))
+    assert_close(*results, atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_a_row_of_a_product_does_not_depend_on_its_neighbours(precision):
+    published, dtype, quantization, _ = PRECISIONS[precision]
+    kernels, x = CpuKernels(dtype, quantization), torch.randn(300, 200)
+    linear = kernels.linear(torch.randn(256, 200).to(published), norm=random_norm(kernels, 1, 200), activation="swiglu")
+    for size in (1, 3, 19):
+        assert torch.equal(linear(x), torch.cat([linear(rows) for rows in x.split(size)]))
+
+
+def test_int8_stays_close_beside_an_outlier():
+    weight, x = torch.randn(64, 1024).bfloat16(), torch.randn(5, 1024)
+    weight[:, 0], x[:, 0] = 0, 100
+    assert error_of(CpuKernels(torch.bfloat16, "int8").linear(weight)(x), PLAIN.linear(weight)(x)) < 0.1
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+def test_norms(rows):
+    x = torch.randn(5, 2, 70) * 30 + 5
+    assert_close(*(random_norm(each, rows, 70)(x) for each in (TUNED, PLAIN)))
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.03)])
+@pytest.mark.parametrize(("lengths", "head_dim", "pairs"), [([1], 8, 0), ([37, 37, 4, 16], 20, 10), ([101], 72, 0)])
+def test_full_attention(lengths, head_dim, pairs, dtype, tolerance):
     qkv, angles = torch.randn(sum(lengths), 3, 3, head_dim), torch.randn(sum(lengths), pairs)
-    assert_close(*(each.full_attention(qkv.clone(), lengths, angles.cos(), angles.sin()) for each in (TUNED, PLAIN)))
+    both = (
+        each.full_attention(qkv.clone(), lengths, angles.cos(), angles.sin()) for each in (CpuKernels(dtype), PLAIN)
+    )
+    assert_close(*both, atol=tolerance, rtol=0)
+
+
+def test_attention_reads_nothing_that_an_earlier_sequence_left():
+    cache, no_angles = CpuKernels(torch.bfloat16).layer_cache(1, CacheShape(16, 1, 8)), torch.empty(16, 0)
+    for qkv in (torch.full((16, 3, 8), torch.nan), torch.ones(3, 3, 8)):
+        batch = PagedBatch(integers([0, len(qkv)]), integers([len(qkv)]), integers([[0]]), integers(range(len(qkv))))
+        result = cache.attend(qkv, no_angles, no_angles, batch)
+    assert_close(result, torch.ones(3, 8))
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.03)])

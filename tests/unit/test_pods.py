@@ -21,7 +21,7 @@ from tests.support.simulation import Simulation
 
 ROOT = Path(__file__).parents[2]
 EVERYTHING = {
-    "model": {"source": "hf://a/b", "dtype": "float16", "loadFormat": "dummy"},
+    "model": {"source": "hf://a/b", "dtype": "float16", "quantization": "int8", "loadFormat": "dummy"},
     "servedNames": ["-a", "$(HF_TOKEN)"],
     "media": {"limits": {"video": 0}, "maxTiles": 3, "maxVideoFrames": 4, "placement": "first"},
     "parsers": {"reasoning": "none", "toolCalls": "none", "reasoningStart": "<a>", "reasoningEnd": "</a>"},

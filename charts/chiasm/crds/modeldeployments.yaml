@@ -101,6 +101,13 @@ spec:
                     - float16
                     type: string
                     default: auto
+                  quantization:
+                    description: int8 rounds the matrices of tower and decoder as they load. For CPUs only.
+                    enum:
+                    - none
+                    - int8
+                    type: string
+                    default: none
                   loadFormat:
                     description: dummy serves a config with random weights, to measure speed and memory.
                     enum:
@@ -707,7 +714,7 @@ spec:
                     description: How far the log-probability of any token of a recorded answer may move, in nats.
                     minimum: 0
                     type: number
-                    default: 0.5
+                    default: 0.25
                   progressDeadlineSeconds:
                     description: How long a revision may take to start and be checked, before Recreate rolls it back.
                     maximum: 604800

@@ -9,7 +9,7 @@ from pydantic import Field, field_validator
 
 from chiasm.documents import Declaration, Json, rules, short_digest
 
-DEFAULT_TOLERANCE = 0.5
+DEFAULT_TOLERANCE = 0.25
 Tolerance = Annotated[
     float, Field(ge=0, description="How far the log-probability of any token of a recorded answer may move, in nats.")
 ]

@@ -1,57 +1,82 @@
-"""The tuned CPU path. Activations are always float32; the dtype sets how weights and the cache are kept."""
+"""The tuned CPU path. Activations are float32 between operations; the dtype sets what goes into a product."""
 
 import math
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from chiasm_kernels.cpu import attention, elementwise, sampling
-from chiasm_kernels.cpu.jit import HAS_BFLOAT16_PRODUCTS
+from chiasm_kernels.cpu.jit import HAS_BFLOAT16_PRODUCTS, HAS_INT8_PRODUCTS
 from chiasm_kernels.cpu.linear import PanelLinear
-from chiasm_kernels.plain import CacheShape, Draws, Kernels, LayerCache, Linear
+from chiasm_kernels.cpu.memory import Arena, scratch
+from chiasm_kernels.plain import CacheShape, Draws, Kernels, LayerCache, Linear, Norm, PagedBatch
 
 
 class CpuKernels(Kernels):
-    def __init__(self, dtype: torch.dtype) -> None:
-        super().__init__(torch.device("cpu"), dtype)
+    def __init__(self, dtype: torch.dtype, quantization: str = "none") -> None:
+        super().__init__(torch.device("cpu"), dtype, quantization)
         self.activation_dtype = torch.float32
+        self._arena = Arena()
 
     def storage_dtype(self, published: torch.dtype) -> torch.dtype:
         return published if published == torch.bfloat16 else self.dtype
 
-    def linear(self, weight: Tensor, bias: Tensor | None = None, *, many_rows: bool = False) -> Linear:
-        if many_rows and self.dtype == torch.bfloat16 and HAS_BFLOAT16_PRODUCTS:
-            return super().linear(weight, bias)  # oneDNN, on the processor's bfloat16 instructions
-        return PanelLinear(weight.to(self.storage_dtype(weight.dtype)), bias)
+    def linear(
+        self, weight: Tensor, bias: Tensor | None = None, *, norm: Norm | None = None, activation: str = ""
+    ) -> Linear:
+        if self.quantization == "int8":
+            return PanelLinear(self._arena, weight, bias, norm, activation, torch.int8, HAS_INT8_PRODUCTS)
+        narrows = self.dtype == torch.bfloat16 and HAS_BFLOAT16_PRODUCTS
+        return PanelLinear(self._arena, weight, bias, norm, activation, self.storage_dtype(weight.dtype), narrows)
 
     def cache_block_bytes(self, shape: CacheShape) -> int:
-        return shape.kv_heads * sum(map(math.prod, attention.page_shapes(shape))) * self.dtype.itemsize
+        items, pages = attention.page_layout(shape, self.dtype)
+        return shape.kv_heads * sum(map(math.prod, pages)) * items.itemsize
 
     def layer_cache(self, blocks: int, shape: CacheShape) -> LayerCache:
-        return attention.TiledLayerCache(blocks, shape, self.dtype)
+        return attention.TiledLayerCache.empty(blocks, shape, self.dtype)
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        rows = x.numpy()
-        out = np.empty_like(rows)
-        elementwise.rms_norm(out, rows, weight.numpy(), eps)
-        return torch.from_numpy(out)
+    def normalize(self, x: Tensor, norm: Norm) -> Tensor:
+        out = torch.empty(x.shape)
+        elementwise.normalize_rows(
+            out.view(-1, x.shape[-1]).numpy(), x.view(-1, x.shape[-1]).numpy(), norm.values.numpy(), norm.eps
+        )
+        return out
 
-    def swiglu(self, gate_up: Tensor) -> Tensor:
-        rows = gate_up.numpy()
-        out = np.empty((len(rows), rows.shape[1] // 2), np.float32)
-        elementwise.swiglu(out, rows)
-        return torch.from_numpy(out)
-
-    def gelu_tanh(self, x: Tensor) -> Tensor:
-        elementwise.gelu_tanh(x.numpy())
-        return x
+    def run_layers(
+        self,
+        layers: Iterable[tuple[Any, Any]],
+        hidden: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        batch: PagedBatch,
+        head_dim: int,
+    ) -> None:
+        """Converts and allocates once. Streaming the weights empties the caches, so Python between kernels is slow."""
+        rows, step = hidden.numpy(), None
+        for layer, cache in layers:
+            if step is None:
+                step, widths = (
+                    cache.describe_step(cos, sin, batch),
+                    (layer.qkv.columns, layer.attention_out.inputs, layer.up.columns),
+                )
+                qkv, attended, inner = (torch.empty(len(rows), width).numpy() for width in widths)
+                heads = qkv.reshape(len(rows), -1, head_dim)
+            layer.qkv.multiply(qkv, rows, False)
+            cache.attend_into(attended, heads, step)
+            layer.attention_out.multiply(rows, attended, True)
+            layer.up.multiply(inner, rows, False)
+            layer.down.multiply(rows, inner, True)
 
     def full_attention(self, qkv: Tensor, lengths: list[int], cos: Tensor, sin: Tensor) -> Tensor:
-        return attention.full_attention(qkv, lengths, cos, sin)
+        return attention.full_attention(qkv, lengths, cos, sin, self.dtype)
 
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
         tokens = logits.numpy().argmax(axis=1)
         settings = (draws.temperature, draws.top_k, draws.top_p, draws.min_p, draws.keys)
-        sampling.draw(tokens, logits.numpy(), *(column.numpy() for column in settings))
+        weights = scratch("odds", np.float32, logits.shape[1])
+        sampling.draw(tokens, logits.numpy(), *(column.numpy() for column in settings), weights)
         return torch.from_numpy(tokens)

@@ -14,14 +14,17 @@ from numpy.typing import NDArray
 
 Floats: TypeAlias = NDArray[np.float32]
 Indices: TypeAlias = NDArray[np.int32]
-Stored: TypeAlias = NDArray[Any]  # float32, or bfloat16 bits as uint16
+Stored: TypeAlias = NDArray[Any]  # float32, bfloat16 bits as uint16, or int8 bits as uint8
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # Numba's own override wins, so that the code shaped for one processor can be tested on another.
 _FEATURES = (numba.config.CPU_FEATURES or binding.get_host_cpu_features().flatten()).split(",")
 HAS_AVX512 = "+avx512f" in _FEATURES
-HAS_BFLOAT16_PRODUCTS = "+avx512bf16" in _FEATURES
+HAS_BFLOAT16_PRODUCTS = HAS_AVX512 and "+avx512bf16" in _FEATURES
+HAS_INT8_PRODUCTS = HAS_AVX512 and "+avx512vnni" in _FEATURES
+MOST_THREADS = os.cpu_count() or 1
+LANES = 16 if HAS_AVX512 else 8  # floats in a vector
 
 # Infinities keep their meaning: masked logits rely on them.
 _FAST_MATH = {"reassoc", "contract", "nsz", "arcp"}
@@ -30,7 +33,7 @@ _FAST_MATH = {"reassoc", "contract", "nsz", "arcp"}
 def _cache_directory() -> str:
     """Named after all the kernels' sources: Numba itself misses a change to a helper in another file."""
     sources = sorted(Path(__file__).parents[1].rglob("*.py"))
-    digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()[:16]
+    digest = hashlib.sha256(b"%d" % MOST_THREADS + b"".join(source.read_bytes() for source in sources)).hexdigest()[:16]
     user_caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
     return str(Path(numba.config.CACHE_DIR or user_caches / "chiasm" / "kernels") / digest)
 

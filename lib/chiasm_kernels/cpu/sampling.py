@@ -3,35 +3,47 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from chiasm_kernels.cpu.elementwise import exponentiate
-from chiasm_kernels.cpu.jit import Floats, helper, kernel
+from chiasm_kernels.cpu.elementwise import LOG2_E
+from chiasm_kernels.cpu.jit import LANES, Floats, helper, threaded_kernel
+from chiasm_kernels.cpu.team import on_every_thread
+from chiasm_kernels.cpu.vector import exp2, load_within, store_within
 from chiasm_kernels.plain import SPLITMIX
 
 _ONE_BITS = int(np.float32(1).view(np.int32))
 
 
-@kernel
-def draw(
+@threaded_kernel
+def draw(*arguments: object) -> None:
+    on_every_thread(_draw_share, arguments)
+
+
+@helper
+def _draw_share(
+    thread: int,
+    threads: int,
     tokens: NDArray[np.int64],
-    weights: Floats,
+    logits: Floats,
     temperature: Floats,
     top_k: NDArray[np.int64],
     top_p: Floats,
     min_p: Floats,
     keys: NDArray[np.int64],
+    all_weights: Floats,
 ) -> None:
-    """Replace the token of each row that is not greedy. `weights` comes in as logits and is overwritten."""
-    for row in range(len(weights)):
+    """`tokens` come in as the likeliest. Those of the rows that are not greedy are replaced."""
+    weights = all_weights[thread]
+    for row in range(thread, len(logits), threads):
         if temperature[row] == 0:
             continue
-        exponentiate(weights[row], np.float32(1 / max(temperature[row], 1e-30)))
+        top, scale = logits[row, tokens[row]], LOG2_E / max(temperature[row], 1e-30)
+        for i in range(0, len(weights), LANES):
+            store_within(weights, (i,), exp2((load_within(logits, (row, i)) - top) * scale))
         floor = min_p[row]
         if top_k[row] > 0:
-            floor = max(floor, _highest_floor(weights[row], float(top_k[row]), True))
+            floor = max(floor, _highest_floor(weights, float(top_k[row]), True))
         if top_p[row] < 1:
-            mass = top_p[row] * _measure(weights[row], floor, False)
-            floor = max(floor, _highest_floor(weights[row], mass, False))
-        tokens[row] = _race(weights[row], floor, keys[row])
+            floor = max(floor, _highest_floor(weights, top_p[row] * _measure(weights, floor, False), False))
+        tokens[row] = _race(weights, floor, keys[row])
 
 
 @helper

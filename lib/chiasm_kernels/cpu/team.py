@@ -13,10 +13,14 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from chiasm_kernels.cpu.codegen import INT64, Array, least
+from chiasm_kernels.cpu.jit import MOST_THREADS
+
 _INT32 = ir.IntType(32)
 _TASK = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t])
 _OPENMP = {
     "GOMP_parallel": ir.FunctionType(ir.VoidType(), [_TASK.as_pointer(), cgutils.voidptr_t, _INT32, _INT32]),
+    "omp_get_max_threads": ir.FunctionType(_INT32, []),
     "omp_get_thread_num": ir.FunctionType(_INT32, []),
     "omp_get_num_threads": ir.FunctionType(_INT32, []),
 }
@@ -50,9 +54,20 @@ def _on_every_thread(typing_context: Any, share: Any, arguments: Any) -> Any:
         context.call_internal_no_propagate(inside, compiled.fndesc, share_signature, [*place, *unpacked])
         inside.ret_void()
 
-        _call_openmp(builder, "GOMP_parallel", task, builder.bitcast(packed, cgutils.voidptr_t), _INT32(0), _INT32(0))
+        threads = least(builder, _call_openmp(builder, "omp_get_max_threads"), _INT32(MOST_THREADS))
+        _call_openmp(builder, "GOMP_parallel", task, builder.bitcast(packed, cgutils.voidptr_t), threads, _INT32(0))
 
     return types.void(share, arguments), generate
 
 
+def _claim(typing_context: Any, turn: Any) -> Any:
+    """The next number, counted in turn[0]. No two threads get the same."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.atomic_rmw("add", Array(context, builder, turn, values[0]).pointer(INT64), INT64(1), "monotonic")
+
+    return types.int64(turn), generate
+
+
 on_every_thread = intrinsic(_on_every_thread)
+claim = intrinsic(_claim)

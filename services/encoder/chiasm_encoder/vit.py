@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from chiasm.errors import StartupError
 from chiasm_encoder.families import Tile
-from chiasm_kernels.modules import LayerNorm, Mlp, RmsNorm, load_gated_mlp, load_linear
-from chiasm_kernels.plain import Kernels, Linear
+from chiasm_kernels.modules import Mlp, load_gated_mlp, load_layer_norm, load_linear, load_rms_norm
+from chiasm_kernels.plain import ACTIVATIONS, Kernels, Linear, Norm
 from chiasm_kernels.weights import Weights
 
 
@@ -48,32 +47,31 @@ class Scope(NamedTuple):
 
 class Block:
     def __init__(self, kernels: Kernels, weights: Weights, shape: BlockShape) -> None:
-        width, norm = shape.width, RmsNorm if shape.uses_rms else LayerNorm
+        width, norm = shape.width, load_rms_norm if shape.uses_rms else load_layer_norm
         self._kernels = kernels
         self._heads = shape.heads
-        self._norms = [norm(kernels, weights / name, width, shape.eps) for name in shape.norms]
-        self._qkv = load_linear(kernels, weights, shape.qkv, [width] * 3, width, many_rows=True)
-        self._qk_norms = [RmsNorm(kernels, weights / name, width, 1e-6) for name in shape.qk_norms]
+        attention_norm, mlp_norm = [norm(kernels, weights / name, width, shape.eps) for name in shape.norms]
+        self._qkv = load_linear(kernels, weights, shape.qkv, [width] * 3, width, norm=attention_norm)
+        self._qk_norms = [load_rms_norm(kernels, weights / name, width, 1e-6) for name in shape.qk_norms]
         self._attention_out = projection(kernels, weights, shape.attention_out, width, width)
         self._scales = [kernels.activations(weights.get(name, width)) for name in shape.scales]
         if shape.activation == "silu":
-            self._mlp = load_gated_mlp(kernels, weights / "mlp", width, shape.mlp_width, many_rows=True)
+            self._mlp = load_gated_mlp(kernels, weights / "mlp", width, shape.mlp_width, norm=mlp_norm)
         else:
-            up = projection(kernels, weights, "mlp.fc1", shape.mlp_width, width)
-            down = projection(kernels, weights, "mlp.fc2", width, shape.mlp_width)
-            self._mlp = Mlp(up, activation(kernels, shape.activation), down)
+            up = projection(kernels, weights, "mlp.fc1", shape.mlp_width, width, mlp_norm, shape.activation)
+            self._mlp = Mlp(up, projection(kernels, weights, "mlp.fc2", width, shape.mlp_width))
 
     def update(self, hidden: Tensor, scope: Scope, rebalance: Callable[[], None]) -> None:
         """In place, on [patches, width]."""
         rebalance()
-        qkv = self._qkv(self._norms[0](hidden)).unflatten(1, (3, -1))
+        qkv = self._qkv(hidden).unflatten(1, (3, -1))
         for index, norm in enumerate(self._qk_norms):
             norm.update(qkv[:, index])
         self._add(
             0, hidden, self._attention_out, self._kernels.full_attention(qkv.unflatten(2, (self._heads, -1)), *scope)
         )
         rebalance()
-        self._add(1, hidden, self._mlp, self._norms[1](hidden))
+        self._add(1, hidden, self._mlp, hidden)
 
     def _add(self, branch: int, hidden: Tensor, operation: Linear | Mlp, x: Tensor) -> None:
         if self._scales:
@@ -112,22 +110,21 @@ def _split(grid: Tensor, size: int) -> Tensor:
     return grid.reshape(tiles, rows // size, size, columns // size, size, depth)
 
 
-def projection(kernels: Kernels, weights: Weights, name: str, outputs: int, inputs: int) -> Linear:
-    return load_linear(kernels, weights, [name], [outputs], inputs, many_rows=True)
+def projection(
+    kernels: Kernels,
+    weights: Weights,
+    name: str,
+    outputs: int,
+    inputs: int,
+    norm: Norm | None = None,
+    activation: str = "",
+) -> Linear:
+    if activation not in ACTIVATIONS:
+        raise StartupError(f"The tower's activation {activation!r} is not supported.")
+    return load_linear(kernels, weights, [name], [outputs], inputs, norm=norm, activation=activation)
 
 
 def convolution(kernels: Kernels, weights: Weights, outputs: int, *window: int) -> Linear:
     """One whose stride is its window is a plain product."""
     bias = weights.get("bias", outputs) if "bias" in weights else None
-    return kernels.linear(weights.get("weight", outputs, *window).flatten(1), bias, many_rows=True)
-
-
-def activation(kernels: Kernels, name: str) -> Callable[[Tensor], Tensor]:
-    known: dict[str, Callable[[Tensor], Tensor]] = {
-        "gelu": functional.gelu,
-        "gelu_pytorch_tanh": kernels.gelu_tanh,
-        "quick_gelu": lambda x: x * (1.702 * x).sigmoid_(),
-    }
-    if name not in known:
-        raise StartupError(f"The tower's activation {name!r} is not supported.")
-    return known[name]
+    return kernels.linear(weights.get("weight", outputs, *window).flatten(1), bias)

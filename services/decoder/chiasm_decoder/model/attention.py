@@ -4,26 +4,26 @@ import torch
 from torch import Tensor
 
 from chiasm_decoder.model.config import ModelConfig
-from chiasm_kernels.modules import RmsNorm
-from chiasm_kernels.plain import Kernels, LayerCache, PagedBatch
+from chiasm_kernels.modules import load_rms_norm
+from chiasm_kernels.plain import Kernels, LayerCache, Norm, PagedBatch
 from chiasm_kernels.weights import Weights, stack
 
 
 class GroupedAttention:
-    def __init__(self, kernels: Kernels, weights: Weights, config: ModelConfig) -> None:
+    def __init__(self, kernels: Kernels, weights: Weights, config: ModelConfig, norm: Norm) -> None:
         variant, order = config.variant, _qkv_order(config)
         self.width = config.heads * config.head_dim
         self._head_counts = [config.heads, config.kv_heads, config.kv_heads]
         self._head_dim = config.head_dim
         widths = [count * config.head_dim for count in self._head_counts] if len(variant.qkv) > 1 else [len(order)]
         qkv, bias = stack([weights / name for name in variant.qkv], widths, config.hidden_size)
-        self._qkv = kernels.linear(qkv[order], None if bias is None else bias[order])
+        self.qkv = kernels.linear(qkv[order], None if bias is None else bias[order], norm=norm)
         self._head_norms = [
-            RmsNorm(kernels, weights / name, config.head_dim, config.norm_eps) for name in variant.head_norms
+            load_rms_norm(kernels, weights / name, config.head_dim, config.norm_eps) for name in variant.head_norms
         ]
 
     def __call__(self, x: Tensor, cache: LayerCache, cos: Tensor, sin: Tensor, batch: PagedBatch) -> Tensor:
-        qkv = self._qkv(x).view(x.shape[0], -1, self._head_dim)
+        qkv = self.qkv(x).view(x.shape[0], -1, self._head_dim)
         if self._head_norms:
             for norm, heads in zip(self._head_norms, qkv.split(self._head_counts, dim=1), strict=False):
                 norm.update(heads)

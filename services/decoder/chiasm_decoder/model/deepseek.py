@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from chiasm_decoder.model.config import ModelConfig
-from chiasm_kernels.modules import RmsNorm, load_gated_mlp, load_linear
-from chiasm_kernels.plain import Kernels, LayerCache, Linear, PagedBatch
+from chiasm_kernels.modules import load_gated_mlp, load_linear, load_rms_norm
+from chiasm_kernels.plain import Kernels, LayerCache, Linear, Norm, PagedBatch
 from chiasm_kernels.weights import Weights
 
 _LATENT_EPS = 1e-6
@@ -19,23 +19,24 @@ class LatentAttention:
     No head's keys or values are ever made. Queries are moved into the latent space instead, and results out of it.
     """
 
-    def __init__(self, kernels: Kernels, weights: Weights, config: ModelConfig) -> None:
+    def __init__(self, kernels: Kernels, weights: Weights, config: ModelConfig, norm: Norm) -> None:
+        self._norm = norm
         sizes, weights, hidden, heads = config.published, weights / "self_attn", config.hidden_size, config.heads
         self._rotary, self._plain, rank = sizes.qk_rope_head_dim, sizes.qk_nope_head_dim, sizes.kv_lora_rank
         self._is_interleaved = sizes.rope_interleave
         self.width = heads * sizes.v_head_dim
         query_width = heads * (self._plain + self._rotary)
-        self._to_queries: list[RmsNorm | Linear]
+        self._to_queries: list[Norm | Linear]
         if query_rank := sizes.q_lora_rank:
             self._to_queries = [
                 load_linear(kernels, weights, ["q_a_proj"], [query_rank], hidden),
-                RmsNorm(kernels, weights / "q_a_layernorm", query_rank, _LATENT_EPS),
+                load_rms_norm(kernels, weights / "q_a_layernorm", query_rank, _LATENT_EPS),
                 load_linear(kernels, weights, ["q_b_proj"], [query_width], query_rank),
             ]
         else:
             self._to_queries = [load_linear(kernels, weights, ["q_proj"], [query_width], hidden)]
         self._compress = load_linear(kernels, weights, ["kv_a_proj_with_mqa"], [rank, self._rotary], hidden)
-        self._latent_norm = RmsNorm(kernels, weights / "kv_a_layernorm", rank, _LATENT_EPS)
+        self._latent_norm = load_rms_norm(kernels, weights / "kv_a_layernorm", rank, _LATENT_EPS)
         expand = weights.get("kv_b_proj.weight", heads * (self._plain + sizes.v_head_dim), rank).view(heads, -1, rank)
         self._into_latent, self._out_of_latent = map(
             kernels.activations, expand.split([self._plain, sizes.v_head_dim], dim=1)
@@ -47,7 +48,7 @@ class LatentAttention:
         self._scale = warmth**2 * math.sqrt((self._rotary + rank) / (self._rotary + self._plain))
 
     def __call__(self, x: Tensor, cache: LayerCache, cos: Tensor, sin: Tensor, batch: PagedBatch) -> Tensor:
-        queries = x
+        queries = x = self._norm(x)
         for step in self._to_queries:
             queries = step(queries)
         plain, rotary = queries.unflatten(1, (len(self._into_latent), -1)).split([self._plain, self._rotary], dim=2)
@@ -69,7 +70,8 @@ class LatentAttention:
 class Experts:
     """Called and added to a residual like an MLP."""
 
-    def __init__(self, kernels: Kernels, weights: Weights, config: ModelConfig) -> None:
+    def __init__(self, kernels: Kernels, weights: Weights, config: ModelConfig, norm: Norm) -> None:
+        self._norm = norm
         self._sizes = sizes = config.published
         hidden, inner, count = config.hidden_size, sizes.moe_intermediate_size, sizes.n_routed_experts
         self._router = weights.get("gate.weight", count, hidden).to(kernels.device, torch.float32, copy=True)
@@ -78,7 +80,7 @@ class Experts:
         self._shared = load_gated_mlp(kernels, weights / "shared_experts", hidden, inner * sizes.n_shared_experts)
 
     def __call__(self, x: Tensor) -> Tensor:
-        chosen, shares = self._route(x)
+        chosen, shares = self._route(x := self._norm(x))
         experts, order = chosen.flatten().sort(stable=True)
         busy, counts = (each.tolist() for each in experts.unique_consecutive(return_counts=True))
         out = self._shared(x)

@@ -1,16 +1,19 @@
 """The language model, with its KV cache."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import TypeVar
 
 from torch import Tensor
 
 from chiasm.checkpoint import Checkpoint
 from chiasm_decoder.model.config import ModelConfig
 from chiasm_decoder.model.layer import Layer
-from chiasm_kernels.modules import RmsNorm
+from chiasm_kernels.modules import load_rms_norm
 from chiasm_kernels.plain import CacheShape, Kernels, LayerCache, PagedBatch
 from chiasm_kernels.weights import Weights
+
+_Item = TypeVar("_Item")
 
 
 @dataclass(frozen=True)
@@ -34,9 +37,10 @@ class LanguageModel:
         self._layers = [
             Layer(kernels, each, config, i) for i, each in enumerate(body.layers(config.variant.layers, config.layers))
         ]
-        self._norm = RmsNorm(kernels, body / config.variant.final_norm, config.hidden_size, config.norm_eps)
+        self._dense = [layer.dense for layer in self._layers if layer.dense]  # all, or none
+        norm = load_rms_norm(kernels, body / config.variant.final_norm, config.hidden_size, config.norm_eps)
         is_tied = config.ties_embeddings and "weight" not in head
-        self._head = kernels.linear(table if is_tied else head.get("weight", *shape))
+        self._head = kernels.linear(table if is_tied else head.get("weight", *shape), norm=norm)
         self._frequencies = config.rope_frequencies.to(kernels.device)
         self._axes = config.rope_axes.to(kernels.device)
         self._caches: list[LayerCache] = []
@@ -55,12 +59,21 @@ class LanguageModel:
             hidden[first_row : first_row + len(rows)] = rows
         angles = step.positions.index_select(1, self._axes) * self._frequencies
         cos, sin = angles.cos() * self.config.rope_scale, angles.sin() * self.config.rope_scale
-        for layer, cache in zip(self._layers, self._caches, strict=True):
-            layer.update(hidden, cache, cos, sin, step.paged)
-            rebalance()
-        return self._head(self._norm(hidden.index_select(0, step.sampled_rows))).float()
+        if self._dense:
+            layers = _between(zip(self._dense, self._caches, strict=True), rebalance)
+            self.kernels.run_layers(layers, hidden, cos, sin, step.paged, self.config.head_dim)
+        else:
+            for layer, cache in _between(zip(self._layers, self._caches, strict=True), rebalance):
+                layer.update(hidden, cache, cos, sin, step.paged)
+        return self._head(hidden.index_select(0, step.sampled_rows)).float()
 
     def _cache_shape(self, block_size: int) -> CacheShape:
         if self.config.variant.is_deepseek:
             return CacheShape(block_size, 1, self.config.head_dim + self.config.published.kv_lora_rank, is_latent=True)
         return CacheShape(block_size, self.config.kv_heads, self.config.head_dim)
+
+
+def _between(items: Iterable[_Item], action: Callable[[], None]) -> Iterator[_Item]:
+    for item in items:
+        yield item
+        action()

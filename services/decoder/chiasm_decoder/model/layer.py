@@ -7,8 +7,8 @@ from torch import Tensor
 from chiasm_decoder.model.attention import GroupedAttention
 from chiasm_decoder.model.config import ModelConfig
 from chiasm_decoder.model.deepseek import Experts, LatentAttention
-from chiasm_kernels.modules import Mlp, RmsNorm, load_gated_mlp, load_linear
-from chiasm_kernels.plain import Kernels, LayerCache, Linear, PagedBatch
+from chiasm_kernels.modules import Mlp, load_gated_mlp, load_linear, load_rms_norm
+from chiasm_kernels.plain import DenseLayer, Kernels, LayerCache, Linear, Norm, PagedBatch
 from chiasm_kernels.weights import Weights
 
 
@@ -16,28 +16,34 @@ class Layer:
     def __init__(self, kernels: Kernels, weights: Weights, config: ModelConfig, index: int) -> None:
         variant, hidden = config.variant, config.hidden_size
 
-        def norm(name: str) -> RmsNorm:
-            return RmsNorm(kernels, weights / name, hidden, config.norm_eps)
+        def norm(name: str) -> Norm:
+            return load_rms_norm(kernels, weights / name, hidden, config.norm_eps)
 
-        self._attention_norm = norm(variant.attention_norm)
-        self._attend = (LatentAttention if variant.is_deepseek else GroupedAttention)(kernels, weights, config)
+        attention = LatentAttention if variant.is_deepseek else GroupedAttention
+        self._attend = attention(kernels, weights, config, norm(variant.attention_norm))
         self._attention_out = load_linear(kernels, weights, [variant.attention_out], [hidden], self._attend.width)
-        self._mlp_norm = norm(variant.mlp_norm)
+        mlp_norm = norm(variant.mlp_norm)
         self._mlp: Mlp | Experts
         if variant.is_deepseek and index >= config.published.first_k_dense_replace:
-            self._mlp = Experts(kernels, weights / "mlp", config)
+            self._mlp = Experts(kernels, weights / "mlp", config, mlp_norm)
         else:
-            self._mlp = load_gated_mlp(kernels, weights, hidden, config.mlp_size, variant.gate_up, variant.down)
-        self._branch_norms: Sequence[RmsNorm | None] = [norm(name) for name in variant.branch_norms] or [None] * 2
+            self._mlp = load_gated_mlp(
+                kernels, weights, hidden, config.mlp_size, variant.gate_up, variant.down, norm=mlp_norm
+            )
+        self._branch_norms: Sequence[Norm | None] = [norm(name) for name in variant.branch_norms] or [None] * 2
+        self.dense: DenseLayer | None = None
+        has_more_norms = variant.head_norms or variant.branch_norms
+        if isinstance(self._attend, GroupedAttention) and isinstance(self._mlp, Mlp) and not has_more_norms:
+            self.dense = DenseLayer(self._attend.qkv, self._attention_out, self._mlp.up, self._mlp.down)
 
     def update(self, hidden: Tensor, cache: LayerCache, cos: Tensor, sin: Tensor, batch: PagedBatch) -> None:
         """In place, on [rows, hidden_size]."""
-        attended = self._attend(self._attention_norm(hidden), cache, cos, sin, batch)
+        attended = self._attend(hidden, cache, cos, sin, batch)
         _add(hidden, self._attention_out, attended, self._branch_norms[0])
-        _add(hidden, self._mlp, self._mlp_norm(hidden), self._branch_norms[1])
+        _add(hidden, self._mlp, hidden, self._branch_norms[1])
 
 
-def _add(residual: Tensor, operation: Linear | Mlp | Experts, x: Tensor, norm: RmsNorm | None) -> None:
+def _add(residual: Tensor, operation: Linear | Mlp | Experts, x: Tensor, norm: Norm | None) -> None:
     if norm is None:
         operation.add_to(residual, x)
     else:

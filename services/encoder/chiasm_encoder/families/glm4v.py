@@ -12,7 +12,7 @@ from torch.nn import functional
 from chiasm.checkpoint import Checkpoint
 from chiasm_encoder import native, vit
 from chiasm_encoder.families import Clip, PictureLayout, Slots, Tile, VideoLayout, VideoLimits, thinned
-from chiasm_kernels.modules import LayerNorm, RmsNorm, load_gated_mlp
+from chiasm_kernels.modules import load_gated_mlp, load_layer_norm, load_rms_norm
 from chiasm_kernels.plain import Kernels
 from chiasm_kernels.weights import Weights
 
@@ -40,14 +40,14 @@ class Model:
         side, merge = tower["image_size"] // self._patches.size, self._patches.merge
         positions = weights.get("embeddings.position_embedding.weight", side**2, width)
         self._positions = positions.to(kernels.device, torch.float32, copy=True).T.unflatten(1, (side, side))[None]
-        self._first_norm = RmsNorm(kernels, weights / "post_conv_layernorm", width, eps)
+        self._first_norm = load_rms_norm(kernels, weights / "post_conv_layernorm", width, eps)
         shape = vit.BlockShape(width, out, tower["num_heads"], eps, tower["hidden_act"], uses_rms=True)
         self._blocks = [vit.Block(kernels, each, shape) for each in weights.layers("blocks", tower["depth"])]
-        self._final_norm = RmsNorm(kernels, weights / "post_layernorm", width, eps)
+        self._final_norm = load_rms_norm(kernels, weights / "post_layernorm", width, eps)
         self._downsample = vit.convolution(kernels, weights / "downsample", out, width, merge, merge)
         self._project = vit.projection(kernels, weights, "merger.proj", out, out)
-        self._projection_norm = LayerNorm(kernels, weights / "merger.post_projection_norm", out)
-        self._mlp = load_gated_mlp(kernels, weights / "merger", out, tower["intermediate_size"], many_rows=True)
+        self._projection_norm = load_layer_norm(kernels, weights / "merger.post_projection_norm", out)
+        self._mlp = load_gated_mlp(kernels, weights / "merger", out, tower["intermediate_size"])
 
     def lay_out(self, width: int, height: int, max_tiles: int | None) -> PictureLayout:
         return self._fit(width, height, 1, self._image, 15000, max_tiles).as_picture()

@@ -14,7 +14,7 @@ from chiasm.checkpoint import Checkpoint
 from chiasm.errors import StartupError
 from chiasm_encoder import vit
 from chiasm_encoder.families import Clip, PictureLayout, Slots, Tile, VideoLayout, VideoLimits, cut_grid
-from chiasm_kernels.modules import LayerNorm
+from chiasm_kernels.modules import load_layer_norm
 from chiasm_kernels.plain import Kernels
 from chiasm_kernels.weights import Weights
 
@@ -74,7 +74,7 @@ class Model:
         self._blocks = [
             vit.Block(kernels, each, shape) for each in weights.layers("encoder.layers", tower["num_hidden_layers"])
         ]
-        self._final_norm = LayerNorm(kernels, weights / "post_layernorm", width, eps)
+        self._final_norm = load_layer_norm(kernels, weights / "post_layernorm", width, eps)
         self._project = vit.projection(
             kernels, connector, "modality_projection.proj", self.hidden_size, width * self._shuffle**2
         )

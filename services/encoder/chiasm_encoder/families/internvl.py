@@ -13,7 +13,7 @@ from chiasm.checkpoint import Checkpoint
 from chiasm.errors import StartupError
 from chiasm_encoder import vit
 from chiasm_encoder.families import Clip, PictureLayout, Slots, Tile, VideoLayout, VideoLimits, cut_grid
-from chiasm_kernels.modules import LayerNorm, Mlp
+from chiasm_kernels.modules import Mlp, load_layer_norm
 from chiasm_kernels.plain import Kernels
 from chiasm_kernels.weights import Weights
 
@@ -125,10 +125,11 @@ class Model:
         self._blocks = [vit.Block(kernels, each, shape) for each in weights.layers(form.layers, depth)]
 
         merged, (norm, up, down) = width * self._shuffle**2, form.projector_parts
-        self._projector_norm = LayerNorm(kernels, projector / norm, merged)
+        self._projector_norm = load_layer_norm(kernels, projector / norm, merged)
         self._project = Mlp(
-            vit.projection(kernels, projector, up, self.hidden_size, merged),
-            vit.activation(kernels, config.get("projector_hidden_act", "gelu")),
+            vit.projection(
+                kernels, projector, up, self.hidden_size, merged, activation=config.get("projector_hidden_act", "gelu")
+            ),
             vit.projection(kernels, projector, down, self.hidden_size, self.hidden_size),
         )
 

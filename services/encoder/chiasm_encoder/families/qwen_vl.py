@@ -8,7 +8,7 @@ from torch import Tensor
 from chiasm.checkpoint import Checkpoint
 from chiasm_encoder import native, vit
 from chiasm_encoder.families import Clip, PictureLayout, Slots, Tile, VideoLayout, VideoLimits
-from chiasm_kernels.modules import LayerNorm, Mlp, RmsNorm
+from chiasm_kernels.modules import Mlp, load_layer_norm, load_rms_norm
 from chiasm_kernels.plain import Kernels
 from chiasm_kernels.weights import Weights
 
@@ -39,10 +39,11 @@ class Model:
         self._patches = native.Patches(kernels, weights, tower, width, self._image)
         self._blocks = [vit.Block(kernels, each, shape) for each in weights.layers("blocks", tower["depth"])]
         self._merged_width = merged = width * self._patches.merge**2
-        self._final_norm = (RmsNorm if shape.uses_rms else LayerNorm)(kernels, weights / "merger.ln_q", width, 1e-6)
+        self._final_norm = (load_rms_norm if shape.uses_rms else load_layer_norm)(
+            kernels, weights / "merger.ln_q", width, 1e-6
+        )
         self._project = Mlp(
-            vit.projection(kernels, weights, "merger.mlp.0", merged, merged),
-            vit.activation(kernels, "gelu"),
+            vit.projection(kernels, weights, "merger.mlp.0", merged, merged, activation="gelu"),
             vit.projection(kernels, weights, "merger.mlp.2", self.hidden_size, merged),
         )
 

@@ -1,0 +1,96 @@
+"""Helpers for the intrinsics that write LLVM code: addresses in arrays, vectors and loops."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from llvmlite import binding, ir
+from numba.core import cgutils
+
+from chiasm_kernels.cpu.jit import LANES
+
+FLOAT, INT8, INT16, INT32, INT64 = ir.FloatType(), *map(ir.IntType, (8, 16, 32, 64))
+FLOATS, WORDS = ir.VectorType(FLOAT, LANES), ir.VectorType(INT32, LANES)
+
+binding.initialize_native_asmparser()
+
+
+class Array:
+    """Addresses inside a Numba array whose last axis is contiguous."""
+
+    def __init__(self, context: Any, builder: Any, kind: Any, value: Any) -> None:
+        array = context.make_array(kind)(context, builder, value)
+        self.bits: int = kind.dtype.bitwidth
+        self.shape = cgutils.unpack_tuple(builder, array.shape)
+        self._builder = builder
+        self._data = builder.bitcast(array.data, cgutils.voidptr_t)
+        self._strides = [*cgutils.unpack_tuple(builder, array.strides)[:-1], INT64(self.bits // 8)]
+
+    def pointer(self, pointee: Any, *indices: Any) -> Any:
+        address = self._data
+        for index, stride in zip(indices, self._strides, strict=False):
+            offset = self._builder.mul(INT64(index) if isinstance(index, int) else index, stride)
+            address = self._builder.gep(address, [offset])
+        return self._builder.bitcast(address, pointee.as_pointer())
+
+    def load(self, pointee: Any, *indices: Any) -> Any:
+        return self._builder.load(self.pointer(pointee, *indices), align=1)
+
+    def store(self, value: Any, *indices: Any) -> None:
+        self._builder.store(value, self.pointer(value.type, *indices), align=1)
+
+    def below(self, first_row: Any) -> "Array":
+        view = copy.copy(self)
+        view._data = self.pointer(INT8, first_row)
+        return view
+
+
+def call(builder: Any, name: str, result: Any, *values: Any) -> Any:
+    kind = ir.FunctionType(result, [value.type for value in values])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values)
+
+
+def assembly(builder: Any, text: str, constraints: str, result: Any, *values: Any) -> Any:
+    """For instructions whose intrinsics change their signatures between LLVM's releases."""
+    return builder.asm(ir.FunctionType(result, [value.type for value in values]), text, constraints, values, False)
+
+
+def words(value: int) -> Any:
+    return WORDS([value] * LANES)
+
+
+def spread(builder: Any, scalar: Any) -> Any:
+    lane = builder.insert_element(ir.VectorType(scalar.type, LANES)(None), scalar, INT32(0))
+    return builder.shuffle_vector(lane, lane, words(0))
+
+
+def multiply_add(builder: Any, left: Any, right: Any, total: Any) -> Any:
+    return call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, left, right, total)
+
+
+def least(builder: Any, one: Any, other: Any) -> Any:
+    return builder.select(builder.icmp_signed("<", one, other), one, other)
+
+
+def prefetch(builder: Any, address: Any) -> None:
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), address, INT32(0), INT32(3), INT32(1))  # data, into every level
+
+
+@contextmanager
+def rolled_loop(builder: Any, count: Any) -> Iterator[Any]:
+    """A loop that LLVM leaves as written: unrolling a tile only spills addresses and slows compilation."""
+    with cgutils.for_range(builder, count) as loop:
+        yield loop.index
+        body = builder.block
+    module = builder.module
+    hints = module.add_metadata([module.get_unique_name("loop"), module.add_metadata(["llvm.loop.unroll.disable"])])
+    hints.operands = (hints, hints.operands[1])  # LLVM wants a loop's hints to start with themselves
+    body.terminator.set_metadata("llvm.loop", hints)
+
+
+@contextmanager
+def steps(builder: Any, total: Any, size: Any) -> Iterator[tuple[Any, Any, Any]]:
+    """Loop over `total` in pieces of `size`, giving each one's start, length and number."""
+    with cgutils.for_range_slice(builder, INT64(0), total, size) as (start, number):
+        yield start, least(builder, builder.sub(total, start), size), number
