@@ -19,6 +19,7 @@ from chiasm_cli.commands import COMMANDS, Command
 from chiasm_cli.flags import add_flags, read_flags
 from chiasm_cli.lifeline import Lifeline
 
+_OBJECTS_BETWEEN_SCANS = 20_000  # more than one step of a thousand streams holds for a moment
 _OUT_OF_MEMORY = "Not enough memory. Free some, raise this process's limit, or serve a smaller model."
 
 
@@ -85,6 +86,7 @@ async def _run_service(command: Command, settings: Any, lifeline: Lifeline | Non
     async with importlib.import_module(command.module).running(settings):
         gc.collect()
         gc.freeze()
+        gc.set_threshold(_OBJECTS_BETWEEN_SCANS)
         gc.enable()
         return_freed_memory()
         stop = asyncio.Event()

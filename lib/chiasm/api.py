@@ -30,7 +30,9 @@ class Api:
         headers = {"Authorization": api_key and f"Bearer {api_key}", REVISION_HEADER: revision}
         async with aiohttp.ClientSession(
             headers={name: value for name, value in headers.items() if value},
-            connector=aiohttp.TCPConnector(limit=0),
+            connector=aiohttp.TCPConnector(
+                limit=0, force_close=True
+            ),  # some servers hang up unannounced after a stream
             timeout=aiohttp.ClientTimeout(sock_connect=10),  # an answer may take any time
         ) as session:
             api = cls(session, url)

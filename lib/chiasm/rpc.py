@@ -12,6 +12,7 @@ from grpc_reflection.v1alpha import reflection
 from chiasm import errors
 from chiasm.machine import MIB, join_address
 from chiasm.settings import Listener
+from chiasm.v1.decoder_pb2 import CallEnd
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +51,7 @@ _STATUS: dict[type[errors.ChiasmError], grpc.StatusCode] = {
 _ERROR = {status: kind for kind, status in _STATUS.items()} | {
     grpc.StatusCode.CANCELLED: errors.UnavailableError  # the server shut down during the call
 }
+_NUMBERED = {status.value[0]: status for status in grpc.StatusCode}
 
 
 def error_from_status(error: Any, role: str = "service") -> errors.ChiasmError:
@@ -63,20 +65,28 @@ def error_from_status(error: Any, role: str = "service") -> errors.ChiasmError:
     )
 
 
+def error_from_end(end: CallEnd) -> errors.ChiasmError:
+    kind = _ERROR.get(_NUMBERED.get(end.status, grpc.StatusCode.UNKNOWN), errors.ChiasmError)
+    return kind(end.message, param=end.param or None, code=end.code or None)
+
+
+def end_from_error(error: Exception, request_id: str) -> CallEnd:
+    if not isinstance(error, errors.ChiasmError):
+        log.error("Request %r failed", request_id, exc_info=error)
+        error = errors.ChiasmError(f"{type(error).__name__}: {error}")
+    status = _STATUS.get(type(error), grpc.StatusCode.INTERNAL).value[0]
+    message = str(error)[:_MAX_DETAIL_CHARACTERS]
+    return CallEnd(status=status, message=message, param=error.param or "", code=error.code or "")
+
+
 @asynccontextmanager
 async def errors_as_status(context: Context, request_id: str = "") -> AsyncIterator[None]:
     try:
         yield
-    except errors.ChiasmError as error:
-        trailers = (("chiasm-param", error.param), ("chiasm-code", error.code), ("chiasm-answered", "1"))
-        await context.abort(
-            _STATUS.get(type(error), grpc.StatusCode.INTERNAL),
-            str(error)[:_MAX_DETAIL_CHARACTERS],
-            tuple((key, value) for key, value in trailers if value),
-        )
     except Exception as error:
-        log.exception("Request %r failed", request_id)
-        await context.abort(grpc.StatusCode.INTERNAL, f"{type(error).__name__}: {error}"[:_MAX_DETAIL_CHARACTERS])
+        end = end_from_error(error, request_id)
+        trailers = (("chiasm-param", end.param), ("chiasm-code", end.code), ("chiasm-answered", "1"))
+        await context.abort(_NUMBERED[end.status], end.message, tuple(each for each in trailers if each[1]))
 
 
 @asynccontextmanager

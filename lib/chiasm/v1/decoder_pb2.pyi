@@ -128,12 +128,15 @@ class DecoderDescribeResponse(google.protobuf.message.Message):
     DEVICE_FIELD_NUMBER: builtins.int
     OUTPUT_FORMAT_FIELD_NUMBER: builtins.int
     SYSTEM_FINGERPRINT_FIELD_NUMBER: builtins.int
+    GENERATES_MANY_FIELD_NUMBER: builtins.int
     max_model_len: builtins.int
     """The most tokens in a prompt and its answer together."""
     dtype: builtins.str
     device: builtins.str
     system_fingerprint: builtins.str
     """Changes with the checkpoint, the tokenizer, the template, the preprocessing, the dtype or Chiasm's version."""
+    generates_many: builtins.bool
+    """False in releases that lack GenerateMany."""
     @property
     def served_names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The names under which the model is served; replies carry the first."""
@@ -157,9 +160,10 @@ class DecoderDescribeResponse(google.protobuf.message.Message):
         device: builtins.str = ...,
         output_format: global___OutputFormat | None = ...,
         system_fingerprint: builtins.str = ...,
+        generates_many: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["fingerprint", b"fingerprint", "output_format", b"output_format"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["device", b"device", "dtype", b"dtype", "fingerprint", b"fingerprint", "max_model_len", b"max_model_len", "media_limits", b"media_limits", "output_format", b"output_format", "served_names", b"served_names", "system_fingerprint", b"system_fingerprint"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["device", b"device", "dtype", b"dtype", "fingerprint", b"fingerprint", "generates_many", b"generates_many", "max_model_len", b"max_model_len", "media_limits", b"media_limits", "output_format", b"output_format", "served_names", b"served_names", "system_fingerprint", b"system_fingerprint"]) -> None: ...
 
 global___DecoderDescribeResponse = DecoderDescribeResponse
 
@@ -689,6 +693,97 @@ class GenerateResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["choices", b"choices", "start", b"start", "usage", b"usage"]) -> None: ...
 
 global___GenerateResponse = GenerateResponse
+
+@typing.final
+class GenerateManyRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CALL_FIELD_NUMBER: builtins.int
+    REQUEST_FIELD_NUMBER: builtins.int
+    call: builtins.int
+    """The client's number for the call. No two running calls of a stream may share one."""
+    @property
+    def request(self) -> global___GenerateRequest:
+        """Left out, the call is cancelled, and nothing more need be read of it."""
+
+    def __init__(
+        self,
+        *,
+        call: builtins.int = ...,
+        request: global___GenerateRequest | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["request", b"request"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["call", b"call", "request", b"request"]) -> None: ...
+
+global___GenerateManyRequest = GenerateManyRequest
+
+@typing.final
+class GenerateManyResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    EVENTS_FIELD_NUMBER: builtins.int
+    @property
+    def events(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___CallEvent]: ...
+    def __init__(
+        self,
+        *,
+        events: collections.abc.Iterable[global___CallEvent] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["events", b"events"]) -> None: ...
+
+global___GenerateManyResponse = GenerateManyResponse
+
+@typing.final
+class CallEvent(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CALL_FIELD_NUMBER: builtins.int
+    RESPONSE_FIELD_NUMBER: builtins.int
+    END_FIELD_NUMBER: builtins.int
+    call: builtins.int
+    @property
+    def response(self) -> global___GenerateResponse: ...
+    @property
+    def end(self) -> global___CallEnd: ...
+    def __init__(
+        self,
+        *,
+        call: builtins.int = ...,
+        response: global___GenerateResponse | None = ...,
+        end: global___CallEnd | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["end", b"end", "event", b"event", "response", b"response"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["call", b"call", "end", b"end", "event", b"event", "response", b"response"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["event", b"event"]) -> typing.Literal["response", "end"] | None: ...
+
+global___CallEvent = CallEvent
+
+@typing.final
+class CallEnd(google.protobuf.message.Message):
+    """What Generate would give as its status and trailers."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STATUS_FIELD_NUMBER: builtins.int
+    MESSAGE_FIELD_NUMBER: builtins.int
+    PARAM_FIELD_NUMBER: builtins.int
+    CODE_FIELD_NUMBER: builtins.int
+    status: builtins.int
+    """A gRPC status code, and so 0 if all went well."""
+    message: builtins.str
+    param: builtins.str
+    code: builtins.str
+    def __init__(
+        self,
+        *,
+        status: builtins.int = ...,
+        message: builtins.str = ...,
+        param: builtins.str = ...,
+        code: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["code", b"code", "message", b"message", "param", b"param", "status", b"status"]) -> None: ...
+
+global___CallEnd = CallEnd
 
 @typing.final
 class Start(google.protobuf.message.Message):

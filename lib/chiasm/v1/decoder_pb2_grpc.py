@@ -39,6 +39,11 @@ class DecoderStub(object):
                 request_serializer=chiasm_dot_v1_dot_decoder__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=chiasm_dot_v1_dot_decoder__pb2.GenerateResponse.FromString,
                 )
+        self.GenerateMany = channel.stream_stream(
+                '/chiasm.v1.Decoder/GenerateMany',
+                request_serializer=chiasm_dot_v1_dot_decoder__pb2.GenerateManyRequest.SerializeToString,
+                response_deserializer=chiasm_dot_v1_dot_decoder__pb2.GenerateManyResponse.FromString,
+                )
         self.Score = channel.unary_unary(
                 '/chiasm.v1.Decoder/Score',
                 request_serializer=chiasm_dot_v1_dot_decoder__pb2.ScoreRequest.SerializeToString,
@@ -91,6 +96,14 @@ class DecoderServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GenerateMany(self, request_iterator, context):
+        """Any number of Generate calls on one stream. A step's deltas share a message, which costs far less for each token.
+        It ends once the client has closed its side and every call is over.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Score(self, request, context):
         """How likely a given answer is, token by token. It is computed afresh, past the prefix cache.
         """
@@ -132,6 +145,11 @@ def add_DecoderServicer_to_server(servicer, server):
                     servicer.Generate,
                     request_deserializer=chiasm_dot_v1_dot_decoder__pb2.GenerateRequest.FromString,
                     response_serializer=chiasm_dot_v1_dot_decoder__pb2.GenerateResponse.SerializeToString,
+            ),
+            'GenerateMany': grpc.stream_stream_rpc_method_handler(
+                    servicer.GenerateMany,
+                    request_deserializer=chiasm_dot_v1_dot_decoder__pb2.GenerateManyRequest.FromString,
+                    response_serializer=chiasm_dot_v1_dot_decoder__pb2.GenerateManyResponse.SerializeToString,
             ),
             'Score': grpc.unary_unary_rpc_method_handler(
                     servicer.Score,
@@ -228,6 +246,23 @@ class Decoder(object):
         return grpc.experimental.unary_stream(request, target, '/chiasm.v1.Decoder/Generate',
             chiasm_dot_v1_dot_decoder__pb2.GenerateRequest.SerializeToString,
             chiasm_dot_v1_dot_decoder__pb2.GenerateResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def GenerateMany(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(request_iterator, target, '/chiasm.v1.Decoder/GenerateMany',
+            chiasm_dot_v1_dot_decoder__pb2.GenerateManyRequest.SerializeToString,
+            chiasm_dot_v1_dot_decoder__pb2.GenerateManyResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -49,6 +49,14 @@ class DecoderStub:
     ]
     """Cancelling the call, or its deadline, stops both decoding and encoding."""
 
+    GenerateMany: grpc.StreamStreamMultiCallable[
+        chiasm.v1.decoder_pb2.GenerateManyRequest,
+        chiasm.v1.decoder_pb2.GenerateManyResponse,
+    ]
+    """Any number of Generate calls on one stream. A step's deltas share a message, which costs far less for each token.
+    It ends once the client has closed its side and every call is over.
+    """
+
     Score: grpc.UnaryUnaryMultiCallable[
         chiasm.v1.decoder_pb2.ScoreRequest,
         chiasm.v1.decoder_pb2.ScoreResponse,
@@ -95,6 +103,14 @@ class DecoderAsyncStub:
         chiasm.v1.decoder_pb2.GenerateResponse,
     ]
     """Cancelling the call, or its deadline, stops both decoding and encoding."""
+
+    GenerateMany: grpc.aio.StreamStreamMultiCallable[
+        chiasm.v1.decoder_pb2.GenerateManyRequest,
+        chiasm.v1.decoder_pb2.GenerateManyResponse,
+    ]
+    """Any number of Generate calls on one stream. A step's deltas share a message, which costs far less for each token.
+    It ends once the client has closed its side and every call is over.
+    """
 
     Score: grpc.aio.UnaryUnaryMultiCallable[
         chiasm.v1.decoder_pb2.ScoreRequest,
@@ -150,6 +166,16 @@ class DecoderServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[chiasm.v1.decoder_pb2.GenerateResponse], collections.abc.AsyncIterator[chiasm.v1.decoder_pb2.GenerateResponse]]:
         """Cancelling the call, or its deadline, stops both decoding and encoding."""
+
+    @abc.abstractmethod
+    def GenerateMany(
+        self,
+        request_iterator: _MaybeAsyncIterator[chiasm.v1.decoder_pb2.GenerateManyRequest],
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[chiasm.v1.decoder_pb2.GenerateManyResponse], collections.abc.AsyncIterator[chiasm.v1.decoder_pb2.GenerateManyResponse]]:
+        """Any number of Generate calls on one stream. A step's deltas share a message, which costs far less for each token.
+        It ends once the client has closed its side and every call is over.
+        """
 
     @abc.abstractmethod
     def Score(

@@ -113,6 +113,7 @@ def assemble(settings: DecoderSettings) -> DecoderService:
         settings.media_placement,
         str(output_format),
         kernels.dtype_name,
+        *({kernels.quantization} - {"none"}),
         version("chiasm"),
     ]
     return DecoderService(
@@ -124,6 +125,7 @@ def assemble(settings: DecoderSettings) -> DecoderService:
             dtype=kernels.dtype_name,
             device=str(kernels.device),
             output_format=output_format,
+            generates_many=True,
             system_fingerprint=f"fp_{short_digest(what_decides_answers)}",
         ),
         vocabulary=vocabulary,

@@ -1,8 +1,10 @@
 """The `chiasm.v1.Decoder` service."""
 
 import time
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 from dataclasses import dataclass
+from functools import partial
 
 from chiasm.errors import InvalidRequestError
 from chiasm.limits import MAX_JSON_VALUES
@@ -14,6 +16,7 @@ from chiasm_decoder.engine import Engine
 from chiasm_decoder.explanation import explain
 from chiasm_decoder.generation import Generation
 from chiasm_decoder.jobs import Job, Jobs
+from chiasm_decoder.switchboard import Switchboard
 from chiasm_decoder.vocabulary import Vocabulary
 
 
@@ -53,13 +56,16 @@ class DecoderService(decoder_pb2_grpc.DecoderServicer):
 
     async def Generate(self, request: wire.GenerateRequest, context: Context) -> None:  # type: ignore[override]
         # Written and not yielded: gRPC leaves a cancelled generator for the garbage collector to close.
-        async with errors_as_status(context, request.request_id):
-            deadline = _deadline(context)
-            job = await self.jobs.prepare(request, deadline)
-            generation = Generation(job, self.engine, self.encoders, self.vocabulary, deadline)
-            async with aclosing(generation.stream(self._start(request, job))) as responses:
-                async for response in responses:
-                    await context.write(response)
+        responses = self._generate(request, _deadline(context))
+        async with errors_as_status(context, request.request_id), aclosing(responses):
+            async for response in responses:
+                await context.write(response)
+
+    async def GenerateMany(  # type: ignore[override]
+        self, requests: AsyncIterator[wire.GenerateManyRequest], context: Context
+    ) -> None:
+        async with errors_as_status(context):
+            await Switchboard(partial(self._generate, deadline=_deadline(context))).serve(requests, context)
 
     async def Score(self, request: wire.ScoreRequest, context: Context) -> wire.ScoreResponse:
         async with errors_as_status(context, request.request.request_id):
@@ -88,6 +94,15 @@ class DecoderService(decoder_pb2_grpc.DecoderServicer):
         async with errors_as_status(context):
             self.jobs.options.check_tokens("tokens", request.token_ids)
             return wire.DetokenizeResponse(text=self.vocabulary.decode(request.token_ids))
+
+    async def _generate(
+        self, request: wire.GenerateRequest, deadline: float | None
+    ) -> AsyncGenerator[wire.GenerateResponse, None]:
+        job = await self.jobs.prepare(request, deadline)
+        generation = Generation(job, self.engine, self.encoders, self.vocabulary, deadline)
+        async with aclosing(generation.stream(self._start(request, job))) as responses:
+            async for response in responses:
+                yield response
 
     def _start(self, request: wire.GenerateRequest, job: Job) -> wire.Start:
         return wire.Start(

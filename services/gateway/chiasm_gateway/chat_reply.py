@@ -2,11 +2,10 @@
 
 import secrets
 from collections.abc import Iterable, Iterator
-from itertools import groupby
 
 from chiasm.documents import Json
-from chiasm.output.calls import Arguments, Call, Content
-from chiasm.output.parser import Event, OutputParser, Reasoning
+from chiasm.output.calls import Call, Content
+from chiasm.output.parser import OutputParser, Reasoning
 from chiasm.output.wire import parser_for
 from chiasm.v1 import decoder_pb2 as wire
 from chiasm_gateway.replies import Reply, ending, logprob, token_text
@@ -56,21 +55,17 @@ class ChatReply(Reply):
     def _parse(self, delta: wire.ChoiceDelta) -> list[Json]:
         if delta.index not in self._parsers:
             self._parsers[delta.index] = parser_for(self._start, self._tools)
-        events: list[Event] = self._parsers[delta.index].feed(delta.text, last=bool(delta.finish_reason))
         pieces: list[Json] = []
-        for kind, run in groupby(events, type):
-            if kind is Call:
-                pieces += [self._open_call(delta.index, event.name) for event in run if isinstance(event, Call)]
-                continue
-            text = "".join(event.text for event in run if not isinstance(event, Call))
-            forms: dict[type, Json] = {
-                Reasoning: {"reasoning_content": text, "reasoning": text},
-                Content: {"content": text},
-                Arguments: {
-                    "tool_calls": [{"index": self._call_counts[delta.index] - 1, "function": {"arguments": text}}]
-                },
-            }
-            pieces.append(forms[kind])
+        for event in self._parsers[delta.index].feed(delta.text, last=bool(delta.finish_reason)):
+            if isinstance(event, Content):
+                pieces.append({"content": event.text})
+            elif isinstance(event, Reasoning):
+                pieces.append({"reasoning_content": event.text, "reasoning": event.text})
+            elif isinstance(event, Call):
+                pieces.append(self._open_call(delta.index, event.name))
+            else:
+                call = {"index": self._call_counts[delta.index] - 1, "function": {"arguments": event.text}}
+                pieces.append({"tool_calls": [call]})
         return pieces
 
     def _open_call(self, choice: int, name: str) -> Json:

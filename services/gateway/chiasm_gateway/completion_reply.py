@@ -9,7 +9,7 @@ from contextlib import aclosing
 from chiasm.documents import Json
 from chiasm.tasks import gather_or_cancel
 from chiasm.v1 import decoder_pb2 as wire
-from chiasm_gateway.decoders import Responses
+from chiasm_gateway.line import Responses
 from chiasm_gateway.replies import Reply, ending, logprob, token_text
 from chiasm_gateway.schema import CompletionRequest
 

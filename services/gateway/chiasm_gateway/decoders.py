@@ -2,22 +2,24 @@
 
 import hashlib
 import math
-from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from functools import partial
 from typing import Any, TypeAlias
 
 import grpc
 
 from chiasm.errors import ChiasmError, DeadlineError, UnavailableError
+from chiasm.machine import MIB
 from chiasm.peers import by_affinity
 from chiasm.rpc import UNREACHABLE, error_from_status
 from chiasm.v1 import decoder_pb2 as wire
 from chiasm_gateway.directory import Decoder, Directory, Model
+from chiasm_gateway.line import Line, Responses
 
 _LOAD_TOLERANCE = 1.25  # of the mean, before a conversation leaves the decoder that has its prefix
+_SHARED_BYTES = 4 * MIB  # a larger request would hold up those behind it on a line
 _OPENING = 256  # characters or tokens of a prompt that is no chat
 
-Responses: TypeAlias = AsyncGenerator[wire.GenerateResponse, None]
 _Request: TypeAlias = wire.GenerateRequest | wire.ScoreRequest | wire.TokenizeRequest | wire.DetokenizeRequest
 
 
@@ -25,6 +27,7 @@ class Decoders:
     def __init__(self, directory: Directory, timeout: float | None) -> None:
         self._directory = directory
         self._timeout = timeout
+        self._lines: dict[Decoder, Line] = {}
 
     async def generate(self, model: Model, request: wire.GenerateRequest) -> Responses:
         """A decoder that fails before its first token is replaced, once, by the next best."""
@@ -55,18 +58,32 @@ class Decoders:
 
     async def _call(self, decoder: Decoder, request: wire.GenerateRequest) -> Responses:
         decoder.in_flight += 1
+        try:
+            async with aclosing(self._open(decoder, request)) as responses:
+                async for response in responses:
+                    yield response
+        except (grpc.RpcError, DeadlineError) as status:
+            raise self._failure(decoder, status) from status
+        finally:
+            decoder.in_flight -= 1
+
+    def _open(self, decoder: Decoder, request: wire.GenerateRequest) -> Responses:
+        if not (decoder.report and decoder.report.description.generates_many) or request.ByteSize() > _SHARED_BYTES:
+            return self._alone(decoder, request)
+        if decoder not in self._lines:
+            self._lines[decoder] = Line(decoder.stub, partial(self._lines.pop, decoder))
+        return self._lines[decoder].generate(request, self._timeout)
+
+    async def _alone(self, decoder: Decoder, request: wire.GenerateRequest) -> Responses:
         call = decoder.stub.Generate(request, timeout=self._timeout)
         try:
             while (response := await call.read()) is not grpc.aio.EOF:
                 yield response
-        except grpc.RpcError as status:
-            raise self._failure(decoder, status) from status
         finally:
             call.cancel()
-            decoder.in_flight -= 1
 
-    def _failure(self, decoder: Decoder, status: grpc.RpcError) -> ChiasmError:
-        error = error_from_status(status, "decoder")
+    def _failure(self, decoder: Decoder, status: grpc.RpcError | ChiasmError) -> ChiasmError:
+        error = status if isinstance(status, ChiasmError) else error_from_status(status, "decoder")
         if error.code == UNREACHABLE:
             self._directory.pool.set_problem(decoder, error)
         if isinstance(error, DeadlineError):

@@ -11,9 +11,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from chiasm.v1.decoder_pb2 import Usage
-from chiasm_gateway.decoders import Responses
 from chiasm_gateway.directory import Directory
 from chiasm_gateway.failures import status_of
+from chiasm_gateway.line import Responses
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160)
 _CLIENT_LEFT = 499

@@ -17,9 +17,10 @@ from chiasm.v1 import decoder_pb2 as wire
 from chiasm_gateway import explanation, failures, schema, translate
 from chiasm_gateway.chat_reply import ChatReply, logprob_entries
 from chiasm_gateway.completion_reply import CompletionReply, merge
-from chiasm_gateway.decoders import Decoders, Responses
+from chiasm_gateway.decoders import Decoders
 from chiasm_gateway.directory import Directory, Model
 from chiasm_gateway.guards import Guards, request_id
+from chiasm_gateway.line import Responses
 from chiasm_gateway.media import MediaFetch
 from chiasm_gateway.metrics import Metrics, Outcome
 from chiasm_gateway.replies import Reply, token_text

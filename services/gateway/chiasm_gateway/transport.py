@@ -12,7 +12,7 @@ from chiasm.documents import Json
 from chiasm.errors import InvalidRequestError
 from chiasm.machine import MIB
 from chiasm_gateway import failures
-from chiasm_gateway.decoders import Responses
+from chiasm_gateway.line import Responses
 from chiasm_gateway.replies import Reply
 
 _STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
@@ -64,4 +64,4 @@ async def stream_reply(request: web.Request, reply: Reply, responses: Responses)
 
 
 def _events(chunks: Iterable[Json]) -> bytes:
-    return b"".join(b"data: %b\n\n" % orjson.dumps(chunk) for chunk in chunks)
+    return b"".join([b"data: %b\n\n" % orjson.dumps(chunk) for chunk in chunks])

@@ -1,0 +1,77 @@
+"""GenerateMany, and the gateway's use of it."""
+
+import asyncio
+from contextlib import aclosing
+from dataclasses import replace
+
+import grpc
+import pytest
+
+from chiasm import errors
+from chiasm.client import message
+from chiasm.v1 import decoder_pb2 as wire
+from chiasm.v1.decoder_pb2_grpc import DecoderStub
+from chiasm_gateway.decoders import Decoders
+from chiasm_gateway.directory import ListedDecoders
+from tests.support.processes import wait_until
+
+
+def request(text, tokens=12, **sampling):
+    return wire.GenerateRequest(
+        chat=wire.Chat(messages=[message("user", text)]),
+        sampling=wire.Sampling(**{"temperature": 0} | sampling),
+        stopping=wire.Stopping(max_tokens=tokens, ignore_eos=True),
+    )
+
+
+def token_ids(responses):
+    return [token for response in responses for delta in response.choices for token in delta.token_ids]
+
+
+def test_calls_on_one_stream_answer_fail_and_are_cancelled_each_on_its_own(tiny_vlm):
+    asked = [request("One"), request("Two", temperature=-1), request("Three", 4000), request("Four")]
+    calls = [wire.GenerateManyRequest(call=number, request=each) for number, each in enumerate(asked)]
+    with grpc.insecure_channel(tiny_vlm.addresses("decoder")[0]) as channel:
+        stub = DecoderStub(channel)
+        batches = stub.GenerateMany(iter([*calls, wire.GenerateManyRequest(call=2)]))
+        events = [event for batch in batches for event in batch.events]
+        for call in (0, 3):
+            own = [event.response for event in events if event.call == call]
+            assert token_ids(own) == token_ids(stub.Generate(asked[call]))
+        ends = {event.call: (event.end.status, event.end.param) for event in events if event.HasField("end")}
+        assert ends == {0: (0, ""), 1: (grpc.StatusCode.INVALID_ARGUMENT.value[0], "temperature"), 3: (0, "")}
+
+        with pytest.raises(grpc.RpcError, match="The call 2 is running already"):
+            list(stub.GenerateMany(iter([calls[2], calls[2]])))
+    wait_until(tiny_vlm.is_idle)
+
+
+class EarlierDecoders(ListedDecoders):
+    """They are described as a release with no GenerateMany does, and their stubs lack it."""
+
+    async def decoders(self, model, has_media):
+        [decoder] = await super().decoders(model, has_media)
+        decoder.stub.GenerateMany = None
+        return [replace(decoder, report=decoder.report._replace(description=wire.DecoderDescribeResponse()))]
+
+
+@pytest.mark.parametrize("kind", [ListedDecoders, EarlierDecoders])
+async def test_a_reader_that_is_late_leaves_or_times_out_harms_no_other(tiny_vlm, kind):
+    directory = kind(tiny_vlm.addresses("decoder"))
+    async with directory.following():
+        await asyncio.to_thread(wait_until, directory.models)
+        model, decoders = directory.find("tiny", ""), Decoders(directory, None)
+
+        async def read(responses):
+            return token_ids([each async for each in responses])
+
+        late, leaving = (decoders.generate(model, request("Hi", tokens)) for tokens in (50, 4000))
+        first = await anext(late)
+        async with aclosing(leaving):
+            await anext(leaving)
+        expected = await read(decoders.generate(model, request("Hi", 50)))
+        assert token_ids([first]) + await read(late) == expected
+        with pytest.raises(errors.DeadlineError, match="--request-timeout"):
+            await read(Decoders(directory, 0.01).generate(model, request("Hi", 4000)))
+        assert [peer.in_flight for peer in directory.pool.peers] == [0]
+    wait_until(tiny_vlm.is_idle)
