@@ -28,8 +28,8 @@ lint: .venv/.dev $(PROTOC_BIN)/.ready
 	rm -rf .tools/stubs && mkdir .tools/stubs && $(MAKE) proto STUBS=.tools/stubs
 	diff -r -x __init__.py -x __pycache__ .tools/stubs/chiasm/v1 lib/chiasm/v1
 
-bench: .venv/.run
-	$(BIN)/python benchmarks/against_transformers.py $(ARGS)
+bench: .venv/.dev
+	$(BIN)/python -m benchmarks.side_by_side $(ARGS)
 
 bench-operator: .venv/.dev
 	$(SANDBOX) $(BIN)/python benchmarks/operator_scale.py $(ARGS)

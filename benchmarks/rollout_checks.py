@@ -78,6 +78,7 @@ CHANGES = [
     Change("Chunks of 23 tokens, blocks of 32", False, (CHUNKED, "--block-size=32")),
     Change("bfloat16", False, (BFLOAT16,)),
     Change("bfloat16, chunked and batched", False, (BFLOAT16, CHUNKED), under_load=True),
+    Change("int8", True, (BFLOAT16, "--quantization=int8")),
     Change("Pictures moved before the text", True, ("--media-placement=first",)),
     Change("Fewer tiles", True, ("--max-tiles=2",)),
     Change("One character of the template", True, edit=replacing("chat_template.json", "Assistant:", "Assistant: ")),

@@ -38,34 +38,36 @@ MEASURES = {
 
 class Bench:
     def __init__(self, api: Api, settings: BenchSettings) -> None:
+        self.last_usage: Json = {}
         self._api = api
         self._settings = settings
         self._options: Json = {"temperature": 0, "stream_options": {"include_usage": True}, "ignore_eos": True}
 
     async def warm_up(self) -> None:
         try:
-            await self._ask([text_part("Hello")], 2, [])
+            await self.ask([text_part("Hello")], 2, [])
         except InvalidRequestError:
             del self._options["ignore_eos"]  # not every server knows it; answers may then be shorter
-            await self._ask([text_part("Hello")], 2, [])
+            await self.ask([text_part("Hello")], 2, [])
 
     async def text_round(self) -> dict[str, float]:
         return {
-            "one_stream_tokens_per_second": await self._throughput(1),
-            "many_streams_tokens_per_second": await self._throughput(self._settings.streams),
+            "one_stream_tokens_per_second": await self.throughput(1),
+            "many_streams_tokens_per_second": await self.throughput(self._settings.streams),
         }
 
     async def image_round(self, picture: Image.Image) -> dict[str, float]:
         image, question = (media_part(workload.unseen_png(picture), "picture.png"), text_part(workload.QUESTION))
         return {
-            "cold_image_seconds": await self._first_token([image, question]),
-            "new_question_seconds": await self._first_token([image, text_part(workload.SECOND_QUESTION)]),
+            "cold_image_seconds": await self.first_token([image, question]),
+            "image_prompt_tokens": self.last_usage.get("prompt_tokens", 0),
+            "new_question_seconds": await self.first_token([image, text_part(workload.SECOND_QUESTION)]),
             # In a system message, the prefix stays first even if the template moves images forward.
-            "new_prefix_seconds": await self._first_token([image, question], system=workload.new_prefix()),
+            "new_prefix_seconds": await self.first_token([image, question], system=workload.new_prefix()),
             "worst_pause_seconds": await self._worst_pause(media_part(workload.unseen_png(picture), "picture.png")),
         }
 
-    async def _ask(self, content: list[Json], tokens: int, arrivals: list[float], system: str | None = None) -> int:
+    async def ask(self, content: list[Json], tokens: int, arrivals: list[float], system: str | None = None) -> int:
         """Appends the time of each chunk that brings a token, and returns the number of tokens."""
         messages: list[Json] = [{"role": "system", "content": system}] if system else []
         messages.append({"role": "user", "content": content})
@@ -75,20 +77,21 @@ class Bench:
                 # Some servers send the role before they have a token.
                 if any(not _is_only_role(choice) for choice in chunk["choices"]):
                     arrivals.append(time.perf_counter())
-                count = (chunk.get("usage") or {}).get("completion_tokens", count)
+                if chunk.get("usage"):
+                    self.last_usage, count = chunk["usage"], chunk["usage"].get("completion_tokens")
         if count is None:
             raise ChiasmError("The server reports no usage in a stream, so its tokens cannot be counted.")
         return int(count)
 
-    async def _first_token(self, content: list[Json], system: str | None = None) -> float:
+    async def first_token(self, content: list[Json], system: str | None = None) -> float:
         arrivals = [time.perf_counter()]
-        await self._ask(content, 1, arrivals, system)
+        await self.ask(content, 1, arrivals, system)
         return arrivals[1] - arrivals[0]
 
-    async def _throughput(self, streams: int) -> float:
+    async def throughput(self, streams: int) -> float:
         """From the first request to the last token, so the prompts' time counts too."""
         started = time.perf_counter()
-        stories = (self._ask([text_part(workload.story_prompt())], self._settings.tokens, []) for _ in range(streams))
+        stories = (self.ask([text_part(workload.story_prompt())], self._settings.tokens, []) for _ in range(streams))
         return sum(await asyncio.gather(*stories)) / (time.perf_counter() - started)
 
     async def _worst_pause(self, image: Json) -> float:
@@ -97,7 +100,7 @@ class Bench:
 
         async def keep_talking() -> None:
             while True:
-                await self._ask(story, 1024, arrivals)
+                await self.ask(story, 1024, arrivals)
 
         async def next_token() -> None:
             seen = len(arrivals)
@@ -109,7 +112,7 @@ class Bench:
         talking = asyncio.create_task(keep_talking())
         try:
             await next_token()
-            await self._first_token([image, text_part(workload.QUESTION)])
+            await self.first_token([image, text_part(workload.QUESTION)])
             await next_token()  # which ends the last pause
         finally:
             talking.cancel()

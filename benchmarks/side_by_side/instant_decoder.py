@@ -1,0 +1,59 @@
+"""A decoder with no model, for measuring the gateway. Each step gives every stream one token."""
+
+import asyncio
+import sys
+from collections.abc import AsyncGenerator, AsyncIterator
+from functools import partial
+from typing import Any, cast
+
+import uvloop
+
+from chiasm import rpc
+from chiasm.settings import Listener
+from chiasm.v1 import decoder_pb2 as wire
+from chiasm.v1 import decoder_pb2_grpc
+from chiasm_decoder.switchboard import Switchboard
+
+
+class InstantDecoder:
+    Explain = Score = Tokenize = Detokenize = None
+
+    def __init__(self) -> None:
+        self.step = asyncio.Event()
+
+    async def Describe(self, request: object, context: rpc.Context) -> wire.DecoderDescribeResponse:
+        return wire.DecoderDescribeResponse(served_names=["instant"], max_model_len=2**20, generates_many=True)
+
+    async def Load(self, request: object, context: rpc.Context) -> wire.DecoderLoadResponse:
+        return wire.DecoderLoadResponse()
+
+    async def Generate(self, request: wire.GenerateRequest, context: rpc.Context) -> None:
+        async for response in self._generate(request):
+            await context.write(response)
+
+    async def GenerateMany(self, requests: AsyncIterator[wire.GenerateManyRequest], context: rpc.Context) -> None:
+        await Switchboard(self._generate).serve(requests, context)
+
+    async def _generate(self, request: wire.GenerateRequest) -> AsyncGenerator[wire.GenerateResponse, None]:
+        response = wire.GenerateResponse(
+            choices=[wire.ChoiceDelta(text=" word", token_ids=[1])], usage=wire.Usage(completion_tokens=1)
+        )
+        for _ in range(request.stopping.max_tokens - 1):
+            yield response
+            await self.step.wait()
+        response.choices[0].finish_reason = wire.FINISH_REASON_LENGTH
+        yield response
+
+
+async def main(port: int, step_seconds: float) -> None:
+    decoder, loop = InstantDecoder(), asyncio.get_running_loop()
+    register, due = partial(decoder_pb2_grpc.add_DecoderServicer_to_server, cast(Any, decoder)), loop.time()
+    async with rpc.serving("chiasm.v1.Decoder", register, Listener(port=port)):
+        while True:
+            await asyncio.sleep((due := max(due + step_seconds, loop.time())) - loop.time())
+            decoder.step.set()
+            decoder.step.clear()
+
+
+if __name__ == "__main__":
+    uvloop.run(main(int(sys.argv[1]), float(sys.argv[2])))

@@ -1,0 +1,110 @@
+"""What the sections share: their inputs, the servers that they measure, and the tables that they return."""
+
+import asyncio
+import os
+import subprocess
+import sys
+import time
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+import psutil
+from PIL import Image
+
+from chiasm.documents import Json
+from chiasm.machine import GIB, free_ports
+
+_PATIENCE_SECONDS = 300
+
+
+class Table(NamedTuple):
+    heading: list[str]
+    rows: list[list[str]]
+
+    def __str__(self) -> str:
+        lines = [f"| {' | '.join(row)} |" for row in (self.heading, *self.rows)]
+        return "\n".join([lines[0], "|---" * len(self.heading) + "|", *lines[1:]])
+
+
+@dataclass(frozen=True)
+class Server:
+    name: str
+    url: str
+    process: psutil.Process | None  # unknown for a peer on another machine
+
+    @classmethod
+    def from_argument(cls, text: str) -> "Server":
+        name, _, url = text.partition("=")
+        address = urlsplit(url)
+        if not address.hostname:
+            raise ValueError(text)
+        listeners = (each for each in psutil.net_connections() if each.status == psutil.CONN_LISTEN)
+        pid = next((each.pid for each in listeners if each.laddr == (address.hostname, address.port)), None)
+        return cls(name, url, psutil.Process(pid) if pid else None)
+
+    async def rest(self) -> None:
+        """A server may go on with requests whose clients have left, and would slow the next one's turn."""
+        processes = [self.process, *self.process.children(True)] if self.process else []
+        before = -1.0
+        for _ in range(_PATIENCE_SECONDS):
+            if (spent := sum(sum(each.cpu_times()[:2]) for each in processes)) < before + 0.2:
+                return
+            before = spent
+            await asyncio.sleep(1)
+
+    def memory_gib(self) -> float:
+        if not self.process:
+            return float("nan")
+        return float(sum(each.memory_full_info().pss for each in [self.process, *self.process.children(True)]) / GIB)
+
+
+@dataclass(frozen=True)
+class Run:
+    picture: Image.Image
+    quality_pictures: list[Path]
+    peers: list[Server]
+    int8_peers: list[Server]
+    rounds: int
+    figures: Json = field(default_factory=dict)  # what later sections and the plot read
+
+    @property
+    def strip(self) -> Image.Image:
+        """A band of the picture, four times as wide as high, which makes 5 tiles."""
+        return self.picture.crop((0, 0, self.picture.width, self.picture.width // 4))
+
+
+@contextmanager
+def process(*arguments: object, cpu: int | None = None) -> Iterator[psutil.Process]:
+    """Python with these arguments. `cpu` counts among those that this process may use."""
+    pin = None if cpu is None else partial(os.sched_setaffinity, 0, [sorted(os.sched_getaffinity(0))[cpu]])
+    command = [sys.executable, *map(str, arguments)]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, preexec_fn=pin) as child:
+        try:
+            yield psutil.Process(child.pid)
+        finally:
+            child.terminate()
+
+
+@contextmanager
+def chiasm(name: str, *arguments: object, cpu: int | None = None) -> Iterator[Server]:
+    """`chiasm serve` or `chiasm gateway`, once it is healthy."""
+    [port] = free_ports(1)
+    with process("-m", "chiasm_cli", *arguments, f"--port={port}", cpu=cpu) as started:
+        server, deadline = Server(name, f"http://127.0.0.1:{port}", started), time.monotonic() + _PATIENCE_SECONDS
+        while not _is_healthy(server):
+            if time.monotonic() > deadline or started.status() == psutil.STATUS_ZOMBIE:
+                sys.exit(f"chiasm {' '.join(map(str, arguments))} did not start. Run it by hand to see why.")
+            time.sleep(0.1)
+        yield server
+
+
+def _is_healthy(server: Server) -> bool:
+    with suppress(OSError), urllib.request.urlopen(f"{server.url}/health"):
+        return True
+    return False
