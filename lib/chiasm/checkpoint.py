@@ -120,12 +120,14 @@ class Checkpoint:
     def weight_bytes(self, *, language: bool, dtype: str, widened_on_use: bool = True) -> int:
         """The memory that the language model, or else the vision side, takes once loaded."""
         vision = self.family.vision.prefixes if self.family.vision else ()
-        narrow = 1 if dtype == "int8" else 2
-        return sum(
-            tensor.elements * (4 if dtype == "float32" and not (tensor.is_bfloat16 and widened_on_use) else narrow)
-            for name, tensor in self.tensors.items()
-            if name.startswith(vision) != language
-        )
+
+        def size(name: str, tensor: TensorInfo) -> int:
+            if dtype == "int8":  # an embedding table is not rounded, and a tied head is a rounded copy of it
+                return 3 if "embed" in name else 1
+            return 4 if dtype == "float32" and not (tensor.is_bfloat16 and widened_on_use) else 2
+
+        own = {name: tensor for name, tensor in self.tensors.items() if name.startswith(vision) != language}
+        return sum(tensor.elements * size(name, tensor) for name, tensor in own.items())
 
 
 def _family(name: str, config: dict[str, Any]) -> Family:

@@ -32,12 +32,15 @@ class Neighbours:
 
     def restart(self) -> None:
         self._free = len(self._cpus)
+        self.skip_window()
+
+    def skip_window(self) -> None:
         self._since, self._others = time.monotonic(), self._others_seconds()
 
     def free_cpus(self) -> int:
         if (elapsed := time.monotonic() - self._since) >= _WINDOW_SECONDS:
             before = self._others
-            self.restart()
+            self.skip_window()
             self._free = int(len(self._cpus) - (self._others - before) / elapsed + _TOLERATED_LOAD)
         return self._free
 
@@ -83,7 +86,7 @@ class CoreShare:
         flags = self._flags[:]
         if flags != self._last_flags:  # or a sibling's finished work would count as a neighbour's
             self._last_flags = flags
-            self._neighbours.restart()
+            self._neighbours.skip_window()
         before = sum(flags[: self._seat])
         share, spare = divmod(self._cores, before + 1 + sum(flags[self._seat + 1 :]))
         threads = max(1, min(share + (before < spare), self._neighbours.free_cpus()))

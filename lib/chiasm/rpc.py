@@ -22,6 +22,9 @@ Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 _MAX_MESSAGE_BYTES = 256 * MIB
 _MAX_DETAIL_CHARACTERS = 600  # a status travels in trailers of 8 KiB, where a character may take 12 bytes
 
+_BROKEN_WRITE = "Internal error from Core"  # all that gRPC says when a connection breaks during a write
+
+STOPPING = "stopping"  # the code with which a decoder that is shutting down turns a new call away
 UNREACHABLE = "unreachable"  # the code of an error that the peer did not send itself
 
 CHANNEL_OPTIONS = [
@@ -58,8 +61,11 @@ def error_from_status(error: Any, role: str = "service") -> errors.ChiasmError:
     """Takes a `grpc.RpcError`, blocking or asyncio."""
     trailers = {key: value for key, value in error.trailing_metadata() or ()}  # noqa: C416 (no mapping in asyncio)
     kind = _ERROR.get(error.code(), errors.ChiasmError)
-    if kind is errors.UnavailableError and "chiasm-answered" not in trailers:
-        return kind(f"The {role} cannot be reached, or went away during the request.", code=UNREACHABLE)
+    is_lost = kind is errors.UnavailableError or error.details() == _BROKEN_WRITE
+    if is_lost and "chiasm-answered" not in trailers:
+        return errors.UnavailableError(
+            f"The {role} cannot be reached, or went away during the request.", code=UNREACHABLE
+        )
     return kind(
         error.details() or error.code().name, param=trailers.get("chiasm-param"), code=trailers.get("chiasm-code")
     )

@@ -65,8 +65,9 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
     """int8 codes, and a scale for each row."""
-    scales = weight.abs().amax(dim=1).float().clamp(min=1e-30) / 127
-    return (weight / scales[:, None]).round_().to(torch.int8), scales
+    scales = torch.maximum(weight.amax(dim=1), -weight.amin(dim=1)).float().clamp(min=1e-30) / 127
+    bands = zip(weight.split(1024), scales[:, None].split(1024), strict=True)  # a float32 copy of it all may not fit
+    return torch.cat([(rows / scale).round_().to(torch.int8) for rows, scale in bands]), scales
 
 
 class Linear:

@@ -264,6 +264,10 @@ class Spec(Declaration):
             "!has(self.encoder) || !self.encoder.colocate || self.decoder.gpus <= 1": (
                 "encoder.colocate shares one GPU, so decoder.gpus must be 0 or 1"
             ),
+            "self.model.quantization == 'none' || (self.model.dtype != 'float16' && self.decoder.gpus == 0 && "
+            "(!has(self.encoder) || !has(self.encoder.gpus) || self.encoder.gpus == 0))": (
+                "model.quantization runs only on CPUs, at float32 or bfloat16"
+            ),
             "!has(self.encoder) || !has(self.media) || !has(self.media.limits) || !has(self.media.limits.image) || "
             "!has(self.media.limits.video) || self.media.limits.image + self.media.limits.video > 0": (
                 "media.limits allows no media, so leave encoder out"

@@ -18,6 +18,7 @@ MISTAKES = [
     ({"model": {"source": "pvc://claim/a/../.."}}, "must not climb"),
     ({"model": {"source": "pvc://claim", "revision": "v1"}}, "apply only to an hf:// source"),
     ({"model": {"source": "hf://a/b", "dtype": "int3"}}, 'Unsupported value: "int3"'),
+    ({"model": {"source": "hf://a/b", "quantization": "int8"}, "decoder": {"gpus": 1}}, "only on CPUs"),
     ({"decoder": {"maxModelLength": 8}}, "unknown field"),
     ({"decoder": {"maxNumSeqs": 0}}, "should be greater than 0"),
     ({"decoder": {"maxModelLen": 64, "kvCacheTokens": 32}}, "must hold one request"),

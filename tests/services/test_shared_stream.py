@@ -1,6 +1,7 @@
 """GenerateMany, and the gateway's use of it."""
 
 import asyncio
+import signal
 from contextlib import aclosing
 from dataclasses import replace
 
@@ -13,7 +14,8 @@ from chiasm.v1 import decoder_pb2 as wire
 from chiasm.v1.decoder_pb2_grpc import DecoderStub
 from chiasm_gateway.decoders import Decoders
 from chiasm_gateway.directory import ListedDecoders
-from tests.support.processes import wait_until
+from chiasm_gateway.line import Line
+from tests.support.processes import Service, wait_until
 
 
 def request(text, tokens=12, **sampling):
@@ -75,3 +77,19 @@ async def test_a_reader_that_is_late_leaves_or_times_out_harms_no_other(tiny_vlm
             await read(Decoders(directory, 0.01).generate(model, request("Hi", 4000)))
         assert [peer.in_flight for peer in directory.pool.peers] == [0]
     wait_until(tiny_vlm.is_idle)
+
+
+async def test_a_stopping_decoder_finishes_its_calls_and_takes_no_new_one(tiny_vlm_folder):
+    with Service("decoder", tiny_vlm_folder, "--limit-mm-per-prompt=image=0", "--shutdown-timeout=100") as decoder:
+        async with grpc.aio.insecure_channel(decoder.address) as channel:
+            retired = []
+            line = Line(DecoderStub(channel), lambda: retired.append(True))
+            running = line.generate(request("Hi", 4000), None)
+            first = await anext(running)
+            decoder.process.send_signal(signal.SIGTERM)
+            with pytest.raises(errors.UnavailableError, match="shutting down"):
+                while True:
+                    assert [each async for each in line.generate(request("Hi", 1), None)]
+            assert retired == [True]
+            assert len(token_ids([first, *[each async for each in running]])) == 4000
+            assert await asyncio.to_thread(decoder.process.wait, 50) == 0

@@ -37,3 +37,13 @@ def test_a_team_makes_way_for_other_processes_and_comes_back(machine):
             machine.wall, machine.own, machine.busy = machine.wall + 1, machine.own + own, machine.busy + own + others
             share.rebalance()
     assert sizes == [5, 3, 1, 5]
+
+
+def test_a_siblings_finished_work_is_not_taken_for_a_neighbours(machine):
+    flags, sizes = bytearray([0, 1]), []
+    share = CoreShare(flags, 0, 5, sizes.append, Neighbours())
+    with share.working():
+        share.rebalance()
+        machine.wall, machine.busy, flags[1] = 1, 2, 0
+        share.rebalance()
+    assert sizes == [3, 5]

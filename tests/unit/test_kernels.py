@@ -155,6 +155,20 @@ def test_draws_follow_the_filtered_distribution(settings, weights):
     assert_close(shares, torch.tensor(weights) / sum(weights), atol=0.01, rtol=0)
 
 
+def test_fresh_and_cached_kernels_give_the_same_bits(smolvlm_folder, tmp_path):
+    script = f"""
+import numpy, torch
+from chiasm.checkpoint import Checkpoint
+from chiasm_encoder.families import load_vision_model
+from chiasm_kernels.cpu import CpuKernels
+model = load_vision_model(Checkpoint.open({str(smolvlm_folder)!r}), CpuKernels(torch.float32))
+print(model.embed([numpy.random.default_rng(0).integers(0, 255, (1, 512, 512, 3))], lambda: None, 0)[0][0].tolist())
+"""
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    fresh, cached = (subprocess.check_output([sys.executable, "-c", script], env=environment) for _ in range(2))
+    assert fresh == cached
+
+
 def test_kernels_compiled_for_a_processor_with_no_extensions(tmp_path):
     environment = os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "test_linear or attention"]

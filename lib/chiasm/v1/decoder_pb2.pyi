@@ -701,7 +701,7 @@ class GenerateManyRequest(google.protobuf.message.Message):
     CALL_FIELD_NUMBER: builtins.int
     REQUEST_FIELD_NUMBER: builtins.int
     call: builtins.int
-    """The client's number for the call. No two running calls of a stream may share one."""
+    """The client's number for the call. Use each only once on a stream."""
     @property
     def request(self) -> global___GenerateRequest:
         """Left out, the call is cancelled, and nothing more need be read of it."""

@@ -98,7 +98,8 @@ class DecoderServicer(object):
 
     def GenerateMany(self, request_iterator, context):
         """Any number of Generate calls on one stream. A step's deltas share a message, which costs far less for each token.
-        It ends once the client has closed its side and every call is over.
+        It ends once the client has closed its side and every call is over. A decoder that is shutting down ends new
+        calls with UNAVAILABLE and the code `stopping`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -54,7 +54,8 @@ class DecoderStub:
         chiasm.v1.decoder_pb2.GenerateManyResponse,
     ]
     """Any number of Generate calls on one stream. A step's deltas share a message, which costs far less for each token.
-    It ends once the client has closed its side and every call is over.
+    It ends once the client has closed its side and every call is over. A decoder that is shutting down ends new
+    calls with UNAVAILABLE and the code `stopping`.
     """
 
     Score: grpc.UnaryUnaryMultiCallable[
@@ -109,7 +110,8 @@ class DecoderAsyncStub:
         chiasm.v1.decoder_pb2.GenerateManyResponse,
     ]
     """Any number of Generate calls on one stream. A step's deltas share a message, which costs far less for each token.
-    It ends once the client has closed its side and every call is over.
+    It ends once the client has closed its side and every call is over. A decoder that is shutting down ends new
+    calls with UNAVAILABLE and the code `stopping`.
     """
 
     Score: grpc.aio.UnaryUnaryMultiCallable[
@@ -174,7 +176,8 @@ class DecoderServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[chiasm.v1.decoder_pb2.GenerateManyResponse], collections.abc.AsyncIterator[chiasm.v1.decoder_pb2.GenerateManyResponse]]:
         """Any number of Generate calls on one stream. A step's deltas share a message, which costs far less for each token.
-        It ends once the client has closed its side and every call is over.
+        It ends once the client has closed its side and every call is over. A decoder that is shutting down ends new
+        calls with UNAVAILABLE and the code `stopping`.
         """
 
     @abc.abstractmethod

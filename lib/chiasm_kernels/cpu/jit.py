@@ -26,9 +26,6 @@ HAS_INT8_PRODUCTS = HAS_AVX512 and "+avx512vnni" in _FEATURES
 MOST_THREADS = os.cpu_count() or 1
 LANES = 16 if HAS_AVX512 else 8  # floats in a vector
 
-# Infinities keep their meaning: masked logits rely on them.
-_FAST_MATH = {"reassoc", "contract", "nsz", "arcp"}
-
 
 def _cache_directory() -> str:
     """Named after all the kernels' sources: Numba itself misses a change to a helper in another file."""
@@ -41,9 +38,10 @@ def _cache_directory() -> str:
 numba.config.CACHE_DIR = _cache_directory()
 
 
-def _compiler(**options: bool) -> Callable[[_Function], _Function]:
+def _compiler(**options: object) -> Callable[[_Function], _Function]:
+    # Without fastmath, a kernel gives the same bits however it is inlined, and so when fresh and when cached.
     # No kernel allocates, so array views need no reference counts (_nrt).
-    decorator = numba.njit(fastmath=_FAST_MATH, error_model="numpy", no_cfunc_wrapper=True, _nrt=False, **options)
+    decorator = numba.njit(error_model="numpy", no_cfunc_wrapper=True, _nrt=False, **options)
     return cast(Callable[[_Function], _Function], decorator)
 
 
@@ -60,6 +58,11 @@ def threaded_kernel(function: _Function) -> _Function:
 def helper(function: _Function) -> _Function:
     """A function that only kernels call."""
     return _compiler(no_cpython_wrapper=True)(function)
+
+
+def summing_helper(function: _Function) -> _Function:
+    """One whose sums may be taken in any order."""
+    return _compiler(no_cpython_wrapper=True, fastmath={"reassoc"})(function)
 
 
 def as_stored(tensor: torch.Tensor) -> Stored:

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chiasm_kernels.cpu.elementwise import LOG2_E
-from chiasm_kernels.cpu.jit import LANES, Floats, helper, threaded_kernel
+from chiasm_kernels.cpu.jit import LANES, Floats, helper, summing_helper, threaded_kernel
 from chiasm_kernels.cpu.team import on_every_thread
 from chiasm_kernels.cpu.vector import exp2, load_within, store_within
 from chiasm_kernels.plain import SPLITMIX
@@ -46,7 +46,7 @@ def _draw_share(
         tokens[row] = _race(weights, floor, keys[row])
 
 
-@helper
+@summing_helper
 def _measure(weights: Floats, floor: np.float32, count: bool) -> float:
     """The number, or else the sum, of the weights that reach the floor."""
     total = 0.0

@@ -23,7 +23,7 @@ from chiasm_decoder.sequence import Embedding, Options, Prompt, Request, Sequenc
 log = logging.getLogger(__name__)
 
 # What prompts may add to a step while other streams are decoding, and so to the pause between their tokens.
-_PREFILL_SECONDS = 0.07
+_PREFILL_SECONDS = 0.045
 _MIN_PREFILL_TOKENS = 12
 
 

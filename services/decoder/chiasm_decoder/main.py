@@ -56,6 +56,7 @@ async def running(settings: DecoderSettings) -> AsyncIterator[None]:
     try:
         async with service.encoders.pool, rpc.serving("chiasm.v1.Decoder", register, settings):
             yield
+            service.stopping.set()
     finally:
         service.engine.stop()
 
@@ -113,7 +114,6 @@ def assemble(settings: DecoderSettings) -> DecoderService:
         settings.media_placement,
         str(output_format),
         kernels.dtype_name,
-        *({kernels.quantization} - {"none"}),
         version("chiasm"),
     ]
     return DecoderService(

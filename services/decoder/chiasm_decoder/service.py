@@ -1,14 +1,15 @@
 """The `chiasm.v1.Decoder` service."""
 
+import asyncio
 import time
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
-from chiasm.errors import InvalidRequestError
+from chiasm.errors import InvalidRequestError, UnavailableError
 from chiasm.limits import MAX_JSON_VALUES
-from chiasm.rpc import Context, errors_as_status
+from chiasm.rpc import STOPPING, Context, errors_as_status
 from chiasm.v1 import decoder_pb2 as wire
 from chiasm.v1 import decoder_pb2_grpc
 from chiasm_decoder.encoders import Encoders
@@ -27,6 +28,7 @@ class DecoderService(decoder_pb2_grpc.DecoderServicer):
     jobs: Jobs
     encoders: Encoders
     engine: Engine
+    stopping: asyncio.Event = field(default_factory=asyncio.Event)
 
     async def Describe(self, request: wire.DecoderDescribeRequest, context: Context) -> wire.DecoderDescribeResponse:
         return self.description
@@ -98,6 +100,8 @@ class DecoderService(decoder_pb2_grpc.DecoderServicer):
     async def _generate(
         self, request: wire.GenerateRequest, deadline: float | None
     ) -> AsyncGenerator[wire.GenerateResponse, None]:
+        if self.stopping.is_set():  # gRPC refuses only new streams
+            raise UnavailableError("The decoder is shutting down.", code=STOPPING)
         job = await self.jobs.prepare(request, deadline)
         generation = Generation(job, self.engine, self.encoders, self.vocabulary, deadline)
         async with aclosing(generation.stream(self._start(request, job))) as responses:

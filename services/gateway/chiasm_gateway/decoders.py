@@ -38,8 +38,11 @@ class Decoders:
                     has_answered = True
                     yield response
             return
-        except UnavailableError:
-            if has_answered or not (others := [each for each in await self._rank(model, request) if each is not first]):
+        except UnavailableError as error:
+            if has_answered:
+                raise
+            others = [each for each in await self._rank(model, request) if each is not first]
+            if not (others := others + [first] * (error.code == STOPPING)):  # its successor may have its address
                 raise
         async with aclosing(self._call(others[0], request)) as responses:
             async for response in responses:

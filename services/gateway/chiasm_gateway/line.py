@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import grpc
 
 from chiasm.errors import DeadlineError, UnavailableError
-from chiasm.rpc import error_from_end
+from chiasm.rpc import STOPPING, error_from_end
 from chiasm.v1 import decoder_pb2 as wire
 
 Responses: TypeAlias = AsyncGenerator[wire.GenerateResponse, None]
@@ -28,11 +28,12 @@ class _Inbox:
 class Line:
     """It closes when its last call ends, so that a decoder that is stopping never waits for an idle one."""
 
-    def __init__(self, stub: Any, on_close: Callable[[], object]) -> None:
-        self._on_close = on_close
+    def __init__(self, stub: Any, on_retire: Callable[[], object]) -> None:
+        """`on_retire` is called once, when the line should get no more calls."""
+        self._on_retire: Callable[[], object] | None = on_retire
         self._numbers = count()
         self._inboxes: dict[int, _Inbox] = {}
-        self._outbox: asyncio.Queue[wire.GenerateManyRequest] = asyncio.Queue()
+        self._outbox: asyncio.Queue[wire.GenerateManyRequest | None] = asyncio.Queue()
         self._stream = stub.GenerateMany(self._requests())
         self._reading = asyncio.create_task(self._read())
 
@@ -66,14 +67,17 @@ class Line:
         inbox = self._inboxes.pop(call)
         inbox.has_ended, inbox.error = True, error
         inbox.changed.set()
+        if self._on_retire and (not self._inboxes or (isinstance(error, UnavailableError) and error.code == STOPPING)):
+            self._on_retire()
+            self._on_retire = None
         if not self._inboxes:
-            self._on_close()
+            self._outbox.put_nowait(None)
             self._stream.cancel()
             self._reading.cancel()
 
     async def _requests(self) -> AsyncIterator[wire.GenerateManyRequest]:
-        while True:
-            yield await self._outbox.get()
+        while request := await self._outbox.get():
+            yield request
 
     async def _read(self) -> None:
         failure: Exception = UnavailableError("The decoder ended its stream during the request.")
