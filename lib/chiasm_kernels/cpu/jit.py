@@ -21,7 +21,8 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 # Numba's own override wins, so that the code shaped for one processor can be tested on another.
 _FEATURES = (numba.config.CPU_FEATURES or binding.get_host_cpu_features().flatten()).split(",")
 HAS_AVX512 = "+avx512f" in _FEATURES
-HAS_BFLOAT16_PRODUCTS = HAS_AVX512 and "+avx512bf16" in _FEATURES
+# Only AMD has SSE4a. Intel has the bfloat16 product too, but runs it at half the rate of float32's.
+HAS_BFLOAT16_PRODUCTS = HAS_AVX512 and {"+avx512bf16", "+sse4a"} <= set(_FEATURES)
 HAS_INT8_PRODUCTS = HAS_AVX512 and "+avx512vnni" in _FEATURES
 MOST_THREADS = os.cpu_count() or 1
 LANES = 16 if HAS_AVX512 else 8  # floats in a vector
