@@ -5,7 +5,7 @@ SANDBOX := $(BIN)/python -m tests.support.cluster.sandbox
 STUBS ?= lib
 export PATH := $(CURDIR)/.tools/conda/bin:$(PATH)
 
-.PHONY: run test test-local test-cluster lint bench bench-operator tools proto docs
+.PHONY: run test test-local test-cluster lint bench bench-operator soak overload fuzz tools proto docs
 
 run: .venv/.run
 	@exec $(BIN)/chiasm serve $(ARGS)
@@ -34,6 +34,16 @@ bench: .venv/.dev
 bench-operator: .venv/.dev
 	$(SANDBOX) $(BIN)/python benchmarks/operator_scale.py $(ARGS)
 
+soak: .venv/.dev
+	$(BIN)/python -m benchmarks.soak $(ARGS)
+
+overload: .venv/.dev
+	$(BIN)/python -m benchmarks.overload $(ARGS)
+
+fuzz: .venv/.dev
+	$(BIN)/pip install -c constraints.txt atheris schemathesis
+	$(BIN)/python -m tests.fuzz $(ARGS)
+
 tools: .tools/conda/.ready
 
 proto: $(PROTOC_BIN)/.ready
@@ -58,7 +68,7 @@ $(BIN)/python:
 
 .tools/conda/.ready:
 	micromamba create --quiet --yes --prefix $(CURDIR)/.tools/conda --channel conda-forge bubblewrap buf etcd grpcurl \
-		kubernetes-client=1.34 kubernetes-helm kubernetes-server=1.34
+		kubernetes-client=1.34 kubernetes-helm kubernetes-server=1.34 prometheus
 	touch $@
 
 # An old generator in an environment of its own: its stubs load on every protobuf from 4.25 on.

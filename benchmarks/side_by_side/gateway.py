@@ -68,7 +68,7 @@ async def _tokens_a_second(url: str) -> float:
     for transport, _ in clients:
         transport.abort()
     seconds, tokens = (after - before for before, after in zip(*samples, strict=True))
-    return tokens / seconds
+    return float(tokens / seconds)
 
 
 async def measure(run: Run) -> Table:

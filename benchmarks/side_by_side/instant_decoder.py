@@ -9,6 +9,8 @@ from typing import Any, cast
 import uvloop
 
 from chiasm import rpc
+from chiasm.pulse import Pulse
+from chiasm.server import serving
 from chiasm.settings import Listener
 from chiasm.v1 import decoder_pb2 as wire
 from chiasm.v1 import decoder_pb2_grpc
@@ -48,7 +50,7 @@ class InstantDecoder:
 async def main(port: int, step_seconds: float) -> None:
     decoder, loop = InstantDecoder(), asyncio.get_running_loop()
     register, due = partial(decoder_pb2_grpc.add_DecoderServicer_to_server, cast(Any, decoder)), loop.time()
-    async with rpc.serving("chiasm.v1.Decoder", register, Listener(port=port)):
+    async with serving("chiasm.v1.Decoder", register, Listener(port=port), Pulse(60)):
         while True:
             await asyncio.sleep((due := max(due + step_seconds, loop.time())) - loop.time())
             decoder.step.set()

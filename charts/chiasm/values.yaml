@@ -15,6 +15,25 @@ image:
 # Empty for the whole cluster. With a namespace, the chart creates only Roles.
 watchNamespace: ""
 
+# text or json, for every part. A change rolls every model.
+logFormat: text
+
+tls:
+  # Mutual TLS on gRPC: a Secret with ca.crt, tls.crt and tls.key, for the name chiasm.internal. It must exist here and
+  # in each model's namespace. Setting or clearing it takes each running model out of service until it has rolled.
+  secretName: ""
+
+monitoring:
+  # PodMonitors and a PrometheusRule, which need the Prometheus operator's CRDs.
+  podMonitors: false
+  alerts: false
+  # A ConfigMap for Grafana's sidecar.
+  dashboard: false
+  # For all three, such as the label that your Prometheus selects by.
+  labels: {}
+  # An OpenTelemetry collector, such as http://collector.monitoring:4317. A change rolls every model.
+  tracesEndpoint: ""
+
 operator:
   # One leads, and the others stand by.
   replicas: 1

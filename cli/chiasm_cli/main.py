@@ -4,7 +4,6 @@ import argparse
 import asyncio
 import gc
 import importlib
-import logging
 import os
 import signal
 import sys
@@ -13,8 +12,11 @@ from typing import Any
 
 import uvloop
 
-from chiasm.errors import ChiasmError
+from chiasm.errors import ChiasmError, StartupError, is_out_of_memory
 from chiasm.machine import require_port, return_freed_memory
+from chiasm.settings import Process
+from chiasm.telemetry.logs import set_up_logging
+from chiasm.telemetry.traces import exporting
 from chiasm_cli.commands import COMMANDS, Command
 from chiasm_cli.flags import add_flags, read_flags
 from chiasm_cli.lifeline import Lifeline
@@ -26,11 +28,14 @@ _OUT_OF_MEMORY = "Not enough memory. Free some, raise this process's limit, or s
 def main() -> None:
     arguments = _parser().parse_args()
     command, lifeline = COMMANDS[arguments.command], Lifeline.inherit()
-    _set_up_logging(lifeline.name if lifeline else arguments.command)
     try:
         settings = read_flags(arguments, command.settings, command.positional)
+        set_up_logging(lifeline.name if lifeline else arguments.command, getattr(settings, "log_format", "text"))
+        if isinstance(settings, Process):
+            _require_ports(settings)
         if command.is_service:
-            uvloop.run(_run_service(command, settings, lifeline))
+            with exporting(arguments.command, getattr(settings, "otlp_traces_endpoint", None)):
+                uvloop.run(_run_service(command, settings, lifeline))
         else:
             uvloop.run(importlib.import_module(command.module).run(settings))
     except KeyboardInterrupt:
@@ -38,7 +43,7 @@ def main() -> None:
     except BrokenPipeError:  # as after `| head`
         os._exit(128 + signal.SIGPIPE)
     except Exception as error:
-        if not isinstance(error, ChiasmError) and not _is_out_of_memory(error):
+        if not isinstance(error, ChiasmError) and not is_out_of_memory(error):
             raise
         message = str(error) if isinstance(error, ChiasmError) else _OUT_OF_MEMORY
         if lifeline:
@@ -46,12 +51,6 @@ def main() -> None:
         else:
             print(f"chiasm {arguments.command}: {message}", file=sys.stderr)
         sys.exit(command.error_status)
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    """Under a limit on address space, the failure surfaces in whichever library allocates next."""
-    signs = ("allocate memory", "out of memory", "bad_alloc", "failed to map segment")
-    return isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -64,23 +63,16 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _set_up_logging(name: str) -> None:
-    logging.basicConfig(format=f"%(asctime)s {name:<9} %(message)s", datefmt="%H:%M:%S")
-    for package in (
-        "chiasm",
-        "chiasm_cli",
-        "chiasm_kernels",
-        "chiasm_gateway",
-        "chiasm_decoder",
-        "chiasm_encoder",
-        "chiasm_operator",
-    ):
-        logging.getLogger(package).setLevel(logging.INFO)
+def _require_ports(settings: Process) -> None:
+    require_port(settings.host, settings.port)
+    if settings.metrics_port == settings.port:
+        raise StartupError("--metrics-port and --port must differ.")
+    if settings.metrics_port:
+        require_port(settings.host, settings.metrics_port, "--metrics-port")
 
 
 async def _run_service(command: Command, settings: Any, lifeline: Lifeline | None) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # loading blocks the event loop, and leaves nothing to clean up
-    require_port(settings.host, settings.port)
     # What is made at start lives to the end. Scanning it again and again would slow the start, and pause streams.
     gc.disable()
     async with importlib.import_module(command.module).running(settings):
@@ -95,4 +87,3 @@ async def _run_service(command: Command, settings: Any, lifeline: Lifeline | Non
         if lifeline:
             lifeline.report_ready()
         await stop.wait()
-        await asyncio.sleep(settings.shutdown_delay)

@@ -6,14 +6,15 @@ import tempfile
 from chiasm.checkpoint import Checkpoint
 from chiasm.machine import join_address, reachable_host
 from chiasm.settings import DecoderSettings, EncoderSettings, PairSettings
-from chiasm_cli.replica import Replica, derive, run_until_stopped
+from chiasm_cli.replica import Replica, derive, next_metrics_port, run_until_stopped
 
 
 async def run(settings: PairSettings) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # a download blocks the event loop, and can be resumed
     checkpoint = Checkpoint.open(settings.model, settings.revision, settings.load_format)
     files = {"model": str(checkpoint.folder), "revision": None}
-    encoder = derive(settings, EncoderSettings, port=settings.encoder_port, shutdown_delay=0, **files)
+    ports = {"port": settings.encoder_port, "metrics_port": next_metrics_port(settings, 1)}
+    encoder = derive(settings, EncoderSettings, shutdown_delay=0, **ports, **files)
     decoder = derive(
         settings,
         DecoderSettings,

@@ -28,6 +28,12 @@ def derive(settings: Listener, kind: type[_Settings], **changes: Any) -> _Settin
     return kind(**settings.model_dump(include=set(kind.model_fields)) | changes)
 
 
+def next_metrics_port(settings: Listener, steps: int) -> int | None:
+    if settings.metrics_port and settings.metrics_port + steps >= 2**16:
+        raise StartupError("--metrics-port must leave room for each further process to take the next port.")
+    return settings.metrics_port and settings.metrics_port + steps
+
+
 class Replica:
     def __init__(self, role: str, name: str, settings: Listener, seat: tuple[int, int] | None = None) -> None:
         """`seat` is the descriptor of the table in `chiasm.cores`, and a place in it."""

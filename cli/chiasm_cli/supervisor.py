@@ -14,8 +14,9 @@ import aiohttp
 
 from chiasm import machine
 from chiasm.checkpoint import Checkpoint
+from chiasm.documents import Json
 from chiasm.settings import API_KEY_VARIABLE, DecoderSettings, EncoderSettings, GatewaySettings, Listener, ServeSettings
-from chiasm_cli.replica import Replica, derive, run_until_stopped
+from chiasm_cli.replica import Replica, derive, next_metrics_port, run_until_stopped
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +26,6 @@ _LOOPBACK = "127.0.0.1"
 async def run(settings: ServeSettings) -> None:
     started = time.monotonic()
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # a download blocks the event loop, and can be resumed
-    machine.require_port(settings.host, settings.port)
     checkpoint = Checkpoint.open(settings.model, settings.revision, settings.load_format)
     encoders = settings.encoders if settings.media_limits(checkpoint.family) else 0
     _require_memory(settings, checkpoint, encoders)
@@ -54,12 +54,13 @@ def _plan_replicas(settings: ServeSettings, checkpoint: Checkpoint, encoders: in
     ports = machine.free_ports(encoders + settings.decoders)
     addresses = [machine.join_address(_LOOPBACK, port) for port in ports]
     # The folder, so that every replica, also one restarted next week, loads the very same files.
-    shared = {"model": str(checkpoint.folder), "revision": None, "host": _LOOPBACK, "shutdown_delay": 0}
+    shared: Json = {"model": str(checkpoint.folder), "revision": None, "host": _LOOPBACK, "shutdown_delay": 0}
     names = settings.served_model_name or [settings.model]
 
     replicas = [Replica("gateway", "gateway", derive(settings, GatewaySettings, decoder_address=addresses[encoders:]))]
     for seat, port in enumerate(ports):
         own: Listener
+        shared["metrics_port"] = next_metrics_port(settings, 1 + seat)
         if seat < encoders:
             role, number, own = "encoder", seat + 1, derive(settings, EncoderSettings, port=port, **shared)
         else:

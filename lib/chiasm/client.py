@@ -6,7 +6,8 @@ from typing import Any, Self
 
 import grpc
 
-from chiasm.rpc import CHANNEL_OPTIONS, error_from_status
+from chiasm.rpc import dial, error_from_status
+from chiasm.tls import Identity
 from chiasm.v1 import decoder_pb2, decoder_pb2_grpc, encoder_pb2, encoder_pb2_grpc
 from chiasm.v1.common_pb2 import Media
 from chiasm.v1.decoder_pb2 import Chat, Message, Part, Sampling, Stopping
@@ -19,9 +20,9 @@ def message(role: str, *content: str | bytes | Media) -> Message:
 
 
 class _Client:
-    def __init__(self, address: str, timeout: float | None = None) -> None:
-        """`timeout` is the deadline of each call, in seconds."""
-        self._channel = grpc.insecure_channel(address, CHANNEL_OPTIONS)
+    def __init__(self, address: str, timeout: float | None = None, tls_dir: str | None = None) -> None:
+        """`timeout` is the deadline of each call, in seconds. `tls_dir` is as the services' --tls-dir."""
+        self._channel = dial(address, Identity.find(tls_dir), grpc)
         self._timeout = timeout
 
     def close(self) -> None:
@@ -35,8 +36,8 @@ class _Client:
 
 
 class DecoderClient(_Client):
-    def __init__(self, address: str, timeout: float | None = None) -> None:
-        super().__init__(address, timeout)
+    def __init__(self, address: str, timeout: float | None = None, tls_dir: str | None = None) -> None:
+        super().__init__(address, timeout, tls_dir)
         self._stub = decoder_pb2_grpc.DecoderStub(self._channel)
 
     def describe(self) -> decoder_pb2.DecoderDescribeResponse:
@@ -83,8 +84,8 @@ class DecoderClient(_Client):
 
 
 class EncoderClient(_Client):
-    def __init__(self, address: str, timeout: float | None = None) -> None:
-        super().__init__(address, timeout)
+    def __init__(self, address: str, timeout: float | None = None, tls_dir: str | None = None) -> None:
+        super().__init__(address, timeout, tls_dir)
         self._stub = encoder_pb2_grpc.EncoderStub(self._channel)
 
     def describe(self) -> encoder_pb2.EncoderDescribeResponse:

@@ -32,3 +32,9 @@ class DeadlineError(ChiasmError):
 
 class StartupError(ChiasmError):
     """A service cannot start. The message says what to change."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """The failure surfaces in whichever library allocates next, each in its own words."""
+    signs = ("allocate memory", "out of memory", "bad_alloc", "failed to map segment")
+    return isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)

@@ -79,7 +79,7 @@ def reachable_host(host: str) -> str:
     return {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
 
 
-def require_port(host: str, port: int) -> None:
+def require_port(host: str, port: int, flag: str = "--port") -> None:
     """Fail now, and not after a long download or load."""
     try:
         family = socket.getaddrinfo(host or None, port, flags=socket.AI_PASSIVE)[0][0]
@@ -87,7 +87,7 @@ def require_port(host: str, port: int) -> None:
     except OSError as error:
         reason = error.strerror if isinstance(error, socket.gaierror) else os.strerror(error.errno or 0)
         raise StartupError(
-            f"Cannot listen on {join_address(host, port)}: {reason}. Choose another --port or --host."
+            f"Cannot listen on {join_address(host, port)}: {reason}. Choose another {flag} or --host."
         ) from error
 
 

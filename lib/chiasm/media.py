@@ -6,10 +6,15 @@ import hashlib
 from chiasm.errors import InvalidRequestError
 from chiasm.machine import MIB
 from chiasm.v1.common_pb2 import KIND_VIDEO, Media
+from chiasm.v1.decoder_pb2 import Chat
 
 
 def kind_of(media: Media) -> str:
     return "video" if media.kind == KIND_VIDEO else "image"
+
+
+def has_media(chat: Chat) -> bool:
+    return any(part.HasField("media") for message in chat.messages for part in message.content)
 
 
 def by_digest(media: Media) -> Media:

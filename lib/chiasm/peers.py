@@ -10,9 +10,10 @@ from typing import Generic, Self, TypeVar
 
 import grpc
 
-from chiasm.errors import ChiasmError, UnavailableError
+from chiasm.errors import ChiasmError, MismatchError, UnavailableError
 from chiasm.machine import join_address
-from chiasm.rpc import CHANNEL_OPTIONS
+from chiasm.rpc import dial
+from chiasm.tls import Identity
 
 log = logging.getLogger(__name__)
 
@@ -43,10 +44,12 @@ class PeerPool(Generic[Stub, Report]):
         names: list[str],
         make_stub: Callable[[grpc.aio.Channel], Stub],
         probe: Callable[[Stub], Awaitable[Report]],
+        tls_dir: str | None,
         interval: float = _HEALTHY_INTERVAL,
     ) -> None:
         """With no `names`, the replicas are those given to `use`."""
         self._interval = interval
+        self._identity = Identity.find(tls_dir)
         self._role = role
         self._addresses: dict[str, set[str]] = {name: set() for name in names}
         self._make_stub = make_stub
@@ -75,7 +78,7 @@ class PeerPool(Generic[Stub, Report]):
     def use(self, addresses: set[str]) -> None:
         """A replica that is no longer among them still finishes its work."""
         for address in sorted(addresses - self._peers.keys()):
-            channel = grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
+            channel = dial(address, self._identity)
             self._peers[address] = Peer(address, channel, self._make_stub(channel))
             self._watchers[address] = self._spawn(self._watch(self._peers[address]))
         for address in self._peers.keys() - addresses:
@@ -111,14 +114,27 @@ class PeerPool(Generic[Stub, Report]):
             await asyncio.sleep(_HEALTHY_INTERVAL)
 
     async def _watch(self, peer: Peer[Stub, Report]) -> None:
+        dialled_as = self._identity
         while True:
+            if peer.problem and self._identity:
+                self._identity = self._identity.renewed()
+                if self._identity != dialled_as:  # a channel keeps its certificate, which may have expired
+                    dialled_as = self._identity
+                    peer.channel = dial(peer.address, dialled_as)  # the old one closes with its last call
+                    peer.stub = self._make_stub(peer.channel)
             try:
                 peer.report, peer.problem = await self._probe(peer.stub), None
             except grpc.RpcError as error:
-                self.set_problem(peer, UnavailableError(f"It does not answer ({error.code().name})."))
+                self.set_problem(peer, _explain(error))
             except ChiasmError as error:
                 self.set_problem(peer, error)
             await asyncio.sleep(_AILING_INTERVAL if peer.problem else self._interval)
+
+
+def _explain(error: grpc.RpcError) -> ChiasmError:
+    if "handshake failed" in (details := error.details() or "").lower():
+        return MismatchError(f"The TLS handshake failed. Check --tls-dir on both sides: {details[-200:]}")
+    return UnavailableError(f"It does not answer ({error.code().name}).")
 
 
 def by_affinity(key: bytes, peers: Iterable[Peer[Stub, Report]]) -> list[Peer[Stub, Report]]:

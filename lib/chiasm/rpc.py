@@ -1,17 +1,18 @@
-"""gRPC serving and dialling, and the one mapping between Chiasm's errors and gRPC status."""
+"""gRPC calls: dialling, tracking, and the one mapping between Chiasm's errors and gRPC status."""
 
 import logging
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any, TypeAlias
 
 import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
+from prometheus_client import Counter
 
 from chiasm import errors
-from chiasm.machine import MIB, join_address
-from chiasm.settings import Listener
+from chiasm.machine import MIB
+from chiasm.telemetry.logs import current_request
+from chiasm.telemetry.traces import Span
+from chiasm.tls import PEER_NAME, Identity
 from chiasm.v1.decoder_pb2 import CallEnd
 
 log = logging.getLogger(__name__)
@@ -27,22 +28,22 @@ _BROKEN_WRITE = "Internal error from Core"  # all that gRPC says when a connecti
 STOPPING = "stopping"  # the code with which a decoder that is shutting down turns a new call away
 UNREACHABLE = "unreachable"  # the code of an error that the peer did not send itself
 
-CHANNEL_OPTIONS = [
+OPTIONS = [  # of both ends
     ("grpc.max_receive_message_length", _MAX_MESSAGE_BYTES),
-    ("grpc.initial_reconnect_backoff_ms", 100),
-    ("grpc.max_reconnect_backoff_ms", 250),
-    ("grpc.enable_http_proxy", 0),  # a proxy set for the Hub is not meant for peers
     # A frozen peer fails its calls. gRPC's own threads answer pings, so a merely busy one never does.
     ("grpc.keepalive_time_ms", 5_000),
     ("grpc.keepalive_timeout_ms", 10_000),
     ("grpc.http2.ping_timeout_ms", 10_000),
     ("grpc.http2.max_pings_without_data", 0),
 ]
-_SERVER_OPTIONS = [
-    ("grpc.max_receive_message_length", _MAX_MESSAGE_BYTES),
-    ("grpc.so_reuseport", 0),
-    ("grpc.http2.max_ping_strikes", 0),
+_CHANNEL_OPTIONS = [
+    *OPTIONS,
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 250),
+    ("grpc.enable_http_proxy", 0),  # a proxy set for the Hub is not meant for peers
 ]
+
+_CALLS = Counter("chiasm_calls", "Ended gRPC calls that generate, score, plan or encode.", ["method", "status"])
 
 _STATUS: dict[type[errors.ChiasmError], grpc.StatusCode] = {
     errors.InvalidRequestError: grpc.StatusCode.INVALID_ARGUMENT,
@@ -76,43 +77,50 @@ def error_from_end(end: CallEnd) -> errors.ChiasmError:
     return kind(end.message, param=end.param or None, code=end.code or None)
 
 
-def end_from_error(error: Exception, request_id: str) -> CallEnd:
+def end_from_error(error: Exception) -> CallEnd:
     if not isinstance(error, errors.ChiasmError):
-        log.error("Request %r failed", request_id, exc_info=error)
-        error = errors.ChiasmError(f"{type(error).__name__}: {error}")
-    status = _STATUS.get(type(error), grpc.StatusCode.INTERNAL).value[0]
+        log.error("A request failed", exc_info=error)
+        if errors.is_out_of_memory(error):
+            error = errors.ChiasmError("This request needs more memory than is free.", code="out_of_memory")
+        else:
+            error = errors.ChiasmError(f"{type(error).__name__}: {error}")
     message = str(error)[:_MAX_DETAIL_CHARACTERS]
-    return CallEnd(status=status, message=message, param=error.param or "", code=error.code or "")
+    return CallEnd(status=_status_of(error).value[0], message=message, param=error.param or "", code=error.code or "")
 
 
 @asynccontextmanager
-async def errors_as_status(context: Context, request_id: str = "") -> AsyncIterator[None]:
+async def errors_as_status(context: Context) -> AsyncIterator[None]:
     try:
         yield
     except Exception as error:
-        end = end_from_error(error, request_id)
+        end = end_from_error(error)
         trailers = (("chiasm-param", end.param), ("chiasm-code", end.code), ("chiasm-answered", "1"))
         await context.abort(_NUMBERED[end.status], end.message, tuple(each for each in trailers if each[1]))
 
 
-@asynccontextmanager
-async def serving(name: str, register: Callable[[grpc.aio.Server], None], listener: Listener) -> AsyncIterator[None]:
-    """Serve one service, with standard health and reflection, for as long as the block runs."""
-    server = grpc.aio.server(options=_SERVER_OPTIONS)
-    register(server)
-    checks = health.aio.HealthServicer()
-    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-    await checks.set(name, health_pb2.HealthCheckResponse.SERVING)
-    reflection.enable_server_reflection([name, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
-    address = join_address(listener.host or "::", listener.port)
+@contextmanager
+def tracked(method: str, request_id: str, traceparent: str) -> Iterator[Span]:
+    """Counts and traces one call, and names its request in the log lines of this task."""
+    current_request.set(request_id[:_MAX_DETAIL_CHARACTERS])
+    status = grpc.StatusCode.CANCELLED
     try:
-        server.add_insecure_port(address)
-    except RuntimeError as error:
-        raise errors.StartupError(f"Cannot listen on {address}. Choose another --port or --host.") from error
-    await server.start()
-    log.info("Serving %s on %s", name, address)
-    try:
-        yield
+        with Span(method, traceparent) as span:
+            yield span
+        status = grpc.StatusCode.OK
+    except Exception as error:
+        status = _status_of(error)
+        raise
     finally:
-        await checks.enter_graceful_shutdown()
-        await server.stop(listener.shutdown_timeout)
+        _CALLS.labels(method, status.name).inc()
+
+
+def dial(address: str, identity: Identity | None, library: Any = grpc.aio) -> Any:
+    """A channel. With `grpc` as the library, it is a blocking one."""
+    if identity is None:
+        return library.insecure_channel(address, _CHANNEL_OPTIONS)
+    options = [*_CHANNEL_OPTIONS, ("grpc.ssl_target_name_override", PEER_NAME)]
+    return library.secure_channel(address, identity.for_client(), options)
+
+
+def _status_of(error: Exception) -> grpc.StatusCode:
+    return next((status for kind, status in _STATUS.items() if isinstance(error, kind)), grpc.StatusCode.INTERNAL)

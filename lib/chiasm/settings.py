@@ -100,6 +100,12 @@ Host = Annotated[str, Field(description="The address to listen on. An empty one 
 Port = Annotated[int, Field(ge=1, le=65535, description="The port to listen on.")]
 Addresses = Annotated[list[str], AfterValidator(_split_addresses)]
 Namespace = Annotated[str | None, Field(description="The only namespace to follow. Default: all.")]
+BufferedMib = Annotated[
+    PositiveInt,
+    Field(
+        description="The most that the requests in a gateway or a decoder may hold. Beyond it, large ones get a 503."
+    ),
+]
 MediaLimits = Annotated[
     dict[Literal["image", "video"], Annotated[int, Field(ge=0, lt=2**31)]], BeforeValidator(_parse_limits)
 ]
@@ -109,11 +115,27 @@ class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, protected_namespaces=())
 
 
-class Listener(Settings):
+class Process(Settings):
     host: Host = "127.0.0.1"
     port: Port
+    metrics_port: int | None = Field(
+        default=None,
+        ge=1,
+        le=65535,
+        description="A port for /metrics and /health. Each further process of serve or pair takes the next one.",
+    )
+    log_format: Literal["text", "json"] = Field(default="text", description="How log lines are written.")
+    tls_dir: str | None = Field(
+        default=None, min_length=1, description="A folder with ca.crt, tls.crt and tls.key, for mutual TLS on gRPC."
+    )
+
+
+class Listener(Process):
+    otlp_traces_endpoint: str | None = Field(
+        default=None, pattern="^(grpc|https?)://.", description="An OpenTelemetry collector's gRPC address, as a URL."
+    )
     shutdown_delay: float = Field(
-        default=0, ge=0, description="Seconds of normal service after SIGTERM, while clients learn to go elsewhere."
+        default=0, ge=0, description="Seconds after SIGTERM in which health checks fail and requests are still taken."
     )
     shutdown_timeout: float = Field(default=2, ge=0, description="Seconds that running requests then have to finish.")
 
@@ -139,6 +161,9 @@ class ModelOptions(Settings):
     load_format: Literal["auto", "safetensors", "dummy"] = Field(
         default="auto", description="dummy serves a config with random weights, to measure speed and memory."
     )
+    stuck_timeout: int = Field(
+        default=120, ge=1, le=86400, description="Seconds in one layer of the model, after which a service exits."
+    )
 
     @property
     def weight_type(self) -> str:
@@ -153,6 +178,12 @@ class DecoderOptions(ModelOptions):
         default=None, ge=2, description="The most tokens in a prompt and its answer. Default: the checkpoint's."
     )
     max_num_seqs: PositiveInt = Field(default=256, description="The most sequences in one step.")
+    max_queued_requests: NonNegativeInt = Field(
+        default=1024,
+        description="A decoder holds this many requests beyond --max-num-seqs, of text and with media each. "
+        "More get a 503.",
+    )
+    max_buffered_mib: BufferedMib = 1024
     max_num_batched_tokens: PositiveInt | None = Field(
         default=None, description="The most tokens in one step. Default: 256 on a CPU, 8192 on a GPU."
     )
@@ -217,6 +248,31 @@ class GatewayOptions(Listener):
     )
     max_media_mib: int = Field(default=64, ge=1, le=128, description="The most that is fetched for one request.")
     media_timeout: float = Field(default=10, gt=0, description="Seconds allowed for fetching one request's media.")
+    max_requests: PositiveInt = Field(default=4096, description="The most requests in a gateway. More get a 503.")
+    max_buffered_mib: BufferedMib = 1024
+    key_requests_per_minute: PositiveInt | None = Field(
+        default=None, description="Each API key's limit in a gateway. More get a 429. Default: none."
+    )
+    key_tokens_per_minute: PositiveInt | None = Field(
+        default=None, description="The same, for the tokens of prompts and answers together. Default: none."
+    )
+    client_timeout: int = Field(
+        default=30, ge=1, le=86400, description="Seconds that a client may go without sending its body, or reading."
+    )
+    resume_timeout: float = Field(
+        default=60, ge=0, description="Seconds that a request whose decoder is lost waits for another."
+    )
+    max_tries: PositiveInt = Field(
+        default=3, description="A request is given up when this many decoders are lost at the same point of its answer."
+    )
+    log_requests: bool = Field(default=False, description="Log each request's id, status, time and token counts.")
+
+    @model_validator(mode="after")
+    def _rates_need_keys(self) -> Self:
+        for name in ("key_requests_per_minute", "key_tokens_per_minute"):
+            if getattr(self, name) and not self.api_key:
+                raise ValueError(f"{flag_for(name)} needs --api-key")
+        return self
 
 
 class DecoderSettings(Listener, DecoderOptions):
@@ -253,8 +309,7 @@ class GatewaySettings(GatewayOptions):
         return self
 
 
-class OperatorSettings(Settings):
-    host: Host = "127.0.0.1"
+class OperatorSettings(Process):
     port: Port = 8080
     namespace: Namespace = None
     own_namespace: str = Field(default="default", description="Where the gateway runs, and where the Lease is kept.")
@@ -266,6 +321,18 @@ class OperatorSettings(Settings):
     network_policies: bool = Field(default=False, description="Give each model a NetworkPolicy.")
     max_rollouts: PositiveInt = Field(default=1, description="How many models are upgraded at a time.")
     lease_seconds: int = Field(default=15, ge=2, description="How long a standby waits for a leader that is silent.")
+    tls_secret: str | None = Field(
+        default=None, description="The Secret, in each model's namespace, for its --tls-dir."
+    )
+    model_traces_endpoint: str | None = Field(
+        default=None, pattern="^(grpc|https?)://.", description="Each model's --otlp-traces-endpoint."
+    )
+
+    @model_validator(mode="after")
+    def _tls_on_both_sides(self) -> Self:
+        if bool(self.tls_dir) != bool(self.tls_secret):
+            raise ValueError("--tls-dir and --tls-secret go together")
+        return self
 
 
 class ServeSettings(GatewayOptions, EncoderOptions, DecoderOptions):

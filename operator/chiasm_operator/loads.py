@@ -9,7 +9,8 @@ import grpc
 
 from chiasm.cluster import objects
 from chiasm.cluster.status import Role, Status
-from chiasm.rpc import CHANNEL_OPTIONS
+from chiasm.rpc import dial
+from chiasm.tls import Identity
 from chiasm.v1 import decoder_pb2, encoder_pb2
 from chiasm.v1.decoder_pb2_grpc import DecoderStub
 from chiasm.v1.encoder_pb2_grpc import EncoderStub
@@ -30,7 +31,8 @@ class _Subject(NamedTuple):
 
 
 class LoadWatch:
-    def __init__(self, wake: Callable[[], None]) -> None:
+    def __init__(self, wake: Callable[[], None], tls_dir: str | None) -> None:
+        self._identity = Identity.find(tls_dir)
         self.moves: dict[Role, Move] = {}
         self._wake = wake
         self._subjects: dict[Role, _Subject] = {}
@@ -63,11 +65,10 @@ class LoadWatch:
             while True:
                 subjects = self._subjects
                 addresses = {address for subject in subjects.values() for address in subject.addresses}
-                for address in channels.keys() - addresses:
+                before, self._identity = self._identity, self._identity and self._identity.renewed()
+                for address in channels.keys() - (addresses if before == self._identity else set()):
                     await channels.pop(address).close()
-                channels |= {
-                    each: grpc.aio.insecure_channel(each, CHANNEL_OPTIONS) for each in addresses - channels.keys()
-                }
+                channels |= {each: dial(each, self._identity) for each in addresses - channels.keys()}
                 for role, subject in subjects.items():
                     await self._advise(role, subject, autoscalers[role], channels)
                 await asyncio.sleep(_INTERVAL)

@@ -5,24 +5,29 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from aiohttp import web
+from prometheus_client import REGISTRY
 
 from chiasm.cluster.kube import Kube, KubeError
 from chiasm.cluster.objects import Key
 from chiasm.errors import StartupError
-from chiasm.machine import require_port
 from chiasm.settings import OperatorSettings
+from chiasm.telemetry.metrics import exposing
+from chiasm.tls import Identity
+from chiasm_operator import metrics
 from chiasm_operator.lease import Lease
 from chiasm_operator.reconciler import Reconciler
 from chiasm_operator.watches import Watches
 
 
 async def run(settings: OperatorSettings) -> None:
-    require_port(settings.host, settings.port)
+    Identity.find(settings.tls_dir)  # a broken one stops the start, and not each later call
     async with Kube.connect() as kube:
         lease = Lease(kube, settings.own_namespace, settings.lease_seconds)
         reconciler = Reconciler(kube, settings, lease.require)
-        async with _listening(settings, reconciler):
+        REGISTRY.register(metrics.Conditions(reconciler.store))
+        async with _listening(settings, reconciler), exposing(settings):
             await lease.acquire()
+            metrics.LEADER.set(1)
             await _lead(lease, reconciler, Watches(kube, reconciler.store, settings.namespace))
 
 

@@ -9,7 +9,7 @@ from chiasm.cluster.objects import Kind
 from chiasm.cluster.status import Revision, Role
 from chiasm.documents import Json, short_digest
 from chiasm_operator.names import CLIENT_LABEL, Names
-from chiasm_operator.pods import PORTS
+from chiasm_operator.pods import METRICS_PORTS, PORTS
 
 CHILD_KINDS = {
     kind.name: kind
@@ -74,7 +74,9 @@ class Manifests:
             },
         ]
         ports = [{"port": port, "protocol": "TCP"} for port in PORTS.values()]
-        spec = {"podSelector": own, "policyTypes": ["Ingress"], "ingress": [{"from": callers, "ports": ports}]}
+        scraping = {"ports": [{"port": port, "protocol": "TCP"} for port in METRICS_PORTS.values()]}  # by anyone
+        ingress = [{"from": callers, "ports": ports}, scraping]
+        spec = {"podSelector": own, "policyTypes": ["Ingress"], "ingress": ingress}
         return self._child(objects.NETWORK_POLICY, self.names.child("model"), self.names.labels(), spec=spec)
 
     def _frozen(self, revision: Revision, name: str, data: Json) -> Json:

@@ -9,12 +9,15 @@ from chiasm_operator.names import Names
 from chiasm_operator.spec import Model, Spec
 
 PORTS: dict[Role, int] = {"decoder": DECODER_PORT, "encoder": ENCODER_PORT}
+METRICS_PORTS = {"metrics": 9400, "metrics-2": 9401}  # by name; the second is a colocated encoder's
 
 _GROUP = 65532  # of the images' user
 _SHUTDOWN_DELAY = 5  # for gateways and kube-proxy to learn that the pod is leaving
 _EXIT_SECONDS = 10
 _STARTUP_SECONDS = 6 * 3600
 _STARTUP_PERIOD = 2
+_TLS_DIR = "/tls"
+_PASSED_ON = {"log_format": "log_format", "model_traces_endpoint": "otlp_traces_endpoint"}  # from the operator's flags
 # Lists that Kubernetes merges by a key. Any other is replaced.
 _MERGE_KEYS = dict.fromkeys(["containers", "initContainers", "env", "volumes", "imagePullSecrets"], "name") | {
     "volumeMounts": "mountPath",
@@ -24,10 +27,12 @@ _MERGE_KEYS = dict.fromkeys(["containers", "initContainers", "env", "volumes", "
 
 def images(spec: Spec, settings: OperatorSettings) -> Json:
     """All that the operator's own settings add to the pods."""
-    return {
+    added: Json = {
         role: spec.image or (settings.cuda_image if spec.gpus(role) else settings.cpu_image)
         for role in (ROLES[:1] if spec.colocates else ROLES)
-    } | {"pullSecrets": settings.image_pull_secret}
+    }
+    added |= settings.model_dump(include={"tls_secret", *_PASSED_ON}, exclude_defaults=True)
+    return added | {"pullSecrets": settings.image_pull_secret}
 
 
 def draw_templates(spec: Spec, revision: Revision, names: Names, settings: OperatorSettings) -> dict[Role, Json]:
@@ -55,19 +60,25 @@ def _has_key(item: Any, key: str | None) -> bool:
 
 
 def _template(spec: Spec, revision: Revision, names: Names, role: Role, chosen: Json) -> Json:
-    own, volumes = spec.of(role), _volumes(spec.model)
+    own, volumes = spec.of(role), _volumes(spec.model, chosen.get("tls_secret"))
     served = ROLES if spec.colocates else (role,)
     resources = own.resources.model_dump(exclude_defaults=True)
     if gpus := spec.gpus(role):
         resources["limits"] = resources.get("limits", {}) | {own.gpu_resource: gpus}
-    probe = {"grpc": {"port": PORTS[role]}, "timeoutSeconds": 5}
+    probe: Json = {"grpc": {"port": PORTS[role]}}
+    settings = _settings(spec, revision, names, served) | {"metrics_port": METRICS_PORTS["metrics"]}
+    settings |= {flag: chosen[name] for name, flag in _PASSED_ON.items() if name in chosen}
+    if "tls_secret" in chosen:  # which a kubelet's gRPC probe cannot use
+        probe, settings["tls_dir"] = {"httpGet": {"path": "/health", "port": "metrics"}}, _TLS_DIR
+    probe["timeoutSeconds"] = 5
+    ports = {each: PORTS[each] for each in served} | dict(list(METRICS_PORTS.items())[: len(served)])
     container = {
         "name": role,
         "image": chosen[role],
         "command": ["chiasm", "pair" if spec.colocates else role],
-        "args": [_literal(flag) for flag in to_flags(_settings(spec, revision, names, served))],
+        "args": [_literal(flag) for flag in to_flags(settings)],
         "env": _environment(spec.model),
-        "ports": [{"name": each, "containerPort": PORTS[each]} for each in served],
+        "ports": [{"name": name, "containerPort": port} for name, port in ports.items()],
         "resources": {kind: {name: str(it) for name, it in amounts.items()} for kind, amounts in resources.items()},
         "startupProbe": probe
         | {"periodSeconds": _STARTUP_PERIOD, "failureThreshold": _STARTUP_SECONDS // _STARTUP_PERIOD},
@@ -138,7 +149,7 @@ def _environment(model: Model) -> list[Json]:
     return variables
 
 
-def _volumes(model: Model) -> list[tuple[Json, Json]]:
+def _volumes(model: Model, tls_secret: str | None) -> list[tuple[Json, Json]]:
     """Each with its mount. Compiled kernels stay in the pod, because nodes differ."""
     sources: dict[str, Json] = {"/cache": {"emptyDir": {}}, "/tmp": {"emptyDir": {}}}
     sources["/dev/shm"] = {"emptyDir": {"medium": "Memory"}}
@@ -149,6 +160,8 @@ def _volumes(model: Model) -> list[tuple[Json, Json]]:
         sources["/downloads"] = {"persistentVolumeClaim": {"claimName": model.cache_claim}}
     if model.hub and (ca := model.hub.ca_config_map):
         sources["/hub-ca"] = {"configMap": {"name": ca.name, "items": [{"key": ca.key, "path": "ca.crt"}]}}
+    if tls_secret:
+        sources[_TLS_DIR] = {"secret": {"secretName": tls_secret}}
     named = {path: path.rpartition("/")[2] for path in sources}
     return [({"name": name, "mountPath": path}, {"name": name, **sources[path]}) for path, name in named.items()]
 

@@ -14,6 +14,7 @@ from chiasm.cluster.objects import Key, key_of
 from chiasm.cluster.status import Role, Status
 from chiasm.documents import Json, first_problem
 from chiasm.settings import OperatorSettings
+from chiasm_operator import metrics
 from chiasm_operator.conditions import set_condition
 from chiasm_operator.fleet import Fleet
 from chiasm_operator.loads import LoadWatch
@@ -87,7 +88,7 @@ class _Loop:
         self._model = model
         self._writer = Writer(shared.kube, shared.store, shared.require_lease)
         self._runner = Runner(shared.kube, shared.settings, self.changed.set)
-        self._loads = LoadWatch(self.changed.set)
+        self._loads = LoadWatch(self.changed.set, shared.settings.tls_dir)
         self._demand: dict[tuple[str, Role], datetime] = {}
         self._refusals: dict[str, str] = {}
         self._retry = _FIRST_RETRY
@@ -119,16 +120,23 @@ class _Loop:
 
     async def _try_pass(self, resource: Json) -> float | None:
         """Returns how soon another is due, even with no change."""
+        outcome = "error"
         try:
-            delay = None if objects.is_leaving(resource) else await self._pass(resource)
+            with metrics.RECONCILE_SECONDS.time():
+                delay = None if objects.is_leaving(resource) else await self._pass(resource)
+            outcome = "ok"
             if not self._refusals:
                 self._retry = _FIRST_RETRY
                 return delay
         except KubeError as error:
-            if error.status not in (404, 409):  # the watch is about to bring the news
+            if error.status in (404, 409):  # the watch is about to bring the news
+                outcome = "stale"
+            else:
                 log.warning("%s: %s", key_of(resource), error)
         except Exception:
             log.exception("%s cannot be reconciled", key_of(resource))
+        finally:
+            metrics.RECONCILES.labels(outcome).inc()
         self._retry = min(2 * self._retry, _LONGEST_RETRY)
         return self._retry
 

@@ -13,8 +13,9 @@ from chiasm.cluster.kube import Kube
 from chiasm.cluster.status import Description
 from chiasm.errors import ChiasmError, UnavailableError
 from chiasm.peers import PROBE_TIMEOUT
-from chiasm.rpc import CHANNEL_OPTIONS
+from chiasm.rpc import dial
 from chiasm.settings import OperatorSettings
+from chiasm.tls import Identity
 from chiasm.v1 import decoder_pb2 as wire
 from chiasm.v1.decoder_pb2_grpc import DecoderStub
 from chiasm_operator.errands import Describe, Errand, Failure, LookUp, Outcome
@@ -62,15 +63,15 @@ class Runner:
         if isinstance(errand, LookUp):
             return await look_up(self._kube, errand.namespace, errand.spec)
         if isinstance(errand, Describe):
-            return await _describe(errand.address)
+            return await _describe(errand.address, self._settings.tls_dir)
         async with Api.connect(
             self._settings.gateway_url, self._settings.api_key, errand.model, errand.revision
         ) as api:
             return {check.key: await run_check(api, check, errand.baseline.get(check.key)) for check in errand.checks}
 
 
-async def _describe(address: str) -> Description:
-    async with grpc.aio.insecure_channel(address, CHANNEL_OPTIONS) as channel:
+async def _describe(address: str, tls_dir: str | None) -> Description:
+    async with dial(address, Identity.find(tls_dir)) as channel:
         try:
             said = await DecoderStub(channel).Describe(wire.DecoderDescribeRequest(), timeout=PROBE_TIMEOUT)  # type: ignore[misc]
         except grpc.RpcError as error:

@@ -60,7 +60,7 @@ class Hub(Declaration):
     ca_config_map: CaConfigMap | None = Field(default=None, description="The only authorities to trust for it.")
 
 
-class Model(_with_settings("dtype", "quantization", "load_format")):  # type: ignore[misc]
+class Model(_with_settings("dtype", "quantization", "load_format", "stuck_timeout")):  # type: ignore[misc]
     model_config = rules(
         {
             f"self.source.matches('^(hf://{_HUB_NAME}(/{_HUB_NAME})?|pvc://{_DNS_NAME}(/.*)?)$')": (
@@ -192,6 +192,8 @@ _ENCODER = _with_settings("embedding_cache_mib", "media_cache_mib", "max_batch_t
 _DECODER = _with_settings(
     "max_model_len",
     "max_num_seqs",
+    "max_queued_requests",
+    "max_buffered_mib",
     "max_num_batched_tokens",
     "block_size",
     "kv_cache_tokens",

@@ -11,7 +11,7 @@ from chiasm.cluster.kube import Kube, KubeError
 from chiasm.cluster.objects import key_of
 from chiasm.cluster.status import Status
 from chiasm.documents import Json, short_digest
-from chiasm_operator import drift
+from chiasm_operator import drift, metrics
 from chiasm_operator.manifests import CHILD_KINDS
 from chiasm_operator.planner import Plan
 from chiasm_operator.rollout import Event
@@ -60,6 +60,7 @@ class Writer:
         return refusals
 
     async def post(self, resource: Json, event: Event, now: datetime) -> None:
+        metrics.EVENTS.labels(event.reason).inc()
         log.log(logging.WARNING if event.is_warning else logging.INFO, "%s: %s", key_of(resource), event.message)
         subject = {"apiVersion": resource["apiVersion"], "kind": resource["kind"], **_identity(resource)}
         body = {

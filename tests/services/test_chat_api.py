@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support import tiny
 from tests.support.pictures import blotches, image_part, saved, user
@@ -174,10 +173,7 @@ def test_models_and_health(tiny_vlm):
 
 
 def test_metrics_count_requests_and_tokens(tiny_vlm, complete):
-    def read(name, **labels):
-        families = text_string_to_metric_families(fetch(f"{tiny_vlm.url}/metrics")[2].decode())
-        samples = [sample for family in families for sample in family.samples if sample.name == name]
-        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+    read = tiny_vlm.metric
 
     def counts():
         return [read("chiasm_requests_total", model="tiny", status="200"), read("chiasm_completion_tokens_total")]

@@ -10,6 +10,7 @@ import pytest
 
 from chiasm import errors
 from chiasm.client import message
+from chiasm.settings import GatewayOptions
 from chiasm.v1 import decoder_pb2 as wire
 from chiasm.v1.decoder_pb2_grpc import DecoderStub
 from chiasm_gateway.decoders import Decoders
@@ -62,7 +63,7 @@ async def test_a_reader_that_is_late_leaves_or_times_out_harms_no_other(tiny_vlm
     directory = kind(tiny_vlm.addresses("decoder"))
     async with directory.following():
         await asyncio.to_thread(wait_until, directory.models)
-        model, decoders = directory.find("tiny", ""), Decoders(directory, None)
+        model, decoders = directory.find("tiny", ""), Decoders(directory, GatewayOptions())
 
         async def read(responses):
             return token_ids([each async for each in responses])
@@ -73,8 +74,8 @@ async def test_a_reader_that_is_late_leaves_or_times_out_harms_no_other(tiny_vlm
             await anext(leaving)
         expected = await read(decoders.generate(model, request("Hi", 50)))
         assert token_ids([first]) + await read(late) == expected
-        with pytest.raises(errors.DeadlineError, match="--request-timeout"):
-            await read(Decoders(directory, 0.01).generate(model, request("Hi", 4000)))
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(read(decoders.generate(model, request("Hi", 4000))), 0.01)
         assert [peer.in_flight for peer in directory.pool.peers] == [0]
     wait_until(tiny_vlm.is_idle)
 
@@ -84,12 +85,12 @@ async def test_a_stopping_decoder_finishes_its_calls_and_takes_no_new_one(tiny_v
         async with grpc.aio.insecure_channel(decoder.address) as channel:
             retired = []
             line = Line(DecoderStub(channel), lambda: retired.append(True))
-            running = line.generate(request("Hi", 4000), None)
+            running = line.generate(request("Hi", 4000))
             first = await anext(running)
             decoder.process.send_signal(signal.SIGTERM)
             with pytest.raises(errors.UnavailableError, match="shutting down"):
                 while True:
-                    assert [each async for each in line.generate(request("Hi", 1), None)]
+                    assert [each async for each in line.generate(request("Hi", 1))]
             assert retired == [True]
             assert len(token_ids([first, *[each async for each in running]])) == 4000
             assert await asyncio.to_thread(decoder.process.wait, 50) == 0

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import openai
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 from chiasm.client import DecoderClient, EncoderClient
 from chiasm.machine import free_ports
@@ -72,6 +73,12 @@ class Service:
     @property
     def log(self):
         return Path(self._log.name).read_text()
+
+    def metric(self, name, port=None, **labels):
+        """The sum over the samples that have those labels."""
+        families = text_string_to_metric_families(fetch(f"http://127.0.0.1:{port or self.port}/metrics")[2].decode())
+        samples = [sample for family in families for sample in family.samples if sample.name == name]
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
     def post(self, path, body, **headers):
         """The status and the JSON reply."""

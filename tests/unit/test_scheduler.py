@@ -41,7 +41,7 @@ class Simulation:
         self.asked = []
 
     def add(self, prompt, max_tokens=1, choices=1, **options):
-        sequences = self.scheduler.add(Request(prompt, Options(max_tokens, **options), choices))
+        sequences = self.scheduler.add(Request(prompt, Options(max_tokens, **options), {i: [] for i in range(choices)}))
         self.live += sequences
         return sequences[0]
 
@@ -79,10 +79,13 @@ class Simulation:
         return step
 
     def drain(self):
-        while self.live:
+        for _ in range(10_000):
+            if not self.live:
+                return
             if not self.step().chunks:
                 assert self.asked, "Sequences are stuck with nothing to wait for"
                 self.deliver()
+        raise AssertionError("Sequences take each other's blocks for ever")
 
     def _finish(self, step):
         for sequence, _, end, _ in step.chunks:
@@ -176,6 +179,27 @@ def test_a_lower_priority_number_goes_first():
     simulation.step()
     urgent = simulation.add(prompt([2] * 8), priority=-1)
     assert [chunk.sequence for chunk in simulation.step().chunks] == [urgent]
+
+
+def test_a_short_prompt_does_not_wait_for_all_of_a_long_one():
+    simulation = Simulation(blocks=200, max_tokens=8)
+    long = simulation.add(prompt([1] * 400))
+    simulation.step()
+    short = simulation.add(prompt([2] * 16))
+    for _ in range(4):
+        simulation.step()
+    assert (short.generated, long.computed) == (1, 24)
+
+
+@pytest.mark.parametrize("blocks", [20, 200])
+def test_endless_short_prompts_do_not_starve_a_long_one(blocks):
+    simulation = Simulation(blocks=blocks, max_tokens=8)
+    simulation.add(prompt([3] * 8), max_tokens=4)
+    long = simulation.add(prompt([1] * 76))
+    for number in range(30):
+        simulation.add(prompt([10 + number] * 8), max_tokens=4)
+        simulation.step()
+    assert long.generated == 1
 
 
 def test_its_own_work_found_again_after_a_preemption_is_no_cache_hit():

@@ -20,6 +20,8 @@ class Tower:
     async def embed(self, tiles):
         self.batches.append(tiles)
         await self.leave.acquire()
+        if "huge0" in tiles:
+            raise MemoryError
         return [tile.encode() for tile in tiles]
 
     def start(self, name, count):
@@ -88,6 +90,16 @@ async def test_a_broken_image_fails_alone(tower):
     await tower.allow(1)
     assert isinstance(broken.exception(), ValueError)
     assert await sound == [b"a0"]
+
+
+async def test_a_tile_that_fails_in_the_tower_spares_its_batch(tower):
+    tower.start("first", 1)
+    await tower.allow(0)
+    huge, sound = tower.start("huge", 1), tower.start("a", 1)
+    await tower.allow(0)
+    await tower.allow(4)
+    assert tower.batches[1] == ["huge0", "a0"]
+    assert (type(huge.exception()), await sound) == (MemoryError, [b"a0"])
 
 
 @given(st.lists(st.integers(0, 1500)), st.integers(0, 4000))

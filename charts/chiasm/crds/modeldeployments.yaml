@@ -119,6 +119,12 @@ spec:
                     - dummy
                     type: string
                     default: auto
+                  stuckTimeout:
+                    description: Seconds in one layer of the model, after which a service exits.
+                    maximum: 86400
+                    minimum: 1
+                    type: integer
+                    default: 120
                   source:
                     description: hf://owner/model, or pvc://claim/path for a folder on a volume.
                     maxLength: 1024
@@ -554,6 +560,19 @@ spec:
                     type: integer
                     minimum: 0
                     default: 256
+                  maxQueuedRequests:
+                    description: A decoder holds this many requests beyond --max-num-seqs, of text and with media each. More
+                      get a 503.
+                    minimum: 0
+                    type: integer
+                    default: 1024
+                  maxBufferedMib:
+                    description: The most that the requests in a gateway or a decoder may hold. Beyond it, large ones get
+                      a 503.
+                    exclusiveMinimum: true
+                    type: integer
+                    minimum: 0
+                    default: 1024
                   maxNumBatchedTokens:
                     exclusiveMinimum: true
                     type: integer

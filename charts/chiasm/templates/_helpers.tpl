@@ -32,6 +32,12 @@ labels:
 {{/* From settings in camelCase to a list of flags. The kubelet would expand a single $. */}}
 {{- define "chiasm.flags" -}}
 {{- range $name, $value := . }}
+{{- if kindIs "bool" $value }}
+{{- if $value }}
+- --{{ kebabcase $name }}
+{{- end }}
+{{- continue }}
+{{- end }}
 {{- range ternary $value (list $value) (kindIs "slice" $value) }}
 - {{ printf "--%s=%s" (kebabcase $name) (ternary (toString .) (toJson .) (kindIs "string" .)) | replace "$" "$$" | quote }}
 {{- end }}
@@ -43,6 +49,7 @@ labels:
 {{- $own := list .root .component -}}
 {{- $values := get .root.Values .component -}}
 {{- $keys := .root.Values.gateway.apiKeys -}}
+{{- $tls := .root.Values.tls.secretName -}}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -98,8 +105,13 @@ spec:
           command: [chiasm, {{ .component }}]
           args:
             - --host=
+            - --metrics-port=9400
+            - --log-format={{ .root.Values.logFormat }}
+            {{- if $tls }}
+            - --tls-dir=/tls
+            {{- end }}
             {{- range .flags }}
-            - {{ quote . }}
+            - {{ replace "$" "$$" . | quote }}
             {{- end }}
             {{- with .root.Values.watchNamespace }}
             - --namespace={{ . }}
@@ -118,6 +130,7 @@ spec:
           {{- end }}
           ports:
             - {name: http, containerPort: {{ .port }}}
+            - {name: metrics, containerPort: 9400}
           startupProbe:
             httpGet: {path: /health, port: http}
             periodSeconds: 1
@@ -136,4 +149,11 @@ spec:
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}
             readOnlyRootFilesystem: true
+          {{- if $tls }}
+          volumeMounts:
+            - {name: tls, mountPath: /tls, readOnly: true}
+      volumes:
+        - name: tls
+          secret: {secretName: {{ quote $tls }}}
+          {{- end }}
 {{- end }}

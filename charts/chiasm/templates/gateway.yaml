@@ -6,6 +6,9 @@
   "--shutdown-delay=5"
   (printf "--shutdown-timeout=%d" $drain)
 }}
+{{- with .Values.monitoring.tracesEndpoint }}
+{{- $flags = append $flags (printf "--otlp-traces-endpoint=%s" .) }}
+{{- end }}
 {{- include "chiasm.deployment" (dict "root" . "component" "gateway" "port" 8000 "flags" $flags "graceSeconds" (add $drain 10)) }}
 ---
 apiVersion: v1

@@ -11,6 +11,7 @@ spec:
       {{- include "chiasm.selector" (list $ $component) | nindent 6 }}
   policyTypes: [Ingress]
   ingress:
+    - ports: [{port: metrics}]
     - ports: [{port: http}]
       from:
         - podSelector:

@@ -11,6 +11,12 @@
 {{- if .Values.networkPolicy.enabled }}
 {{- $flags = append $flags "--network-policies" }}
 {{- end }}
+{{- with .Values.tls.secretName }}
+{{- $flags = append $flags (printf "--tls-secret=%s" .) }}
+{{- end }}
+{{- with .Values.monitoring.tracesEndpoint }}
+{{- $flags = append $flags (printf "--model-traces-endpoint=%s" .) }}
+{{- end }}
 {{- include "chiasm.deployment" (dict "root" . "component" "operator" "port" 8080 "flags" $flags "graceSeconds" 20) }}
 ---
 # Headless, because a gateway tells every replica when a model should wake.

@@ -92,6 +92,32 @@ class Media(google.protobuf.message.Message):
 global___Media = Media
 
 @typing.final
+class Origin(google.protobuf.message.Message):
+    """The request on whose behalf a call is made."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REQUEST_ID_FIELD_NUMBER: builtins.int
+    TRACEPARENT_FIELD_NUMBER: builtins.int
+    CACHE_SALT_FIELD_NUMBER: builtins.int
+    request_id: builtins.str
+    """Appears in logs."""
+    traceparent: builtins.str
+    """The parent of the call's span, in W3C's format."""
+    cache_salt: builtins.str
+    """Calls share cached files and embeddings only if they have the same salt."""
+    def __init__(
+        self,
+        *,
+        request_id: builtins.str = ...,
+        traceparent: builtins.str = ...,
+        cache_salt: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cache_salt", b"cache_salt", "request_id", b"request_id", "traceparent", b"traceparent"]) -> None: ...
+
+global___Origin = Origin
+
+@typing.final
 class Fingerprint(google.protobuf.message.Message):
     """What decides the model's input. An encoder and a decoder work together only if every part is equal."""
 

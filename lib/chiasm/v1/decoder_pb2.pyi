@@ -467,6 +467,8 @@ class GenerateRequest(google.protobuf.message.Message):
     THINKING_BUDGET_FIELD_NUMBER: builtins.int
     CACHE_SALT_FIELD_NUMBER: builtins.int
     PRIORITY_FIELD_NUMBER: builtins.int
+    SO_FAR_FIELD_NUMBER: builtins.int
+    TRACEPARENT_FIELD_NUMBER: builtins.int
     n: builtins.int
     """The number of choices; 1 if left out."""
     top_logprobs: builtins.int
@@ -476,9 +478,11 @@ class GenerateRequest(google.protobuf.message.Message):
     thinking_budget: builtins.int
     """The thought is closed after this many tokens."""
     cache_salt: builtins.str
-    """Requests share KV blocks only if they have the same salt."""
+    """Requests share KV blocks and embeddings only if they have the same salt."""
     priority: builtins.int
     """A lower number is scheduled sooner and preempted later."""
+    traceparent: builtins.str
+    """The parent of the request's span, in W3C's format."""
     @property
     def chat(self) -> global___Chat: ...
     @property
@@ -491,6 +495,13 @@ class GenerateRequest(google.protobuf.message.Message):
     def stopping(self) -> global___Stopping: ...
     @property
     def structure(self) -> global___Structure: ...
+    @property
+    def so_far(self) -> global___GenerateResponse:
+        """To go on from where another call with this request broke off: all its responses, merged as protobuf merges.
+        Log-probabilities may be left out. Only what is new comes back, with usage for the whole answer. A decoder that
+        would have begun with another Start fails with FAILED_PRECONDITION.
+        """
+
     def __init__(
         self,
         *,
@@ -506,9 +517,11 @@ class GenerateRequest(google.protobuf.message.Message):
         thinking_budget: builtins.int | None = ...,
         cache_salt: builtins.str = ...,
         priority: builtins.int = ...,
+        so_far: global___GenerateResponse | None = ...,
+        traceparent: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_n", b"_n", "_thinking_budget", b"_thinking_budget", "_top_logprobs", b"_top_logprobs", "chat", b"chat", "n", b"n", "prompt", b"prompt", "raw_text", b"raw_text", "sampling", b"sampling", "stopping", b"stopping", "structure", b"structure", "thinking_budget", b"thinking_budget", "token_ids", b"token_ids", "top_logprobs", b"top_logprobs"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_n", b"_n", "_thinking_budget", b"_thinking_budget", "_top_logprobs", b"_top_logprobs", "cache_salt", b"cache_salt", "chat", b"chat", "n", b"n", "priority", b"priority", "prompt", b"prompt", "raw_text", b"raw_text", "request_id", b"request_id", "sampling", b"sampling", "stopping", b"stopping", "structure", b"structure", "thinking_budget", b"thinking_budget", "token_ids", b"token_ids", "top_logprobs", b"top_logprobs"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_n", b"_n", "_thinking_budget", b"_thinking_budget", "_top_logprobs", b"_top_logprobs", "chat", b"chat", "n", b"n", "prompt", b"prompt", "raw_text", b"raw_text", "sampling", b"sampling", "so_far", b"so_far", "stopping", b"stopping", "structure", b"structure", "thinking_budget", b"thinking_budget", "token_ids", b"token_ids", "top_logprobs", b"top_logprobs"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_n", b"_n", "_thinking_budget", b"_thinking_budget", "_top_logprobs", b"_top_logprobs", "cache_salt", b"cache_salt", "chat", b"chat", "n", b"n", "priority", b"priority", "prompt", b"prompt", "raw_text", b"raw_text", "request_id", b"request_id", "sampling", b"sampling", "so_far", b"so_far", "stopping", b"stopping", "structure", b"structure", "thinking_budget", b"thinking_budget", "token_ids", b"token_ids", "top_logprobs", b"top_logprobs", "traceparent", b"traceparent"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_n", b"_n"]) -> typing.Literal["n"] | None: ...
     @typing.overload
@@ -787,15 +800,22 @@ global___CallEnd = CallEnd
 
 @typing.final
 class Start(google.protobuf.message.Message):
-    """What a reader needs to take the text apart."""
+    """What a reader needs to take the text apart, and another decoder to go on with it."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     OUTPUT_FORMAT_FIELD_NUMBER: builtins.int
     PHASE_FIELD_NUMBER: builtins.int
     SYSTEM_FINGERPRINT_FIELD_NUMBER: builtins.int
+    PROMPT_FINGERPRINT_FIELD_NUMBER: builtins.int
+    SEED_FIELD_NUMBER: builtins.int
+    TEMPLATE_DATE_FIELD_NUMBER: builtins.int
     phase: global___Phase.ValueType
     system_fingerprint: builtins.str
+    prompt_fingerprint: builtins.str
+    """Generate alone sets these: the prompt's digest, and the values in force, whether or not the request gave them."""
+    seed: builtins.int
+    template_date: builtins.str
     @property
     def output_format(self) -> global___OutputFormat: ...
     def __init__(
@@ -804,9 +824,12 @@ class Start(google.protobuf.message.Message):
         output_format: global___OutputFormat | None = ...,
         phase: global___Phase.ValueType = ...,
         system_fingerprint: builtins.str = ...,
+        prompt_fingerprint: builtins.str = ...,
+        seed: builtins.int = ...,
+        template_date: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["output_format", b"output_format"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["output_format", b"output_format", "phase", b"phase", "system_fingerprint", b"system_fingerprint"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["output_format", b"output_format", "phase", b"phase", "prompt_fingerprint", b"prompt_fingerprint", "seed", b"seed", "system_fingerprint", b"system_fingerprint", "template_date", b"template_date"]) -> None: ...
 
 global___Start = Start
 
@@ -1079,8 +1102,11 @@ class TokenizeRequest(google.protobuf.message.Message):
     CHAT_FIELD_NUMBER: builtins.int
     RAW_TEXT_FIELD_NUMBER: builtins.int
     WITH_PIECES_FIELD_NUMBER: builtins.int
+    CACHE_SALT_FIELD_NUMBER: builtins.int
     with_pieces: builtins.bool
     """Also return each token's bytes."""
+    cache_salt: builtins.str
+    """As in GenerateRequest, for the files that encoders keep."""
     @property
     def chat(self) -> global___Chat: ...
     @property
@@ -1091,9 +1117,10 @@ class TokenizeRequest(google.protobuf.message.Message):
         chat: global___Chat | None = ...,
         raw_text: global___RawText | None = ...,
         with_pieces: builtins.bool = ...,
+        cache_salt: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["chat", b"chat", "prompt", b"prompt", "raw_text", b"raw_text"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["chat", b"chat", "prompt", b"prompt", "raw_text", b"raw_text", "with_pieces", b"with_pieces"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cache_salt", b"cache_salt", "chat", b"chat", "prompt", b"prompt", "raw_text", b"raw_text", "with_pieces", b"with_pieces"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["prompt", b"prompt"]) -> typing.Literal["chat", "raw_text"] | None: ...
 
 global___TokenizeRequest = TokenizeRequest

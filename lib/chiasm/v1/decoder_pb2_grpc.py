@@ -10,7 +10,8 @@ class DecoderStub(object):
 
     A bad request fails with INVALID_ARGUMENT. The trailers `chiasm-param` and `chiasm-code` may name the
     field and the kind of fault. Pictures fail with UNAVAILABLE while no encoder answers, and with
-    FAILED_PRECONDITION when the encoders have another fingerprint.
+    FAILED_PRECONDITION when the encoders have another fingerprint. A decoder that is full refuses with UNAVAILABLE
+    and the code `overloaded`.
     """
 
     def __init__(self, channel):
@@ -66,7 +67,8 @@ class DecoderServicer(object):
 
     A bad request fails with INVALID_ARGUMENT. The trailers `chiasm-param` and `chiasm-code` may name the
     field and the kind of fault. Pictures fail with UNAVAILABLE while no encoder answers, and with
-    FAILED_PRECONDITION when the encoders have another fingerprint.
+    FAILED_PRECONDITION when the encoders have another fingerprint. A decoder that is full refuses with UNAVAILABLE
+    and the code `overloaded`.
     """
 
     def Describe(self, request, context):
@@ -179,7 +181,8 @@ class Decoder(object):
 
     A bad request fails with INVALID_ARGUMENT. The trailers `chiasm-param` and `chiasm-code` may name the
     field and the kind of fault. Pictures fail with UNAVAILABLE while no encoder answers, and with
-    FAILED_PRECONDITION when the encoders have another fingerprint.
+    FAILED_PRECONDITION when the encoders have another fingerprint. A decoder that is full refuses with UNAVAILABLE
+    and the code `overloaded`.
     """
 
     @staticmethod

@@ -22,7 +22,8 @@ class DecoderStub:
 
     A bad request fails with INVALID_ARGUMENT. The trailers `chiasm-param` and `chiasm-code` may name the
     field and the kind of fault. Pictures fail with UNAVAILABLE while no encoder answers, and with
-    FAILED_PRECONDITION when the encoders have another fingerprint.
+    FAILED_PRECONDITION when the encoders have another fingerprint. A decoder that is full refuses with UNAVAILABLE
+    and the code `overloaded`.
     """
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
@@ -79,7 +80,8 @@ class DecoderAsyncStub:
 
     A bad request fails with INVALID_ARGUMENT. The trailers `chiasm-param` and `chiasm-code` may name the
     field and the kind of fault. Pictures fail with UNAVAILABLE while no encoder answers, and with
-    FAILED_PRECONDITION when the encoders have another fingerprint.
+    FAILED_PRECONDITION when the encoders have another fingerprint. A decoder that is full refuses with UNAVAILABLE
+    and the code `overloaded`.
     """
 
     Describe: grpc.aio.UnaryUnaryMultiCallable[
@@ -135,7 +137,8 @@ class DecoderServicer(metaclass=abc.ABCMeta):
 
     A bad request fails with INVALID_ARGUMENT. The trailers `chiasm-param` and `chiasm-code` may name the
     field and the kind of fault. Pictures fail with UNAVAILABLE while no encoder answers, and with
-    FAILED_PRECONDITION when the encoders have another fingerprint.
+    FAILED_PRECONDITION when the encoders have another fingerprint. A decoder that is full refuses with UNAVAILABLE
+    and the code `overloaded`.
     """
 
     @abc.abstractmethod

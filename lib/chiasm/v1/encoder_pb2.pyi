@@ -104,20 +104,24 @@ class PlanRequest(google.protobuf.message.Message):
 
     MEDIA_FIELD_NUMBER: builtins.int
     FINGERPRINT_FIELD_NUMBER: builtins.int
+    ORIGIN_FIELD_NUMBER: builtins.int
     @property
     def media(self) -> chiasm.v1.common_pb2.Media: ...
     @property
     def fingerprint(self) -> chiasm.v1.common_pb2.Fingerprint:
         """The caller's own. Left out, nothing is compared."""
 
+    @property
+    def origin(self) -> chiasm.v1.common_pb2.Origin: ...
     def __init__(
         self,
         *,
         media: chiasm.v1.common_pb2.Media | None = ...,
         fingerprint: chiasm.v1.common_pb2.Fingerprint | None = ...,
+        origin: chiasm.v1.common_pb2.Origin | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["fingerprint", b"fingerprint", "media", b"media"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["fingerprint", b"fingerprint", "media", b"media"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["fingerprint", b"fingerprint", "media", b"media", "origin", b"origin"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["fingerprint", b"fingerprint", "media", b"media", "origin", b"origin"]) -> None: ...
 
 global___PlanRequest = PlanRequest
 
@@ -218,6 +222,7 @@ class EncodeRequest(google.protobuf.message.Message):
     MEDIA_FIELD_NUMBER: builtins.int
     FINGERPRINT_FIELD_NUMBER: builtins.int
     UNITS_FIELD_NUMBER: builtins.int
+    ORIGIN_FIELD_NUMBER: builtins.int
     @property
     def media(self) -> chiasm.v1.common_pb2.Media: ...
     @property
@@ -226,15 +231,18 @@ class EncodeRequest(google.protobuf.message.Message):
     def units(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Empty means all."""
 
+    @property
+    def origin(self) -> chiasm.v1.common_pb2.Origin: ...
     def __init__(
         self,
         *,
         media: chiasm.v1.common_pb2.Media | None = ...,
         fingerprint: chiasm.v1.common_pb2.Fingerprint | None = ...,
         units: collections.abc.Iterable[builtins.int] | None = ...,
+        origin: chiasm.v1.common_pb2.Origin | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["fingerprint", b"fingerprint", "media", b"media"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["fingerprint", b"fingerprint", "media", b"media", "units", b"units"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["fingerprint", b"fingerprint", "media", b"media", "origin", b"origin"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["fingerprint", b"fingerprint", "media", b"media", "origin", b"origin", "units", b"units"]) -> None: ...
 
 global___EncodeRequest = EncodeRequest
 

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import grpc
 
@@ -16,7 +16,7 @@ from chiasm.peers import PROBE_TIMEOUT, Peer, PeerPool, by_affinity
 from chiasm.rpc import error_from_status
 from chiasm.tasks import gather_or_cancel
 from chiasm.v1 import encoder_pb2 as wire
-from chiasm.v1.common_pb2 import Fingerprint, Media
+from chiasm.v1.common_pb2 import Fingerprint, Media, Origin
 from chiasm.v1.encoder_pb2_grpc import EncoderStub
 from chiasm_decoder.sequence import Embedding, Unit
 
@@ -25,6 +25,14 @@ _ATTEMPTS = 3  # a picture that kills encoders must not go on to kill them all
 _Encoder: TypeAlias = Peer[Any, wire.EncoderDescribeResponse]
 _Result = TypeVar("_Result")
 Deliver: TypeAlias = Callable[[Unit, Embedding], None]
+
+
+class Caller(NamedTuple):
+    origin: Origin
+    deadline: float | None  # on the `time.monotonic` clock
+
+    def seconds_left(self) -> float | None:
+        return None if self.deadline is None else self.deadline - time.monotonic()
 
 
 @dataclass(frozen=True)
@@ -43,11 +51,9 @@ class Item:
 
 
 class Encoders:
-    """Deadlines are times on the `time.monotonic` clock."""
-
-    def __init__(self, addresses: list[str], fingerprint: Fingerprint) -> None:
+    def __init__(self, addresses: list[str], fingerprint: Fingerprint, tls_dir: str | None) -> None:
         self._fingerprint = fingerprint
-        self.pool = PeerPool("encoder", addresses, EncoderStub, self._probe)
+        self.pool = PeerPool("encoder", addresses, EncoderStub, self._probe, tls_dir)
 
     def problem(self) -> str:
         try:
@@ -56,13 +62,13 @@ class Encoders:
             return str(error)
         return ""
 
-    async def plan(self, media: Mapping[str, Media], deadline: float | None) -> list[Item]:
+    async def plan(self, media: Mapping[str, Media], caller: Caller) -> list[Item]:
         """`media` is keyed by place in the request."""
-        return await gather_or_cancel(self._plan(place, file, deadline) for place, file in media.items())
+        return await gather_or_cancel(self._plan(place, file, caller) for place, file in media.items())
 
-    async def encode(self, item: Item, units: Iterable[Unit], deliver: Deliver, deadline: float | None) -> None:
+    async def encode(self, item: Item, units: Iterable[Unit], deliver: Deliver, caller: Caller) -> None:
         """Delivers each unit as it arrives."""
-        await self._encode(item, list(units), deliver, deadline, _ATTEMPTS)
+        await self._encode(item, list(units), deliver, caller, _ATTEMPTS)
 
     async def _probe(self, stub: Any) -> wire.EncoderDescribeResponse:
         request = wire.EncoderDescribeRequest()
@@ -70,14 +76,14 @@ class Encoders:
         require_match(self._fingerprint, description.fingerprint)
         return description
 
-    async def _plan(self, place: str, media: Media, deadline: float | None) -> Item:
+    async def _plan(self, place: str, media: Media, caller: Caller) -> Item:
         if not (data := media.data):  # each read of the field copies the file
             raise InvalidRequestError(f"The {kind_of(media)} is empty.", param=place)
         media.digest = await digest_of(data, media.digest)
 
         async def ask(stub: Any, sent: Media) -> wire.PlanResponse:
-            request = wire.PlanRequest(media=sent, fingerprint=self._fingerprint)
-            plan: wire.PlanResponse = await stub.Plan(request, timeout=_seconds_until(deadline))
+            request = wire.PlanRequest(media=sent, fingerprint=self._fingerprint, origin=caller.origin)
+            plan: wire.PlanResponse = await stub.Plan(request, timeout=caller.seconds_left())
             return plan
 
         attempts = _ATTEMPTS
@@ -89,12 +95,12 @@ class Encoders:
                 if not (attempts := attempts - 1):
                     raise
 
-    async def _encode(
-        self, item: Item, units: list[Unit], deliver: Deliver, deadline: float | None, attempts: int
-    ) -> None:
+    async def _encode(self, item: Item, units: list[Unit], deliver: Deliver, caller: Caller, attempts: int) -> None:
         async def ask(missing: dict[int, Unit], stub: Any, sent: Media) -> None:
-            request = wire.EncodeRequest(media=sent, fingerprint=self._fingerprint, units=list(missing))
-            call = stub.Encode(request, timeout=_seconds_until(deadline))
+            request = wire.EncodeRequest(
+                media=sent, fingerprint=self._fingerprint, units=list(missing), origin=caller.origin
+            )
+            call = stub.Encode(request, timeout=caller.seconds_left())
             try:
                 data = bytearray()
                 async for chunk in call:
@@ -114,7 +120,7 @@ class Encoders:
             except (UnavailableError, MismatchError):
                 if attempts == 1:
                     raise
-                await self._encode(item, list(missing.values()), deliver, deadline, attempts - 1)
+                await self._encode(item, list(missing.values()), deliver, caller, attempts - 1)
 
         owners = _spread(item, self.pool.ready())
         shares: dict[_Encoder, list[Unit]] = {}
@@ -159,7 +165,3 @@ def _spread(item: Item, encoders: list[_Encoder]) -> dict[Unit, _Encoder]:
 
 def _key(digest: str, number: int) -> bytes:
     return f"{digest}/{number}".encode()
-
-
-def _seconds_until(deadline: float | None) -> float | None:
-    return None if deadline is None else deadline - time.monotonic()

@@ -6,12 +6,13 @@ import queue
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import groupby
 from typing import NamedTuple, Protocol
 
 import torch
 
 from chiasm.cores import CoreShare
-from chiasm.errors import ChiasmError
+from chiasm.pulse import Pulse
 from chiasm_decoder.batch import build_input
 from chiasm_decoder.choice import Progress, Writer
 from chiasm_decoder.constraints import Allowed
@@ -32,6 +33,8 @@ class Listener(Protocol):
 
     def fetch(self, units: list[Unit]) -> None: ...
 
+    def prefilled(self, tokens: int, started_ns: int, ended_ns: int) -> None: ...
+
     def receive(self, choice: int, sampled: Sampled, progress: Progress, cached_tokens: int) -> None: ...
 
     def fail(self, error: Exception) -> None: ...
@@ -46,8 +49,9 @@ class _Entry(NamedTuple):
 class Engine:
     """`run` is the thread's body. The other public methods are for the event loop, and act between steps."""
 
-    def __init__(self, model: LanguageModel, scheduler: Scheduler, block_size: int) -> None:
+    def __init__(self, model: LanguageModel, scheduler: Scheduler, block_size: int, pulse: Pulse) -> None:
         self.scheduler = scheduler
+        self.pulse = pulse
         self.generated_tokens = 0
         self._model = model
         self._block_size = block_size
@@ -79,13 +83,14 @@ class Engine:
         """Run every kernel once. Call it on the thread that will `run`, before the scheduler gives out blocks."""
         sequence = Sequence(Request(Prompt([0]), Options(max_tokens=1, top_logprobs=1)), 0, self._block_size)
         sequence.blocks = [0]
-        self._compute([Chunk(sequence, 0, 1, samples=True)], {})
+        with self.pulse.working():
+            self._compute([Chunk(sequence, 0, 1, samples=True)], {})
 
     @torch.inference_mode()
     def run(self) -> None:
         while not self._is_stopping:
             self._commands.get()()
-            with self._cores.working():
+            with self._cores.working(), self.pulse.working():
                 while not self._is_stopping and self._take_step():
                     pass
 
@@ -98,30 +103,53 @@ class Engine:
         self._hand_over()
         if not step.chunks:
             return False
-        started = time.perf_counter()
-        try:
-            results = self._compute(step.chunks, self._masks(step))
-        except Exception as error:
-            log.exception("A step of %d tokens failed", step.tokens)
-            for request in {chunk.sequence.request for chunk in step.chunks}:
-                self._fail(request, ChiasmError(f"The model failed: {error}"))
-            self.scheduler.discard_cache()
-        else:
-            self._pace(step, time.perf_counter() - started)
-            for sequence, sampled in results:
-                self._advance(sequence, sampled)
+        started, started_ns = time.perf_counter(), time.time_ns()
+        results = self._try_together(step)
+        if results is None:
+            results = self._try_apart(step)
+        self._pace(step, time.perf_counter() - started)
+        for sequence, start, end, _ in step.chunks if step.prefill_tokens else ():
+            if start < sequence.prompt_length:
+                listener = self._requests[sequence.request].listener
+                self._events.append(partial(listener.prefilled, end - start, started_ns, time.time_ns()))
+        for sequence, sampled in results:
+            self._advance(sequence, sampled)
         return True
 
-    def _masks(self, step: Step) -> dict[int, Allowed]:
-        sampling = (chunk.sequence for chunk in step.chunks if chunk.samples)
+    def _try_together(self, step: Step) -> list[tuple[Sequence, Sampled]] | None:
+        try:
+            return self._compute(step.chunks, self._masks(step.chunks))
+        except Exception as error:
+            log.warning("A step failed with %s, and is tried a request at a time", type(error).__name__)
+            return None
+
+    def _try_apart(self, step: Step) -> list[tuple[Sequence, Sampled]]:
+        """In the step's order, because a chunk may read blocks that an earlier one writes."""
+        results = []
+        for request, own in groupby(step.chunks, lambda chunk: chunk.sequence.request):
+            chunks = list(own)
+            try:
+                results += self._compute(chunks, self._masks(chunks))
+            except Exception as error:
+                self._fail(request, error)
+                self.scheduler.discard_cache()
+                return []
+        return results
+
+    def _masks(self, chunks: list[Chunk]) -> dict[int, Allowed]:
+        sampling = (chunk.sequence for chunk in chunks if chunk.samples)
         masks = (self._requests[sequence.request].choices[sequence.choice].allowed for sequence in sampling)
         return {row: mask for row, mask in enumerate(masks) if mask is not None}
 
     def _compute(self, chunks: list[Chunk], masks: dict[int, Allowed]) -> list[tuple[Sequence, Sampled]]:
         kernels = self._model.kernels
-        logits = self._model.forward(build_input(chunks, self._block_size, kernels.device), self._cores.rebalance)
+        logits = self._model.forward(build_input(chunks, self._block_size, kernels.device), self._between_layers)
         sampling = [chunk.sequence for chunk in chunks if chunk.samples]
         return list(zip(sampling, sample(kernels, logits, sampling, masks), strict=True)) if sampling else []
+
+    def _between_layers(self) -> None:
+        self.pulse.beat()
+        self._cores.rebalance()
 
     def _pace(self, step: Step, seconds: float) -> None:
         # A smaller step is bound by reading the weights, and says nothing of the cost of one more token.

@@ -1,8 +1,5 @@
 """What the model would be shown, and how it would be run."""
 
-import hashlib
-from array import array
-
 from chiasm.v1 import decoder_pb2 as wire
 from chiasm.v1.common_pb2 import Media
 from chiasm_decoder.jobs import Job
@@ -26,13 +23,10 @@ def explain(job: Job, vocabulary: Vocabulary, start: wire.Start, seed: int | Non
         )
         for item in job.built.items
     ]
-    fingerprint = hashlib.sha256(array("i", prompt.token_ids))
-    for image in images:
-        fingerprint.update(f"{image.digest} {image.width}x{image.height} {image.units} {image.frames}".encode())
     return wire.ExplainResponse(
         prompt=vocabulary.decode(prompt.token_ids) if job.built.text is None else job.built.text,
         token_ids=prompt.token_ids,
-        prompt_fingerprint=fingerprint.hexdigest()[:32],
+        prompt_fingerprint=job.built.fingerprint(),
         images=images,
         sampling=wire.Sampling(seed=seed, **{name: getattr(options, name) for name in _SAMPLING_FIELDS}),
         max_tokens=options.max_tokens,

@@ -12,9 +12,11 @@ from chiasm.v1.decoder_pb2 import Chat, GenerateRequest, ScoreRequest
 from chiasm_decoder.chats import begun_answer, read_object
 from chiasm_decoder.choice import Choice, Recital, Writer
 from chiasm_decoder.constraints import Constraint, Constraints
+from chiasm_decoder.encoders import Caller
 from chiasm_decoder.grammar import write_grammar
 from chiasm_decoder.options import OptionReader, read_choices
 from chiasm_decoder.prompts import BuiltPrompt, PromptBuilder
+from chiasm_decoder.resumption import Replayed, replay
 from chiasm_decoder.sequence import Options, Prompt, Request
 from chiasm_decoder.vocabulary import Vocabulary
 
@@ -26,6 +28,7 @@ class Job:
     phase: Phase
     is_constrained: bool
     choices: list[Writer]
+    replayed: Replayed
 
 
 @dataclass(frozen=True)
@@ -37,10 +40,10 @@ class Jobs:
     markers: ReasoningFormat | None
     syntax: ToolSyntax | None
 
-    async def prepare(self, request: GenerateRequest, deadline: float | None) -> Job:
+    async def prepare(self, request: GenerateRequest, caller: Caller) -> Job:
         read_choices(request)
         if request.HasField("chat"):
-            built = await self.prompts.from_chat(request.chat, deadline, answer=request.stopping.max_tokens)
+            built = await self.prompts.from_chat(request.chat, caller, answer=request.stopping.max_tokens)
         elif request.HasField("raw_text"):
             built = await self.prompts.from_text(request.raw_text)
         elif request.HasField("token_ids"):
@@ -50,8 +53,8 @@ class Jobs:
             raise InvalidRequestError("The request needs chat, raw_text or token_ids.")
         return await asyncio.to_thread(self._assemble, request, built)
 
-    async def prepare_scoring(self, scoring: ScoreRequest, deadline: float | None) -> Job:
-        job, answer = await self.prepare(scoring.request, deadline), scoring.answer_token_ids
+    async def prepare_scoring(self, scoring: ScoreRequest, caller: Caller) -> Job:
+        job, answer = await self.prepare(scoring.request, caller), scoring.answer_token_ids
         require_within("answer_token_ids", len(answer), 1, job.request.options.max_tokens, "The size of")
         self.options.check_tokens("answer_token_ids", answer)
         options = Options(
@@ -61,7 +64,8 @@ class Jobs:
             priority=scoring.request.priority,
             cache_salt=secrets.token_hex(),  # which no cached block has
         )
-        return replace(job, request=Request(job.request.prompt, options), choices=[Recital(answer, self.vocabulary)])
+        recital: list[Writer] = [Recital(answer, self.vocabulary)]
+        return replace(job, request=Request(job.request.prompt, options), choices=recital, replayed=replay([], recital))
 
     def _assemble(self, request: GenerateRequest, built: BuiltPrompt) -> Job:
         chat, is_chat = request.chat, request.HasField("chat")
@@ -79,7 +83,10 @@ class Jobs:
             )
             for _ in range(read_choices(request))
         ]
-        return Job(Request(built.prompt, options, len(choices)), built, phase, bool(constraint), choices)
+        self.options.check_tokens("so_far", (token for delta in request.so_far.choices for token in delta.token_ids))
+        replayed = replay(request.so_far.choices, choices)
+        request_now = Request(built.prompt, options, replayed.unfinished)
+        return Job(request_now, built, phase, bool(constraint), choices, replayed)
 
     def _budget(self, request: GenerateRequest, markers: ReasoningFormat | None) -> int | None:
         budget = request.thinking_budget if request.HasField("thinking_budget") else None

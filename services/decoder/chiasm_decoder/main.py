@@ -12,15 +12,18 @@ from importlib.metadata import version
 
 import torch
 
-from chiasm import rpc
+from chiasm.capacity import Capacity
 from chiasm.checkpoint import Checkpoint
 from chiasm.documents import short_digest
 from chiasm.errors import StartupError
 from chiasm.fingerprint import take_fingerprint
 from chiasm.output.wire import format_to_wire
+from chiasm.pulse import Pulse
+from chiasm.server import serving
 from chiasm.settings import DecoderSettings
 from chiasm.v1.decoder_pb2 import DecoderDescribeResponse
 from chiasm.v1.decoder_pb2_grpc import add_DecoderServicer_to_server
+from chiasm_decoder import metrics
 from chiasm_decoder.budget import choose_context, plan_budget
 from chiasm_decoder.constraints import Constraints
 from chiasm_decoder.encoders import Encoders
@@ -52,13 +55,16 @@ async def running(settings: DecoderSettings) -> AsyncIterator[None]:
     await asyncio.wrap_future(thread.submit(service.engine.warm_up))
 
     register = partial(add_DecoderServicer_to_server, service)
-    thread.submit(service.engine.run).add_done_callback(_exit_if_failed)
+    engine = thread.submit(service.engine.run)
+    engine.add_done_callback(_exit_if_failed)
+    metrics.show_load(service.load)
+    server = serving("chiasm.v1.Decoder", register, settings, service.engine.pulse, service.stopping.set)
     try:
-        async with service.encoders.pool, rpc.serving("chiasm.v1.Decoder", register, settings):
+        async with service.encoders.pool, server:
             yield
-            service.stopping.set()
     finally:
         service.engine.stop()
+        await asyncio.wrap_future(engine)  # its last step still reports to the event loop
 
 
 def _exit_if_failed(engine: Future[None]) -> None:
@@ -101,7 +107,7 @@ def assemble(settings: DecoderSettings) -> DecoderService:
     for kind in sorted({kind for kind, count in settings.limit_mm_per_prompt.items() if count} - media_limits.keys()):
         log.warning("This model takes no %s, whatever --limit-mm-per-prompt allows", kind)
     fingerprint = take_fingerprint(checkpoint, settings)
-    encoders = Encoders(settings.encoder_address if media_limits else [], fingerprint)
+    encoders = Encoders(settings.encoder_address if media_limits else [], fingerprint, settings.tls_dir)
     prompts = PromptBuilder(vocabulary, template, encoders, media_limits, context, markers)
     options = OptionReader(checkpoint, [vocabulary.eos_token_id, template.end_of_turn()], config.vocabulary, context)
     constraints = Constraints(vocabulary, options.end_tokens, markers)
@@ -116,6 +122,8 @@ def assemble(settings: DecoderSettings) -> DecoderService:
         kernels.dtype_name,
         version("chiasm"),
     ]
+    scheduler = Scheduler(blocks, block_size, settings.max_num_seqs, step_tokens)
+    requests, flags = settings.max_num_seqs + settings.max_queued_requests, "--max-num-seqs, --max-queued-requests"
     return DecoderService(
         description=DecoderDescribeResponse(
             served_names=settings.served_model_name or [settings.model],
@@ -131,5 +139,7 @@ def assemble(settings: DecoderSettings) -> DecoderService:
         vocabulary=vocabulary,
         jobs=Jobs(vocabulary, prompts, options, constraints, markers, syntax),
         encoders=encoders,
-        engine=Engine(model, Scheduler(blocks, block_size, settings.max_num_seqs, step_tokens), block_size),
+        engine=Engine(model, scheduler, block_size, Pulse(settings.stuck_timeout)),
+        text_capacity=Capacity("decoder", requests, flags, settings.max_buffered_mib),
+        media_capacity=Capacity("decoder", requests, flags, settings.max_buffered_mib),
     )

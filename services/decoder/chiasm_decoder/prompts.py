@@ -1,6 +1,8 @@
 """From a chat or a text to the tokens and embedding slots that the model sees."""
 
 import asyncio
+import hashlib
+from array import array
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -10,7 +12,7 @@ from chiasm.output.formats import ReasoningFormat
 from chiasm.v1.decoder_pb2 import Chat, RawText
 from chiasm_decoder import slots
 from chiasm_decoder.chats import check_chat
-from chiasm_decoder.encoders import Encoders, Item
+from chiasm_decoder.encoders import Caller, Encoders, Item
 from chiasm_decoder.sequence import Prompt
 from chiasm_decoder.template import ChatTemplate
 from chiasm_decoder.video_fit import shrink_videos
@@ -27,6 +29,13 @@ class BuiltPrompt:
     text: str | None = None  # with each run of slots collapsed; None if the prompt came as tokens
     items: list[Item] = field(default_factory=list)
 
+    def fingerprint(self) -> str:
+        hashed = hashlib.sha256(array("i", self.prompt.token_ids))
+        for item in self.items:
+            plan = item.plan
+            hashed.update(f"{plan.digest} {plan.width}x{plan.height} {len(item.slots)} {plan.frames}".encode())
+        return hashed.hexdigest()[:32]
+
 
 @dataclass(frozen=True)
 class PromptBuilder:
@@ -39,11 +48,11 @@ class PromptBuilder:
     context: int
     markers: ReasoningFormat | None
 
-    async def from_chat(self, chat: Chat, deadline: float | None, room: int = 0, answer: int = 0) -> BuiltPrompt:
+    async def from_chat(self, chat: Chat, caller: Caller, room: int = 0, answer: int = 0) -> BuiltPrompt:
         """Videos shrink until the context has space for an answer of that many tokens."""
         media = check_chat(chat)
         require_media_counts(media.values(), self.media_limits)
-        items = await self.encoders.plan(media, deadline)
+        items = await self.encoders.plan(media, caller)
         text = await asyncio.to_thread(self._render, chat, room or self.context)
         most = self.context - (answer or min(_DEFAULT_ANSWER_TOKENS, self.context // 4))
         while True:
@@ -51,7 +60,7 @@ class PromptBuilder:
             excess = len(built.prompt.token_ids) - most
             if excess <= 0 or not (videos := shrink_videos(items, excess)):
                 return built
-            replanned = await self.encoders.plan({video.place: video.media for video in videos}, deadline)
+            replanned = await self.encoders.plan({video.place: video.media for video in videos}, caller)
             items = list(({item.place: item for item in items} | {item.place: item for item in replanned}).values())
 
     async def from_text(self, raw: RawText, room: int = 0) -> BuiltPrompt:

@@ -1,11 +1,13 @@
 """Decides which tokens each step computes, and who gives way when blocks run out. It holds no tensors.
 
-Decoding goes first, then chunks of prompts by priority and age. A sequence is admitted with blocks for all its
+Decoding goes first, then chunks of prompts by priority. Within one priority, steps take the oldest prompt first and
+the shortest first in turn, so neither long nor short ones starve. A sequence is admitted with blocks for all its
 tokens so far, so only decoding can run out of them. A sequence that waits for embeddings holds up no other:
 it is passed over in the queue, and is the first to lose its blocks.
 """
 
 from bisect import insort
+from collections import Counter
 from dataclasses import dataclass, field
 from itertools import count
 from typing import NamedTuple
@@ -43,9 +45,10 @@ class Scheduler:
         self._rank: dict[Sequence, tuple[int, int]] = {}  # priority, then arrival
         self._arrivals = count()
         self._step = Step()
+        self._is_turn_of_shortest = False
 
     def add(self, request: Request) -> list[Sequence]:
-        sequences = [Sequence(request, choice, self._block_size) for choice in range(request.choices)]
+        sequences = [Sequence(request, choice, self._block_size) for choice in request.choices]
         for sequence in sequences:
             self._rank[sequence] = (request.options.priority, next(self._arrivals))
             insort(self.waiting, sequence, key=self._rank.__getitem__)
@@ -74,17 +77,27 @@ class Scheduler:
         decoding = {chunk.sequence for chunk in step.chunks}
         limit = min(self._max_tokens, step.tokens + prefill_beside_decoding) if decoding else self._max_tokens
 
+        self._take_prompts([each for each in (*self.running, *self.waiting) if each not in decoding], limit)
+        self._step = Step()
+        return step
+
+    def _take_prompts(self, sequences: list[Sequence], limit: int) -> None:
+        sequences.sort(key=self._rank.__getitem__)
+        if is_by_length := self._is_turn_of_shortest:
+            sequences.sort(key=lambda each: (each.request.options.priority, len(each.tokens) - each.computed))
         is_admitting = True
-        for sequence in sorted([*self.running, *self.waiting], key=self._rank.__getitem__):
+        for sequence in sequences:
             if not self._has_room(limit):
                 break
             if not sequence.blocks and is_admitting:
                 is_admitting = self._offer_blocks(sequence)
-            if sequence.blocks and sequence not in decoding:
+            if sequence.blocks:
                 self._prefill(sequence, limit)
-
-        self._step = Step()
-        return step
+        # While an older sequence waits for blocks, shorter ones must not take each that comes free.
+        if is_by_length or self._step.prefill_tokens:
+            self._is_turn_of_shortest = not is_by_length and is_admitting
+        if is_by_length and not self._step.prefill_tokens:  # an empty step would let the engine rest
+            self._take_prompts(sequences, limit)
 
     def _has_room(self, limit: int) -> bool:
         return self._step.tokens < limit and len(self._step.chunks) < self._max_sequences
@@ -111,10 +124,17 @@ class Scheduler:
 
     def _admit(self, sequence: Sequence, cached: list[int], may_evict: bool) -> bool:
         fresh = -(-len(sequence.tokens) // self._block_size) - len(cached)
-        while fresh + sum(not self.pool.holders[block] for block in cached) > self.pool.free:
-            if not may_evict or not (stalled := self._last_stalled()):
-                return False
-            self._preempt(stalled)
+
+        def missing() -> int:
+            return fresh + sum(not self.pool.holders[block] for block in cached) - self.pool.free
+
+        stalled = self._stalled() if may_evict and missing() > 0 else []
+        holds = Counter(block for each in stalled for block in each.blocks)
+        # Nobody is evicted in vain, or stalled sequences would take turns to come back, and never all be away.
+        if missing() > len({block for block in holds if holds[block] == self.pool.holders[block]}.difference(cached)):
+            return False
+        while missing() > 0:
+            self._preempt(stalled.pop())
         sequence.blocks = [self.pool.share(block) for block in cached]
         sequence.blocks += [self.pool.take() for _ in range(fresh)]
         self._skip_to(sequence, len(cached) * self._block_size)
@@ -152,17 +172,16 @@ class Scheduler:
             if self.pool.free:
                 sequence.blocks.append(self.pool.take())
             else:
-                self._preempt(self._last_stalled() or self.running[-1])
+                self._preempt((self._stalled() or self.running)[-1])
                 if not sequence.blocks:
                     return False
         return True
 
-    def _last_stalled(self) -> Sequence | None:
+    def _stalled(self) -> list[Sequence]:
         computing = {chunk.sequence for chunk in self._step.chunks}
-        for sequence in reversed(self.running):
-            if sequence not in computing and sequence.ready_until(sequence.computed) == sequence.computed:
-                return sequence
-        return None
+        return [
+            each for each in self.running if each not in computing and each.ready_until(each.computed) == each.computed
+        ]
 
     def _preempt(self, sequence: Sequence) -> None:
         self.preemptions += 1

@@ -69,10 +69,11 @@ class Options:
 
 
 class Request:
-    def __init__(self, prompt: Prompt, options: Options, choices: int = 1) -> None:
+    def __init__(self, prompt: Prompt, options: Options, choices: Mapping[int, list[int]] | None = None) -> None:
+        """`choices` are those to write, each with the tokens that it has already. The default is one new one."""
         self.prompt = prompt
         self.options = options
-        self.choices = choices
+        self.choices = choices or {0: []}
         self.asked: set[Unit] = set()
         self.embeddings: dict[Unit, Embedding] = {}  # kept to the end, for recomputation
 
@@ -89,6 +90,7 @@ class Sequence:
         self.choice = choice
         self.tokens = array("i", request.prompt.token_ids)
         self.prompt_length = len(self.tokens)
+        self.tokens.extend(request.choices[choice])
         self.blocks: list[int] = []
         self.computed = 0
         self.furthest = 0  # how far it had got when it was last preempted

@@ -2,17 +2,21 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from contextlib import aclosing, contextmanager
 from dataclasses import dataclass, field
+from datetime import date
 from functools import partial
 
-from chiasm.errors import InvalidRequestError, UnavailableError
+from chiasm.capacity import Capacity
+from chiasm.errors import InvalidRequestError, MismatchError, UnavailableError
 from chiasm.limits import MAX_JSON_VALUES
-from chiasm.rpc import STOPPING, Context, errors_as_status
+from chiasm.media import has_media
+from chiasm.rpc import STOPPING, Context, errors_as_status, tracked
 from chiasm.v1 import decoder_pb2 as wire
 from chiasm.v1 import decoder_pb2_grpc
-from chiasm_decoder.encoders import Encoders
+from chiasm.v1.common_pb2 import Origin
+from chiasm_decoder.encoders import Caller, Encoders
 from chiasm_decoder.engine import Engine
 from chiasm_decoder.explanation import explain
 from chiasm_decoder.generation import Generation
@@ -28,12 +32,17 @@ class DecoderService(decoder_pb2_grpc.DecoderServicer):
     jobs: Jobs
     encoders: Encoders
     engine: Engine
+    text_capacity: Capacity
+    media_capacity: Capacity  # apart, so that requests that wait for encoders keep no text out
     stopping: asyncio.Event = field(default_factory=asyncio.Event)
 
     async def Describe(self, request: wire.DecoderDescribeRequest, context: Context) -> wire.DecoderDescribeResponse:
         return self.description
 
     async def Load(self, request: wire.DecoderLoadRequest, context: Context) -> wire.DecoderLoadResponse:
+        return self.load()
+
+    def load(self) -> wire.DecoderLoadResponse:
         scheduler = self.engine.scheduler
         running, waiting = list(scheduler.running), list(scheduler.waiting)  # the engine's thread changes them
         return wire.DecoderLoadResponse(
@@ -51,15 +60,16 @@ class DecoderService(decoder_pb2_grpc.DecoderServicer):
         )
 
     async def Explain(self, request: wire.GenerateRequest, context: Context) -> wire.ExplainResponse:
-        async with errors_as_status(context, request.request_id):
-            job = await self.jobs.prepare(request, _deadline(context))
+        async with errors_as_status(context):
+            with self._admitted("Explain", request, _deadline(context)) as caller:
+                job = await self.jobs.prepare(request, caller)
             seed = request.sampling.seed if request.sampling.HasField("seed") else None
             return explain(job, self.vocabulary, self._start(request, job), seed)
 
     async def Generate(self, request: wire.GenerateRequest, context: Context) -> None:  # type: ignore[override]
         # Written and not yielded: gRPC leaves a cancelled generator for the garbage collector to close.
         responses = self._generate(request, _deadline(context))
-        async with errors_as_status(context, request.request_id), aclosing(responses):
+        async with errors_as_status(context), aclosing(responses):
             async for response in responses:
                 await context.write(response)
 
@@ -70,12 +80,12 @@ class DecoderService(decoder_pb2_grpc.DecoderServicer):
             await Switchboard(partial(self._generate, deadline=_deadline(context))).serve(requests, context)
 
     async def Score(self, request: wire.ScoreRequest, context: Context) -> wire.ScoreResponse:
-        async with errors_as_status(context, request.request.request_id):
-            deadline = _deadline(context)
-            job = await self.jobs.prepare_scoring(request, deadline)
-            generation = Generation(job, self.engine, self.encoders, self.vocabulary, deadline)
-            async with aclosing(generation.stream(None)) as responses:
-                deltas = [delta async for response in responses for delta in response.choices]
+        async with errors_as_status(context):
+            with self._admitted("Score", request.request, _deadline(context)) as caller:
+                job = await self.jobs.prepare_scoring(request, caller)
+                generation = Generation(job, self.engine, self.encoders, self.vocabulary, caller)
+                async with aclosing(generation.stream(None)) as responses:
+                    deltas = [delta async for response in responses for delta in response.choices]
             return wire.ScoreResponse(logprobs=[entry for delta in deltas for entry in delta.logprobs])
 
     async def Tokenize(self, request: wire.TokenizeRequest, context: Context) -> wire.TokenizeResponse:
@@ -83,7 +93,8 @@ class DecoderService(decoder_pb2_grpc.DecoderServicer):
             # More than the context, because callers tokenize to learn how much they must cut.
             prompts, room = self.jobs.prompts, max(MAX_JSON_VALUES, self.description.max_model_len)
             if request.HasField("chat"):
-                built = await prompts.from_chat(request.chat, _deadline(context), room)
+                caller = Caller(Origin(cache_salt=request.cache_salt), _deadline(context))
+                built = await prompts.from_chat(request.chat, caller, room)
             elif request.HasField("raw_text"):
                 built = await prompts.from_text(request.raw_text, room)
             else:
@@ -102,11 +113,36 @@ class DecoderService(decoder_pb2_grpc.DecoderServicer):
     ) -> AsyncGenerator[wire.GenerateResponse, None]:
         if self.stopping.is_set():  # gRPC refuses only new streams
             raise UnavailableError("The decoder is shutting down.", code=STOPPING)
-        job = await self.jobs.prepare(request, deadline)
-        generation = Generation(job, self.engine, self.encoders, self.vocabulary, deadline)
-        async with aclosing(generation.stream(self._start(request, job))) as responses:
-            async for response in responses:
-                yield response
+        with self._admitted("Generate", request, deadline) as caller:
+            job, start = await self._begin(request, caller)
+            generation = Generation(job, self.engine, self.encoders, self.vocabulary, caller)
+            async with aclosing(generation.stream(start, request.so_far.usage.cached_tokens)) as responses:
+                async for response in responses:
+                    yield response
+
+    @contextmanager
+    def _admitted(self, method: str, request: wire.GenerateRequest, deadline: float | None) -> Iterator[Caller]:
+        capacity = self.media_capacity if has_media(request.chat) else self.text_capacity
+        with tracked(method, request.request_id, request.traceparent) as span, capacity.seat() as reserve:
+            reserve(request.ByteSize())
+            origin = Origin(request_id=request.request_id, traceparent=span.traceparent, cache_salt=request.cache_salt)
+            yield Caller(origin, deadline)
+
+    async def _begin(self, request: wire.GenerateRequest, caller: Caller) -> tuple[Job, wire.Start]:
+        """A resumed answer keeps the seed and the date that it began with."""
+        earlier = request.so_far.start if request.HasField("so_far") else None
+        if earlier:
+            request.sampling.seed = earlier.seed
+            if request.HasField("chat"):
+                request.chat.template_date = earlier.template_date
+        today = date.today().isoformat()
+        job = await self.jobs.prepare(request, caller)
+        start = self._start(request, job)
+        start.prompt_fingerprint, start.seed = job.built.fingerprint(), job.request.options.seed
+        start.template_date = (request.chat.template_date or today) if request.HasField("chat") else ""
+        if earlier and start != earlier:
+            raise MismatchError("The answer cannot be resumed here: the model or the prompt differs from its start.")
+        return job, start
 
     def _start(self, request: wire.GenerateRequest, job: Job) -> wire.Start:
         return wire.Start(

@@ -59,7 +59,7 @@ class Switchboard:
                         self._has_room.clear()
                         await self._has_room.wait()
         except Exception as error:
-            end = end_from_error(error, request.request_id)
+            end = end_from_error(error)
         self._unsent.events.add(call=call, end=end)
 
     def _forget(self, call: int, _: object) -> None:

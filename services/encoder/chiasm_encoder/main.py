@@ -6,13 +6,15 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
 
-from chiasm import rpc
 from chiasm.checkpoint import Checkpoint
 from chiasm.fingerprint import take_fingerprint
 from chiasm.machine import MIB
+from chiasm.pulse import Pulse
+from chiasm.server import serving
 from chiasm.settings import EncoderSettings
 from chiasm.v1.encoder_pb2 import EncoderDescribeResponse
 from chiasm.v1.encoder_pb2_grpc import add_EncoderServicer_to_server
+from chiasm_encoder import metrics
 from chiasm_encoder.cache import ByteCache
 from chiasm_encoder.families import load_vision_model
 from chiasm_encoder.service import EncoderService
@@ -30,7 +32,8 @@ async def running(settings: EncoderSettings) -> AsyncIterator[None]:
     kernels = prepare_kernels(checkpoint, settings, language=False)
     log.info("Loading the vision tower at %s on %s", kernels.dtype_name, kernels.device)
     model = load_vision_model(checkpoint, kernels)
-    workers = Workers(model, kernels.dtype)
+    pulse = Pulse(settings.stuck_timeout)
+    workers = Workers(model, kernels.dtype, pulse)
     log.info("Warming the kernels")
     await workers.warm_up()
 
@@ -49,9 +52,10 @@ async def running(settings: EncoderSettings) -> AsyncIterator[None]:
     kinds = checkpoint.family.vision.placeholders if checkpoint.family.vision else {}
     service = EncoderService(settings, description, Sources(model, settings), kinds, workers, queue)
     register = partial(add_EncoderServicer_to_server, service)
+    metrics.show_load(service.load)
     batching = asyncio.create_task(queue.run())
     try:
-        async with rpc.serving("chiasm.v1.Encoder", register, settings):
+        async with serving("chiasm.v1.Encoder", register, settings, pulse):
             yield
     finally:
         batching.cancel()

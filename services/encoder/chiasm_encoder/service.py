@@ -1,6 +1,7 @@
 """The `chiasm.v1.Encoder` service."""
 
 import asyncio
+import time
 from collections.abc import Collection, Iterator
 from contextlib import aclosing
 from functools import partial
@@ -11,11 +12,13 @@ from chiasm.errors import InvalidRequestError, NotFoundError
 from chiasm.fingerprint import require_match
 from chiasm.machine import MIB
 from chiasm.media import by_digest, digest_of, kind_of
-from chiasm.rpc import Context, errors_as_status
+from chiasm.rpc import Context, errors_as_status, tracked
 from chiasm.settings import EncoderOptions
+from chiasm.telemetry.traces import Span
 from chiasm.v1 import encoder_pb2 as wire
 from chiasm.v1 import encoder_pb2_grpc
 from chiasm.v1.common_pb2 import Detail, Kind, Media
+from chiasm_encoder import metrics
 from chiasm_encoder.cache import ByteCache
 from chiasm_encoder.families import Slots
 from chiasm_encoder.sources import Source, Sources
@@ -48,6 +51,9 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer):
         return self._description
 
     async def Load(self, request: wire.EncoderLoadRequest, context: Context) -> wire.EncoderLoadResponse:
+        return self.load()
+
+    def load(self) -> wire.EncoderLoadResponse:
         return wire.EncoderLoadResponse(
             queued_units=self._queue.queued_units,
             cache_bytes=self._queue.cache.size,
@@ -61,7 +67,8 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer):
     async def Plan(self, request: wire.PlanRequest, context: Context) -> wire.PlanResponse:
         self._plans += 1
         async with errors_as_status(context):
-            named, source = await self._open(request)
+            with tracked("Plan", request.origin.request_id, request.origin.traceparent):
+                named, source = await self._open(request)
             return wire.PlanResponse(
                 digest=named.digest,
                 width=source.size[0],
@@ -73,14 +80,20 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer):
 
     async def Encode(self, request: wire.EncodeRequest, context: Context) -> None:  # type: ignore[override]
         async with errors_as_status(context):
-            named, source = await self._open(request)
-            count = sum(isinstance(segment, Slots) for segment in source.segments)
-            numbers = list(dict.fromkeys(request.units or range(count)))
-            if max(numbers) >= count:
-                raise InvalidRequestError(f"There is no unit {max(numbers)}: the file has {count}, numbered from 0.")
-            units = self._queue.encode(named.SerializeToString(), numbers, partial(self._workers.cut, source))
-            async with aclosing(units):
+            with tracked("Encode", request.origin.request_id, request.origin.traceparent) as span:
+                await self._encode(request, context, span.traceparent)
+
+    async def _encode(self, request: wire.EncodeRequest, context: Context, traceparent: str) -> None:
+        named, source = await self._open(request)
+        count = sum(isinstance(segment, Slots) for segment in source.segments)
+        numbers = list(dict.fromkeys(request.units or range(count)))
+        if max(numbers) >= count:
+            raise InvalidRequestError(f"There is no unit {max(numbers)}: the file has {count}, numbered from 0.")
+        key, since = (request.origin.cache_salt, named.SerializeToString()), time.time_ns()
+        with metrics.ENCODE.time():
+            async with aclosing(self._queue.encode(key, numbers, partial(self._workers.cut, source))) as units:
                 async for number, rows in units:
+                    Span("unit", traceparent, since).note({"chiasm.unit": number}).end(since := time.time_ns())
                     for chunk in self._chunks(number, rows):
                         await context.write(chunk)
 
@@ -92,16 +105,16 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer):
             raise InvalidRequestError(f"The detail {media.detail} or the kind {media.kind} is unknown to this encoder.")
         if kind_of(media) not in self._kinds:
             raise InvalidRequestError(f"This model takes no {kind_of(media)}.")
-        data, digest = media.data, media.digest
+        data, digest, salt = media.data, media.digest, request.origin.cache_salt
         if data or not digest:
             self._received_bytes += len(data)
             digest = await digest_of(data, digest)
-        elif not (data := self._files.get(digest) or b""):
+        elif not (data := self._files.get((salt, digest)) or b""):
             raise NotFoundError(f"This encoder does not hold the file {digest}. Send its bytes.")
         named = by_digest(media)
         named.digest = digest
-        source = await asyncio.to_thread(self._sources.open, data, named)
-        self._files.put(digest, data)
+        source = await asyncio.to_thread(self._sources.open, data, named, salt)
+        self._files.put((salt, digest), data)
         return named, source
 
     def _chunks(self, unit: int, data: bytes) -> Iterator[wire.EncodeResponse]:

@@ -73,15 +73,22 @@ class TileQueue:
             if not (batch := self._next_batch()):
                 await self._changed.wait()
                 continue
-            outcomes: Sequence[bytes | Exception]
-            try:
-                outcomes = await self._embed([tile for _, _, tile in batch])
-                self.encoded_units += len(batch)
-                self.batches += 1
-            except Exception as error:
-                outcomes = [error] * len(batch)
+            outcomes = await self._outcomes([tile for _, _, tile in batch])
             for index, (key, number, _) in enumerate(batch):
                 self._finish(key, number, outcomes[index])
+
+    async def _outcomes(self, tiles: list[Tile]) -> Sequence[bytes | Exception]:
+        """The tiles of a batch that fails are tried one by one, so that only a guilty one fails."""
+        try:
+            outcomes = await self._embed(tiles)
+        except Exception as error:
+            if len(tiles) == 1:
+                return [error]
+        else:
+            self.encoded_units += len(tiles)
+            self.batches += 1
+            return outcomes
+        return [outcome for tile in tiles for outcome in await self._outcomes([tile])]
 
     def _want(self, key: Hashable, number: int, cut: Cut) -> _Unit:
         unit = self._files.setdefault(key, _File(cut)).units.setdefault(number, _Unit())

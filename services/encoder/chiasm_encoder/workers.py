@@ -10,6 +10,8 @@ from PIL import Image
 
 from chiasm.cores import CoreShare
 from chiasm.machine import return_freed_memory, usable_cores
+from chiasm.pulse import Pulse
+from chiasm_encoder import metrics
 from chiasm_encoder.families import Tile, VisionModel
 from chiasm_encoder.sources import Source
 
@@ -17,7 +19,8 @@ _HUGE_PIXELS = 16_000_000  # larger pictures are decoded one at a time, which bo
 
 
 class Workers:
-    def __init__(self, model: VisionModel, dtype: torch.dtype) -> None:
+    def __init__(self, model: VisionModel, dtype: torch.dtype, pulse: Pulse) -> None:
+        self._pulse = pulse
         self._model = model
         self._dtype = dtype
         self._cores = CoreShare.join(torch.set_num_threads)
@@ -35,7 +38,8 @@ class Workers:
         is_huge = math.prod(source.size) > _HUGE_PIXELS
 
         def work() -> Tile:
-            tile = source.cut(unit)
+            with self._pulse.working():
+                tile = source.cut(unit)
             if is_huge:
                 return_freed_memory()
             return tile
@@ -45,11 +49,16 @@ class Workers:
             return await asyncio.wrap_future(threads.submit(work))
 
     async def embed(self, tiles: list[Tile]) -> list[bytes]:
-        with self._cores.working():
+        with self._cores.working(), metrics.BATCH.time():
             return await asyncio.wrap_future(self._tower_thread.submit(self._embed, tiles))
 
     @torch.inference_mode()
     def _embed(self, tiles: list[Tile]) -> list[bytes]:
+        with self._pulse.working():
+            self._between_layers()
+            embeddings = self._model.embed(tiles, self._between_layers)
+            return [rows.to("cpu", self._dtype).view(torch.uint8).numpy().tobytes() for rows in embeddings]
+
+    def _between_layers(self) -> None:
+        self._pulse.beat()
         self._cores.rebalance()
-        embeddings = self._model.embed(tiles, self._cores.rebalance)
-        return [rows.to("cpu", self._dtype).view(torch.uint8).numpy().tobytes() for rows in embeddings]

@@ -6,7 +6,7 @@ Requests are routed from memory alone, so they go on while the API server or the
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Hashable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from typing import NamedTuple
@@ -39,12 +39,13 @@ class _Route(NamedTuple):
 
 class ClusterDirectory(Directory):
     def __init__(self, settings: GatewaySettings) -> None:
-        super().__init__(PeerPool("decoder", [], DecoderStub, probe, _PROBE_INTERVAL))
+        super().__init__(PeerPool("decoder", [], DecoderStub, probe, settings.tls_dir, _PROBE_INTERVAL))
         self._settings = settings
         self._demand = Demand(settings.operator_address)
         self._statuses: dict[Key, Status] = {}
         self._pods: dict[Key, tuple[str, str, str]] = {}  # of ready decoders: namespace, revision and address
         self._addresses: dict[tuple[str, str], list[str]] = {}  # by namespace and revision
+        self._revisions: dict[str, tuple[str, str]] = {}  # the same, by address
         self._by_name: dict[str, _Route] = {}
         self._by_revision: dict[str, _Route] = {}
         self._models: dict[str, Model] = {}
@@ -69,7 +70,8 @@ class ClusterDirectory(Directory):
         self._addresses = {}
         for namespace, revision, address in self._pods.values():
             self._addresses.setdefault((namespace, revision), []).append(address)
-        self.pool.use({address for *_, address in self._pods.values()})
+        self._revisions = {address: (namespace, revision) for namespace, revision, address in self._pods.values()}
+        self.pool.use(set(self._revisions))
 
     def see_resources(self, changes: Mapping[Key, Json | None]) -> None:
         for key, resource in changes.items():
@@ -127,6 +129,9 @@ class ClusterDirectory(Directory):
             raise UnavailableError(f"{model.name} did not wake within {self._settings.hold_timeout:g} seconds.")
         finally:
             self.held[model.name] -= 1
+
+    def revision_of(self, decoder: Decoder) -> Hashable:
+        return self._revisions[decoder.address]
 
     def require_healthy(self) -> None:
         """One broken model must not take the gateway away from the others."""

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
@@ -53,14 +53,18 @@ class Directory(ABC):
         """At least one that can take a request now."""
 
     @abstractmethod
+    def revision_of(self, decoder: Decoder) -> Hashable:
+        """Equal for decoders that may go on with each other's answers."""
+
+    @abstractmethod
     def require_healthy(self) -> None: ...
 
 
 class ListedDecoders(Directory):
     """The decoders at some addresses, each of which says what it serves."""
 
-    def __init__(self, addresses: list[str]) -> None:
-        super().__init__(PeerPool("decoder", addresses, DecoderStub, probe))
+    def __init__(self, addresses: list[str], tls_dir: str | None = None) -> None:
+        super().__init__(PeerPool("decoder", addresses, DecoderStub, probe, tls_dir))
 
     def following(self) -> AbstractAsyncContextManager[object]:
         return self.pool
@@ -84,6 +88,9 @@ class ListedDecoders(Directory):
         if ready := serving(model, self.pool.ready()):
             return ready
         raise UnavailableError(f"No decoder of {model.name} is ready.")
+
+    def revision_of(self, decoder: Decoder) -> Hashable:
+        return decoder.report and decoder.report.description.system_fingerprint
 
     def require_healthy(self) -> None:
         problems = [peer.report.load.encoder_problem for peer in self.pool.ready() if peer.report]

@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-import uuid
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -10,18 +9,7 @@ from aiohttp.typedefs import Handler
 from chiasm.errors import InvalidRequestError
 from chiasm.settings import GatewayOptions
 from chiasm_gateway.failures import UnauthorizedError
-
-_ID_HEADER = "X-Request-Id"
-_ID_KEY = web.RequestKey("request_id", str)
-_PLAIN_ID = re.compile(r"[ -~]{1,128}")
-
-
-def request_id(request: web.Request) -> str:
-    """The client's own, or else a new one."""
-    if _ID_KEY not in request:
-        given = request.headers.get(_ID_HEADER, "")
-        request[_ID_KEY] = given if _PLAIN_ID.fullmatch(given) else uuid.uuid4().hex
-    return request[_ID_KEY]
+from chiasm_gateway.visit import ID_HEADER, visit_of
 
 
 class Guards:
@@ -37,21 +25,22 @@ class Guards:
             return web.Response(status=204, headers=_preflight_headers(request))
         if self._keys and request.path not in self._open_paths:
             scheme, _, key = request.headers.get("Authorization", "").partition(" ")
-            if scheme.lower() != "bearer" or _digest(key.strip()) not in self._keys:
+            if scheme.lower() != "bearer" or (tenant := _digest(key.strip())) not in self._keys:
                 problem = "The API key is wrong." if key else "An API key is needed, as Authorization: Bearer KEY."
                 raise UnauthorizedError(problem, code="invalid_api_key")
-        if request.headers.get(_ID_HEADER, "") not in ("", request_id(request)):
-            raise InvalidRequestError(f"{_ID_HEADER} must be at most 128 printable ASCII characters.")
+            visit_of(request).tenant = tenant
+        if request.headers.get(ID_HEADER, "") not in ("", visit_of(request).id):
+            raise InvalidRequestError(f"{ID_HEADER} must be at most 128 printable ASCII characters.")
         return await handler(request)
 
     async def add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
-        response.headers[_ID_HEADER] = request_id(request)
+        response.headers[ID_HEADER] = visit_of(request).id
         response.headers["X-Content-Type-Options"] = "nosniff"
         if self._origins:
             response.headers["Vary"] = "Origin"
         if self._is_allowed_origin(request):
             response.headers["Access-Control-Allow-Origin"] = "*" if "*" in self._origins else request.headers["Origin"]
-            response.headers["Access-Control-Expose-Headers"] = f"{_ID_HEADER}, Retry-After"
+            response.headers["Access-Control-Expose-Headers"] = f"{ID_HEADER}, Retry-After"
 
     def _is_allowed_origin(self, request: web.Request) -> bool:
         return "Origin" in request.headers and not self._origins.isdisjoint({"*", request.headers["Origin"].lower()})

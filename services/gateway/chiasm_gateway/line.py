@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 
 import grpc
 
-from chiasm.errors import DeadlineError, UnavailableError
-from chiasm.rpc import STOPPING, error_from_end
+from chiasm.errors import UnavailableError
+from chiasm.rpc import STOPPING, UNREACHABLE, error_from_end
 from chiasm.v1 import decoder_pb2 as wire
 
 Responses: TypeAlias = AsyncGenerator[wire.GenerateResponse, None]
@@ -37,12 +37,10 @@ class Line:
         self._stream = stub.GenerateMany(self._requests())
         self._reading = asyncio.create_task(self._read())
 
-    async def generate(self, request: wire.GenerateRequest, timeout: float | None) -> Responses:  # noqa: ASYNC109
+    async def generate(self, request: wire.GenerateRequest) -> Responses:
         call = next(self._numbers)
         inbox = self._inboxes[call] = _Inbox()
         self._outbox.put_nowait(wire.GenerateManyRequest(call=call, request=request))
-        late = DeadlineError("The time allowed has run out.")
-        timer = asyncio.get_running_loop().call_later(timeout, self._stop, call, late) if timeout else None
         try:
             while (has_unread := bool(inbox.unread.choices)) or not inbox.has_ended:
                 if has_unread:
@@ -54,14 +52,9 @@ class Line:
             if inbox.error:
                 raise inbox.error
         finally:
-            if timer:
-                timer.cancel()
-            self._stop(call, None)
-
-    def _stop(self, call: int, error: Exception | None) -> None:
-        if call in self._inboxes:
-            self._outbox.put_nowait(wire.GenerateManyRequest(call=call))
-            self._end(call, error)
+            if call in self._inboxes:
+                self._outbox.put_nowait(wire.GenerateManyRequest(call=call))
+                self._end(call, None)
 
     def _end(self, call: int, error: Exception | None) -> None:
         inbox = self._inboxes.pop(call)
@@ -80,7 +73,7 @@ class Line:
             yield request
 
     async def _read(self) -> None:
-        failure: Exception = UnavailableError("The decoder ended its stream during the request.")
+        failure: Exception = UnavailableError("The decoder ended its stream during the request.", code=UNREACHABLE)
         try:
             async for batch in self._stream:
                 for event in batch.events:

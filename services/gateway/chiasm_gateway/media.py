@@ -9,6 +9,7 @@ from urllib.parse import quote
 import aiohttp
 from yarl import URL
 
+from chiasm.capacity import Reserve
 from chiasm.errors import InvalidRequestError
 from chiasm.machine import MIB
 from chiasm.settings import GatewayOptions
@@ -29,7 +30,8 @@ class _RefusedError(Exception):
 class MediaFetch:
     """For one request. Its links are fetched side by side, and share the limits on size and time."""
 
-    def __init__(self, options: GatewayOptions) -> None:
+    def __init__(self, options: GatewayOptions, reserve: Reserve) -> None:
+        self._reserve = reserve
         self._options = options
         self._allowed_hosts = {_plain(URL.build(host=host.strip("[]"))) for host in options.allowed_media_domains}
         self._fetched_bytes = 0
@@ -85,6 +87,7 @@ class MediaFetch:
         pieces = []
         async for piece in response.content.iter_any():
             self._require_room(len(piece))
+            self._reserve(len(piece))
             self._fetched_bytes += len(piece)
             pieces.append(piece)
         return b"".join(pieces)

@@ -1,22 +1,13 @@
-"""Prometheus metrics. Every label's values come from the deployment, never from a request."""
+"""The gateway's Prometheus metrics."""
 
-import asyncio
-import time
 from collections.abc import Iterator
-from contextlib import aclosing, contextmanager
-from dataclasses import dataclass
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client import Counter, Gauge, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from chiasm.v1.decoder_pb2 import Usage
+from chiasm.telemetry.metrics import SECONDS
 from chiasm_gateway.directory import Directory
-from chiasm_gateway.failures import status_of
-from chiasm_gateway.line import Responses
-
-_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160)
-_CLIENT_LEFT = 499
 
 _TOKEN_COUNTS = {  # by their field in Usage
     "prompt_tokens": "Prompt tokens, images included.",
@@ -26,71 +17,16 @@ _TOKEN_COUNTS = {  # by their field in Usage
     "image_tokens": "Embedding slots in prompts.",
 }
 
-
-@dataclass
-class Outcome:
-    started: float
-    model: str = ""  # until the request has named one that is served
-    status: int = 200
-
-
-class Metrics:
-    def __init__(self, directory: Directory) -> None:
-        self.registry = registry = CollectorRegistry()
-        registry.register(_DecoderLoads(directory))
-        self._requests = Counter(
-            "chiasm_requests", "Ended requests; 499 is a client that left.", ["model", "status"], registry=registry
-        )
-        self._in_flight = Gauge("chiasm_requests_in_flight", "Requests being served.", registry=registry)
-        self._first_token = Histogram(
-            "chiasm_time_to_first_token_seconds", "From arrival.", ["model"], buckets=_SECONDS, registry=registry
-        )
-        self._duration = Histogram(
-            "chiasm_request_duration_seconds", "Of complete answers.", ["model"], buckets=_SECONDS, registry=registry
-        )
-        self._tokens = {
-            name: Counter(f"chiasm_{name}", meaning, ["model"], registry=registry)
-            for name, meaning in _TOKEN_COUNTS.items()
-        }
-
-    @contextmanager
-    def request(self) -> Iterator[Outcome]:
-        outcome = Outcome(time.monotonic())
-        self._in_flight.inc()
-        try:
-            yield outcome
-        except asyncio.CancelledError:
-            outcome.status = _CLIENT_LEFT
-            raise
-        except Exception as error:
-            outcome.status = status_of(error)
-            raise
-        finally:
-            self._in_flight.dec()
-            self._requests.labels(outcome.model, outcome.status).inc()
-
-    async def watch(self, outcome: Outcome, responses: Responses) -> Responses:
-        usage = Usage()
-        try:
-            async with aclosing(responses):
-                async for response in responses:
-                    if not usage.completion_tokens:
-                        self._first_token.labels(outcome.model).observe(time.monotonic() - outcome.started)
-                    usage = response.usage
-                    yield response
-            self._duration.labels(outcome.model).observe(time.monotonic() - outcome.started)
-        except GeneratorExit:
-            outcome.status = _CLIENT_LEFT
-            raise
-        except Exception as error:
-            outcome.status = status_of(error)  # the reply may already have begun with a 200
-            raise
-        finally:
-            for name, counter in self._tokens.items():
-                counter.labels(outcome.model).inc(getattr(usage, name))
+REQUESTS = Counter("chiasm_requests", "Ended chats and completions; 499 is a client that left.", ["model", "status"])
+IN_FLIGHT = Gauge("chiasm_requests_in_flight", "Requests being served.")
+BUFFERED = Gauge("chiasm_buffered_bytes", "Their bodies and fetched media.")
+FIRST_TOKEN = Histogram("chiasm_time_to_first_token_seconds", "From arrival.", ["model"], buckets=SECONDS)
+DURATION = Histogram("chiasm_request_duration_seconds", "Of complete answers.", ["model"], buckets=SECONDS)
+RESUMPTIONS = Counter("chiasm_resumptions", "Answers that went on with another decoder.", ["model"])
+TOKENS = {name: Counter(f"chiasm_{name}", meaning, ["model"]) for name, meaning in _TOKEN_COUNTS.items()}
 
 
-class _DecoderLoads(Collector):
+class DecoderLoads(Collector):
     def __init__(self, directory: Directory) -> None:
         self._directory = directory
 

@@ -1,53 +1,62 @@
 """The HTTP routes."""
 
 import time
+from collections.abc import Callable
 from contextlib import aclosing
 from pathlib import Path
 from typing import TypeVar
 
 from aiohttp import web
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from chiasm.api import REVISION_HEADER
 from chiasm.documents import Json
+from chiasm.errors import UnavailableError
 from chiasm.limits import require_media_counts
 from chiasm.machine import MIB
 from chiasm.settings import GatewayOptions
+from chiasm.telemetry.metrics import show_metrics
 from chiasm.v1 import decoder_pb2 as wire
 from chiasm_gateway import explanation, failures, schema, translate
+from chiasm_gateway.admission import Admission
 from chiasm_gateway.chat_reply import ChatReply, logprob_entries
 from chiasm_gateway.completion_reply import CompletionReply, merge
 from chiasm_gateway.decoders import Decoders
 from chiasm_gateway.directory import Directory, Model
-from chiasm_gateway.guards import Guards, request_id
+from chiasm_gateway.guards import Guards
 from chiasm_gateway.line import Responses
 from chiasm_gateway.media import MediaFetch
-from chiasm_gateway.metrics import Metrics, Outcome
+from chiasm_gateway.observer import Observer, watch
 from chiasm_gateway.replies import Reply, token_text
 from chiasm_gateway.transport import json_reply, read_body, stream_reply
+from chiasm_gateway.visit import visit_of
 
 _PLAYGROUND_FILES = {"/": "index.html", "/playground.js": "playground.js", "/playground.css": "playground.css"}
 _PLAYGROUND_HEADERS = {"Content-Security-Policy": "default-src 'self'; img-src data:", "Cache-Control": "no-cache"}
 
 _Chat = TypeVar("_Chat", bound=schema.ChatRequest)
+_Parsed = TypeVar("_Parsed")
 
 
 class Routes:
     def __init__(self, options: GatewayOptions, directory: Directory) -> None:
+        self.admission = Admission(options)
+        self.is_stopping = False
         self._options = options
         self._directory = directory
-        self._decoders = Decoders(directory, options.request_timeout)
-        self._metrics = Metrics(directory)
+        self._decoders = Decoders(directory, options)
         self._started = int(time.time())
 
     def application(self) -> web.Application:
         guards = Guards(self._options, open_paths={"/health", "/metrics", *_PLAYGROUND_FILES})
+        answering = {"/v1/chat/completions": self._chat, "/v1/completions": self._complete}
+        observer = Observer(set(answering), self._options.log_requests)
         app = web.Application(
-            middlewares=[failures.errors_as_json, guards.admit], client_max_size=self._options.max_body_mib * MIB
+            middlewares=[failures.errors_as_json, observer.observe, guards.admit, self.admission.admit],
+            client_max_size=self._options.max_body_mib * MIB,
         )
         app.on_response_prepare.append(guards.add_headers)
-        app.router.add_post("/v1/chat/completions", self._chat)
-        app.router.add_post("/v1/completions", self._complete)
+        for path, handler in answering.items():
+            app.router.add_post(path, handler)
         app.router.add_post("/v1/explain", self._explain)
         app.router.add_post("/v1/chat/score", self._score)
         app.router.add_post("/tokenize", self._tokenize)
@@ -55,28 +64,22 @@ class Routes:
         app.router.add_get("/v1/models", self._list_models)
         app.router.add_get("/v1/models/{name:.+}", self._get_model)
         app.router.add_get("/health", self._health)
-        app.router.add_get("/metrics", self._expose_metrics)
+        app.router.add_get("/metrics", show_metrics)
         for path in _PLAYGROUND_FILES:
             app.router.add_get(path, _playground)
         return app
 
     async def _chat(self, request: web.Request) -> web.StreamResponse:
-        with self._metrics.request() as outcome:
-            chat, generate, model = await self._read_chat(request, schema.ChatRequest)
-            outcome.model = model.name
-            reply = ChatReply(chat, request_id(request), outcome.model)
-            return await self._answer(request, chat, reply, self._decoders.generate(model, generate), outcome)
+        chat, generate, model = await self._read_chat(request, schema.ChatRequest)
+        reply = ChatReply(chat, visit_of(request).id, model.name)
+        return await _answer(request, chat, reply, self._decoders.generate(model, generate))
 
     async def _complete(self, request: web.Request) -> web.StreamResponse:
-        with self._metrics.request() as outcome:
-            completion = await read_body(request, schema.CompletionRequest.parse)
-            model = self._find(request, completion.model)
-            outcome.model = model.name
-            requests = translate.completion_requests(completion, request_id(request))
-            streams = [self._decoders.generate(model, each) for each in requests]
-            responses = streams[0] if len(streams) == 1 else merge(streams, completion.n)
-            reply = CompletionReply(completion, request_id(request), outcome.model)
-            return await self._answer(request, completion, reply, responses, outcome)
+        completion, visit = await self._read(request, schema.CompletionRequest.parse), visit_of(request)
+        model = self._find(request, completion.model)
+        streams = [self._decoders.generate(model, each) for each in translate.completion_requests(completion, visit)]
+        responses = streams[0] if len(streams) == 1 else merge(streams, completion.n)
+        return await _answer(request, completion, CompletionReply(completion, visit.id, model.name), responses)
 
     async def _explain(self, request: web.Request) -> web.Response:
         _, generate, model = await self._read_chat(request, schema.ChatRequest)
@@ -89,8 +92,8 @@ class Routes:
         return json_reply({"object": "chat.score", "model": model.name, "logprobs": logprob_entries(scored.logprobs)})
 
     async def _tokenize(self, request: web.Request) -> web.Response:
-        given = await read_body(request, schema.TokenizeRequest.parse)
-        tokenize, links = translate.tokenize_request(given)
+        given = await self._read(request, schema.TokenizeRequest.parse)
+        tokenize, links = translate.tokenize_request(given, visit_of(request))
         model = await self._attach_media(request, given, links)
         result: wire.TokenizeResponse = await self._decoders.ask(model, "Tokenize", tokenize)
         return json_reply(
@@ -103,7 +106,7 @@ class Routes:
         )
 
     async def _detokenize(self, request: web.Request) -> web.Response:
-        given = await read_body(request, schema.DetokenizeRequest.parse)
+        given = await self._read(request, schema.DetokenizeRequest.parse)
         model = self._find(request, given.model)
         result = await self._decoders.ask(model, "Detokenize", wire.DetokenizeRequest(token_ids=given.tokens))
         return json_reply({"prompt": result.text})
@@ -117,24 +120,28 @@ class Routes:
         return json_reply(self._model_card(name, self._find(request, name)))
 
     async def _health(self, request: web.Request) -> web.Response:
+        if self.is_stopping:
+            raise UnavailableError("The gateway is shutting down.")
         self._directory.require_healthy()
         return json_reply({"status": "ok"})
 
-    async def _expose_metrics(self, request: web.Request) -> web.Response:
-        return web.Response(body=generate_latest(self._metrics.registry), headers={"Content-Type": CONTENT_TYPE_LATEST})
+    async def _read(self, request: web.Request, parse: Callable[[bytes], _Parsed]) -> _Parsed:
+        return await read_body(request, parse, self._options.client_timeout)
 
     async def _read_chat(self, request: web.Request, shape: type[_Chat]) -> tuple[_Chat, wire.GenerateRequest, Model]:
-        own_id = request_id(request)
+        visit = visit_of(request)
 
         def parse(body: bytes) -> tuple[_Chat, wire.GenerateRequest, list[translate.Link]]:
             chat = shape.parse(body)
-            return chat, *translate.chat_request(chat, own_id)
+            return chat, *translate.chat_request(chat, visit)
 
-        chat, generate, links = await read_body(request, parse)
+        chat, generate, links = await self._read(request, parse)
         return chat, generate, await self._attach_media(request, chat, links)
 
     def _find(self, request: web.Request, name: str | None) -> Model:
-        return self._directory.find(name, request.headers.get(REVISION_HEADER, ""))
+        model = self._directory.find(name, request.headers.get(REVISION_HEADER, ""))
+        visit_of(request).model = model.name
+        return model
 
     async def _attach_media(
         self, request: web.Request, given: schema.ModelRequest, links: list[translate.Link]
@@ -143,25 +150,21 @@ class Routes:
         model = self._find(request, given.model)
         if links:
             require_media_counts((link.media for link in links), model.media_limits)
-            await MediaFetch(self._options).fill(links)
+            await MediaFetch(self._options, visit_of(request).reserve).fill(links)
         return model
-
-    async def _answer(
-        self,
-        request: web.Request,
-        given: schema.GenerationRequest,
-        reply: Reply,
-        responses: Responses,
-        outcome: Outcome,
-    ) -> web.StreamResponse:
-        async with aclosing(self._metrics.watch(outcome, responses)) as watched:
-            if given.stream:
-                return await stream_reply(request, reply, watched)
-            return json_reply(reply.whole([response async for response in watched]))
 
     def _model_card(self, name: str, model: Model) -> Json:
         context = model.max_model_len
         return {"id": name, "object": "model", "created": self._started, "owned_by": "chiasm", "max_model_len": context}
+
+
+async def _answer(
+    request: web.Request, given: schema.GenerationRequest, reply: Reply, responses: Responses
+) -> web.StreamResponse:
+    async with aclosing(watch(visit_of(request), responses)) as watched:
+        if given.stream:
+            return await stream_reply(request, reply, watched)
+        return json_reply(reply.whole([response async for response in watched]))
 
 
 async def _playground(request: web.Request) -> web.FileResponse:

@@ -8,6 +8,7 @@ from chiasm.errors import InvalidRequestError
 from chiasm.v1 import decoder_pb2 as wire
 from chiasm.v1.common_pb2 import DETAIL_LOW, DETAIL_UNSPECIFIED, KIND_UNSPECIFIED, KIND_VIDEO, Media
 from chiasm_gateway import schema
+from chiasm_gateway.visit import Visit
 
 _SAMPLING_FIELDS = {field.name for field in wire.Sampling.DESCRIPTOR.fields} - {"logit_bias"}
 _EFFORT_BUDGETS = {"none": 0, "minimal": 256, "low": 1024, "medium": 4096, "high": 16384, "xhigh": 2**16, "max": 2**31}
@@ -21,10 +22,10 @@ class Link(NamedTuple):
     media: Media
 
 
-def chat_request(chat: schema.ChatRequest, request_id: str) -> tuple[wire.GenerateRequest, list[Link]]:
+def chat_request(chat: schema.ChatRequest, visit: Visit) -> tuple[wire.GenerateRequest, list[Link]]:
     if chat.top_logprobs and not chat.logprobs:
         raise InvalidRequestError("top_logprobs needs logprobs to be true.", param="top_logprobs")
-    request = _common(chat, request_id, chat.top_logprobs if chat.logprobs else None)
+    request = _common(chat, visit, chat.top_logprobs if chat.logprobs else None)
     if chat.max_completion_tokens is not None:
         if chat.max_tokens not in (None, chat.max_completion_tokens):
             raise InvalidRequestError("max_tokens and max_completion_tokens differ. Give one.", param="max_tokens")
@@ -48,7 +49,7 @@ def chat_request(chat: schema.ChatRequest, request_id: str) -> tuple[wire.Genera
     return request, links
 
 
-def completion_requests(completion: schema.CompletionRequest, request_id: str) -> list[wire.GenerateRequest]:
+def completion_requests(completion: schema.CompletionRequest, visit: Visit) -> list[wire.GenerateRequest]:
     """One for each prompt."""
     limits.require_within(
         "n", completion.n * len(completion.prompt), 1, limits.MAX_CHOICES, "The number of prompts times"
@@ -57,7 +58,7 @@ def completion_requests(completion: schema.CompletionRequest, request_id: str) -
         completion.logprobs is not None or not all(isinstance(it, str) for it in completion.prompt)
     ):
         raise InvalidRequestError("echo is supported for text prompts, without logprobs.", param="echo")
-    requests = [_common(completion, request_id, completion.logprobs) for _ in completion.prompt]
+    requests = [_common(completion, visit, completion.logprobs) for _ in completion.prompt]
     for request, prompt in zip(requests, completion.prompt, strict=True):
         if isinstance(prompt, str):
             request.raw_text.CopyFrom(wire.RawText(text=prompt, omit_special_tokens=not completion.add_special_tokens))
@@ -66,8 +67,8 @@ def completion_requests(completion: schema.CompletionRequest, request_id: str) -
     return requests
 
 
-def tokenize_request(given: schema.TokenizeRequest) -> tuple[wire.TokenizeRequest, list[Link]]:
-    request = wire.TokenizeRequest(with_pieces=given.return_token_strs)
+def tokenize_request(given: schema.TokenizeRequest, visit: Visit) -> tuple[wire.TokenizeRequest, list[Link]]:
+    request = wire.TokenizeRequest(with_pieces=given.return_token_strs, cache_salt=visit.salt(""))
     if given.prompt is None and given.messages:
         if given.add_special_tokens:
             raise InvalidRequestError(
@@ -128,7 +129,7 @@ def _add_message(chat: wire.Chat, message: schema.Message, place: str) -> list[L
     return links
 
 
-def _common(given: schema.GenerationRequest, request_id: str, top_logprobs: int | None) -> wire.GenerateRequest:
+def _common(given: schema.GenerationRequest, visit: Visit, top_logprobs: int | None) -> wire.GenerateRequest:
     return wire.GenerateRequest(
         sampling=wire.Sampling(
             logit_bias={int(token): bias for token, bias in given.logit_bias.items()},
@@ -144,8 +145,9 @@ def _common(given: schema.GenerationRequest, request_id: str, top_logprobs: int 
         structure=wire.Structure(json_schema=_json_schema(given.response_format)),
         n=given.n,
         top_logprobs=top_logprobs,
-        request_id=request_id,
-        cache_salt=given.cache_salt,
+        request_id=visit.id,
+        traceparent=visit.traceparent,
+        cache_salt=visit.salt(given.cache_salt),
         priority=given.priority,
     )
 

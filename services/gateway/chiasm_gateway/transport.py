@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from typing import TypeVar
 
 import orjson
@@ -14,6 +13,7 @@ from chiasm.machine import MIB
 from chiasm_gateway import failures
 from chiasm_gateway.line import Responses
 from chiasm_gateway.replies import Reply
+from chiasm_gateway.visit import visit_of
 
 _STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 _INLINE_BYTES = 32 * 1024
@@ -21,7 +21,9 @@ _INLINE_BYTES = 32 * 1024
 _Parsed = TypeVar("_Parsed")
 
 
-async def read_body(request: web.Request, parse: Callable[[bytes], _Parsed]) -> _Parsed:
+async def read_body(request: web.Request, parse: Callable[[bytes], _Parsed], patience: float) -> _Parsed:
+    """`patience` is in seconds, for each piece."""
+
     def require_room(size: int, wording: str) -> None:
         if size > request.client_max_size:
             limit = f"{request.client_max_size // MIB} MiB (--max-body-mib)"
@@ -30,9 +32,14 @@ async def read_body(request: web.Request, parse: Callable[[bytes], _Parsed]) -> 
     require_room(request.content_length or 0, "")
     pieces, size = [], 0
     try:
-        async for piece in request.content.iter_any():
+        while not request.content.at_eof():
+            async with asyncio.timeout(patience):
+                piece = await request.content.readany()
             pieces.append(piece)
             require_room(size := size + len(piece), "at least ")
+            visit_of(request).reserve(len(piece))
+    except TimeoutError as error:
+        raise failures.SilentClientError(f"The body stopped for {patience} seconds (--client-timeout).") from error
     except web.RequestPayloadError as error:
         raise InvalidRequestError(f"The body cannot be read: {error}") from error
     if size <= _INLINE_BYTES:
@@ -48,18 +55,12 @@ async def stream_reply(request: web.Request, reply: Reply, responses: Responses)
     # The headers wait for the first token, so that a failure before it still gets its own status.
     response = await anext(responses)
     stream = web.StreamResponse(headers=_STREAM_HEADERS)
-    with suppress(ConnectionError):  # the client left
-        await stream.prepare(request)
-        try:
-            await stream.write(_events(reply.chunks(response)))
-            async for response in responses:
-                await stream.write(_events(reply.chunks(response)))
-            ending = _events(reply.closing_chunks(response.usage)) + b"data: [DONE]\n\n"
-        except ConnectionError:
-            raise
-        except Exception as error:
-            ending = _events([failures.describe(error)])
-        await stream.write_eof(ending)
+    await stream.prepare(request)
+    visit_of(request).stream = stream
+    await stream.write(_events(reply.chunks(response)))
+    async for response in responses:
+        await stream.write(_events(reply.chunks(response)))
+    await stream.write_eof(_events(reply.closing_chunks(response.usage)) + b"data: [DONE]\n\n")
     return stream
 
 

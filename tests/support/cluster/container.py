@@ -81,6 +81,9 @@ async def _volume(kube, pod, volume, folder):
             files = await _files(kube, CONFIG_MAP, pod, config["name"])
             for item in config["items"]:
                 (folder / item["path"]).write_bytes(files[item["key"]])
+        if secret := source.get("secret"):
+            for name, content in (await _files(kube, SECRET, pod, secret["secretName"])).items():
+                (folder / name).write_bytes(content)
         if token := source.get("serviceAccountToken"):
             path = f"{namespace}/serviceaccounts/{pod['spec']['serviceAccountName']}/token"
             (folder / token["path"]).write_text((await kube.call("POST", path, {"spec": {}}))["status"]["token"])

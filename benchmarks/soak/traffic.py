@@ -1,0 +1,88 @@
+"""Seeded requests of every kind, and what a client makes of their replies."""
+
+import random
+from contextlib import aclosing
+from typing import Literal, NamedTuple
+
+from chiasm.api import Api, media_part, text_part
+from chiasm.documents import Json
+from chiasm.errors import ChiasmError, InvalidRequestError
+from tests.support.pictures import blotches, saved
+
+REFUSED, LEFT = "refused", "left"
+
+_SCHEMA = {
+    "type": "object",
+    "properties": {
+        "city": {"type": "string", "maxLength": 20},
+        "days": {"type": "integer", "maximum": 9, "minimum": 0},
+    },
+    "required": ["city", "days"],
+}
+_TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": _SCHEMA}}]
+_OPTIONS: list[Json] = [
+    {},
+    {"n": 3},
+    {"stop": ["ab", "\n"], "frequency_penalty": 0.5},
+    {"response_format": {"type": "json_schema", "json_schema": {"schema": _SCHEMA}}},
+    {"tools": _TOOLS, "tool_choice": "required"},
+]
+_MISTAKES: list[Json] = [{"temperature": -1}, {"max_tokens": 10**6}, {"tool_choice": "required"}, {"audio": {"a": 1}}]
+
+
+class Ask(NamedTuple):
+    kind: Literal["good", "bad", "leaves"]
+    messages: list[Json]
+    options: Json
+
+
+def deal(seed: int, number: int) -> Ask:
+    dice = random.Random(f"{seed}/{number}")
+    words = "".join(dice.choices("abcdefg é🙂", k=dice.choice([5, 30, 30, 30, 100, 600])))
+    pictures = [saved(blotches(90, 60, dice.randrange(2000))) for _ in range(dice.choice([0, 0, 0, 1, 1, 2]))]
+    options = {"max_tokens": dice.choice([4, 16, 48, 96]), "temperature": dice.choice([0, 1]), "seed": number}
+    options |= dice.choice(_OPTIONS)
+    kind: Literal["good", "bad", "leaves"] = dice.choices(("good", "bad", "leaves"), (18, 1, 1))[0]
+    if kind == "bad" and pictures:
+        pictures[0] = pictures[0][:200]
+    elif kind == "bad":
+        options = dice.choice(_MISTAKES)
+    elif kind == "leaves":
+        options = {"max_tokens": 1000, "ignore_eos": True}
+    messages: list[Json] = [
+        {"role": "user", "content": [*(media_part(each, "a.png") for each in pictures), text_part(words)]}
+    ]
+    if kind == "good" and dice.random() < 0.3:  # the model goes on with a thought, until its budget is spent
+        messages.append({"role": "assistant", "reasoning": "Hm"})
+        options |= {"continue_final_message": True, "thinking_token_budget": dice.randrange(1, 30)}
+    return Ask(kind, messages, options)
+
+
+async def outcome(api: Api, ask: Ask, cache_salt: str) -> str:
+    """All that the client was told, but for ids and cache hits."""
+    fields: dict[tuple[int, str], str] = {}
+    usage: Json = {}
+    options = ask.options | {"cache_salt": cache_salt, "stream_options": {"include_usage": True}}
+    try:
+        async with aclosing(api.stream_chat(ask.messages, return_token_ids=True, **options)) as chunks:
+            async for chunk in chunks:
+                if ask.kind == "leaves":
+                    return LEFT
+                usage = chunk["usage"] or usage
+                for choice in chunk["choices"]:
+                    for name, text in _texts(choice).items():
+                        fields[choice["index"], name] = fields.get((choice["index"], name), "") + (text or "")
+    except ChiasmError as error:
+        return REFUSED if isinstance(error, InvalidRequestError) and ask.kind == "bad" else f"failed: {error}"
+    del usage["prompt_tokens_details"]["cached_tokens"]
+    return f"{sorted(fields.items())} {usage}"
+
+
+def _texts(choice: Json) -> dict[str, str | None]:
+    delta = choice["delta"]
+    calls = [call["function"] for call in delta.get("tool_calls", [])]
+    return {name: delta.get(name) for name in ("role", "content", "reasoning")} | {
+        "calls": "".join(call.get("name", "") + call["arguments"] for call in calls),
+        "tokens": "".join(f"{token} " for token in choice.get("token_ids", [])),
+        "finish_reason": choice["finish_reason"],
+    }

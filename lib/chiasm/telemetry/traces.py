@@ -1,0 +1,53 @@
+"""OpenTelemetry spans. Without an endpoint they do nothing, and the SDK is never imported.
+
+A parent is always given, as a W3C traceparent: OpenTelemetry's own context does not survive asynchronous generators.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from chiasm.telemetry.otlp import Exporter
+
+_exporter: "Exporter | None" = None
+
+
+@contextmanager
+def exporting(service: str, endpoint: str | None) -> Iterator[None]:
+    global _exporter
+    if endpoint:
+        from chiasm.telemetry.otlp import Exporter
+
+        _exporter = Exporter(service, endpoint)
+    try:
+        yield
+    finally:
+        if _exporter:
+            _exporter.close()
+
+
+class Span:
+    """It ends with its `with` block. Of an error it keeps only the class, as a message may quote the request."""
+
+    def __init__(self, name: str, parent: str, started_ns: int | None = None) -> None:
+        self._span, self.traceparent = None, ""
+        if _exporter:
+            self._span, self.traceparent = _exporter.start(name, parent, started_ns)
+
+    def __enter__(self) -> "Span":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if _exporter and self._span and isinstance(error, Exception):
+            _exporter.fail(self._span, type(error).__name__)
+        self.end()
+
+    def note(self, attributes: dict[str, str | int]) -> "Span":
+        if self._span:
+            self._span.set_attributes(attributes)
+        return self
+
+    def end(self, ended_ns: int | None = None) -> None:
+        if self._span:
+            self._span.end(ended_ns)

@@ -1,0 +1,78 @@
+"""Whether a request is let in, and how long it may stay."""
+
+import asyncio
+import socket
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from chiasm.capacity import Capacity
+from chiasm.errors import DeadlineError, UnavailableError
+from chiasm.rpc import STOPPING
+from chiasm.settings import GatewayOptions
+from chiasm_gateway.rates import Rate
+from chiasm_gateway.visit import visit_of
+
+
+class Admission:
+    def __init__(self, options: GatewayOptions) -> None:
+        self.capacity = Capacity("gateway", options.max_requests, "--max-requests", options.max_buffered_mib)
+        self._options = options
+        self._requests = Rate(options.key_requests_per_minute, "requests")
+        self._tokens = Rate(options.key_tokens_per_minute, "tokens")
+        self._time_limits: set[asyncio.Timeout] = set()
+        self._is_closed = False
+
+    @web.middleware
+    async def admit(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        if request.method != "POST":  # health and metrics must answer under any load
+            return await handler(request)
+        visit, now = visit_of(request), time.monotonic()
+        with self.capacity.seat() as visit.reserve:
+            self._requests.require_one(visit.tenant, now)
+            self._tokens.require_one(visit.tenant, now)
+            self._requests.spend(visit.tenant, 1, now)
+            _drop_when_silent(request, self._options.client_timeout)
+            try:
+                async with self._time_limit():
+                    return await handler(request)
+            finally:
+                tokens = visit.usage.prompt_tokens + visit.usage.completion_tokens
+                self._tokens.spend(visit.tenant, tokens, time.monotonic())
+
+    def close(self) -> None:
+        """Ends every request now, with an error that its client can read."""
+        self._is_closed = True
+        for limit in self._time_limits:
+            if not limit.expired():
+                limit.reschedule(0)
+
+    @asynccontextmanager
+    async def _time_limit(self) -> AsyncIterator[None]:
+        seconds = self._options.request_timeout
+        try:
+            async with asyncio.timeout(seconds) as limit:
+                self._time_limits.add(limit)
+                yield
+        except TimeoutError as error:
+            if not limit.expired():
+                raise
+            if self._is_closed:
+                problem = "The gateway is shutting down, and the request outlasted --shutdown-timeout."
+                raise UnavailableError(problem, code=STOPPING) from error
+            raise DeadlineError(f"The request took more than {seconds} seconds (--request-timeout).") from error
+        finally:
+            self._time_limits.discard(limit)
+
+
+def _drop_when_silent(request: web.Request, seconds: int) -> None:
+    """Only the kernel knows that a client has vanished or stopped reading: its buffers hide that for megabytes."""
+    if request.transport and hasattr(socket, "TCP_USER_TIMEOUT"):
+        connection, probe_seconds = request.transport.get_extra_info("socket"), min(10, seconds)
+        with suppress(OSError):  # it has closed already
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, seconds * 1000)
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, probe_seconds)
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, probe_seconds)

@@ -1,0 +1,87 @@
+"""atheris on the parsers that read untrusted text: `python -m tests.fuzz.parsers TARGET [libFuzzer's flags]`."""
+
+import base64
+import json
+import sys
+from contextlib import suppress
+
+import atheris
+
+with atheris.instrument_imports(include=["chiasm", "chiasm_gateway"]):
+    from chiasm.errors import InvalidRequestError
+    from chiasm.output.formats import ALL_MARKERS, REASONING_FORMATS, TOOL_SYNTAXES
+    from chiasm.output.thought import Phase
+    from chiasm_gateway import schema, translate
+    from chiasm_gateway.data_urls import read_data_url
+    from chiasm_gateway.visit import Visit
+    from tests.support.outputs import parsed
+
+OUTPUT_WORDS = [
+    *sorted(ALL_MARKERS),
+    "weather",
+    "now",
+    '"name"',
+    '"arguments"',
+    '"parameters"',
+    "city",
+    *'{}[]":,\\\n é',
+]
+URL_WORDS = ["data:", "image/png", ";base64", ",", "%", "%41", "=", "-_", "\n", "é", "AAAA"]
+SHAPES = [each for each in vars(schema).values() if isinstance(each, type) and issubclass(each, schema.Shape)]
+KEYS = sorted({field.alias or name for shape in SHAPES for name, field in shape.model_fields.items()})
+VALUES = [None, True, False, 0, 1, -1, 0.5, 2**31, 2**63, 1e308, "", "1", "user", "assistant", "tool", "text", "none"]
+VALUES += ["image_url", "video_url", "function", "required", "json_schema", "json_object", "low", "data:,"]
+
+
+def text(data, words):
+    pieces = []
+    while data.remaining_bytes():
+        pieces.append(data.PickValueInList(words) if data.ConsumeBool() else data.ConsumeUnicodeNoSurrogates(3))
+    return pieces
+
+
+def value(data, depth=0):
+    kind, size = data.ConsumeIntInRange(0, 3 if depth < 6 else 1), data.ConsumeIntInRange(0, 3)
+    if kind < 2:
+        return data.ConsumeUnicode(size) if kind else data.PickValueInList(VALUES)
+    items = [value(data, depth + 1) for _ in range(size)]
+    return items if kind == 2 else {data.PickValueInList(KEYS): item for item in items}
+
+
+def output(data):
+    """It never fails, and where the text is cut makes no difference."""
+    formats = [data.PickValueInList(list(each)) for each in (REASONING_FORMATS.values(), Phase, TOOL_SYNTAXES.values())]
+    pieces = text(data, OUTPUT_WORDS)
+    whole = "".join(pieces)
+    assert parsed(pieces, *formats) == parsed([whole], *formats) == parsed(whole, *formats)
+
+
+def data_urls(data):
+    content = data.ConsumeBytes(data.ConsumeIntInRange(0, 8))
+    assert read_data_url("data:;base64," + base64.urlsafe_b64encode(content).decode().rstrip("="), "") == content
+    with suppress(InvalidRequestError):
+        read_data_url("".join(text(data, URL_WORDS)), "")
+
+
+def requests(data):
+    """A sound request with one value replaced, or any bytes."""
+    part = {"type": "text", "text": "Hi"}
+    message = {"role": "user", "content": [part]}
+    shape, convert, body = data.PickValueInList(
+        [
+            (schema.ChatRequest, translate.chat_request, {"messages": [message]}),
+            (schema.CompletionRequest, translate.completion_requests, {"prompt": "Hi"}),
+            (schema.TokenizeRequest, translate.tokenize_request, {"messages": [message]}),
+        ]
+    )
+    for _ in range(data.ConsumeIntInRange(0, 3)):
+        data.PickValueInList([body, message, part])[data.PickValueInList(KEYS)] = value(data)
+    sent = data.ConsumeBytes(4096) if data.ConsumeIntInRange(0, 7) == 7 else json.dumps(body).encode()
+    with suppress(InvalidRequestError):
+        convert(shape.parse(sent), Visit("id", tenant=b"key"))
+
+
+if __name__ == "__main__":
+    target = {each.__name__: each for each in (output, data_urls, requests)}[sys.argv.pop(1)]
+    atheris.Setup(sys.argv, lambda raw: target(atheris.FuzzedDataProvider(raw)))
+    atheris.Fuzz()

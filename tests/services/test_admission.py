@@ -1,0 +1,72 @@
+"""What a gateway refuses when it is full, and the clients that it drops."""
+
+import json
+import socket
+from contextlib import contextmanager
+
+import pytest
+
+from chiasm.machine import MIB
+from tests.support.pictures import user
+from tests.support.processes import Service, fetch, wait_until
+
+CHAT = "/v1/chat/completions"
+BRIEF = {"messages": [user("Hi")], "max_tokens": 5, "ignore_eos": True}
+
+
+@contextmanager
+def gateway_before(stack, *flags):
+    with Service("gateway", f"--decoder-address={stack.addresses('decoder')[0]}", *flags) as gateway:
+        wait_until(lambda: fetch(f"{gateway.url}/health")[0] == 200)
+        yield gateway
+
+
+def send(gateway, body, missing=0):
+    """A client that reads nothing, and leaves out the last bytes of its body."""
+    client = socket.socket()
+    client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+    client.connect(("127.0.0.1", gateway.port))
+    client.sendall(f"POST {CHAT} HTTP/1.1\r\nHost: a\r\nContent-Length: {len(body) + missing}\r\n\r\n".encode() + body)
+    return client
+
+
+def test_requests_and_bytes_are_bounded(tiny_vlm):
+    def post(padding):
+        status, headers, reply = fetch(gateway.url + CHAT, json.dumps(BRIEF).encode() + b" " * padding)
+        return status, headers["Retry-After"], json.loads(reply).get("error", {}).get("message", "")[-21:]
+
+    with gateway_before(tiny_vlm, "--max-requests=2", "--max-buffered-mib=1") as gateway:
+        assert post(2 * MIB)[0] == 200
+        with send(gateway, b" " * MIB, missing=1):
+            wait_until(lambda: gateway.metric("chiasm_buffered_bytes") == MIB)
+            assert (post(MIB // 4), post(0)[0]) == ((503, "1", "(--max-buffered-mib)."), 200)
+            with send(gateway, b"{", missing=1):
+                wait_until(lambda: gateway.metric("chiasm_requests_in_flight") == 2)
+                assert post(0) == (503, "1", "ady (--max-requests).")
+                assert fetch(f"{gateway.url}/health")[0] == 200
+        wait_until(lambda: not gateway.metric("chiasm_buffered_bytes"))
+        assert "Traceback" not in gateway.log
+
+
+def test_a_client_that_stops_sending_or_reading_is_dropped_and_holds_up_nobody(tiny_vlm):
+    endless = BRIEF | {"stream": True, "n": 128, "max_tokens": 4000, "logprobs": True, "top_logprobs": 20}
+    with gateway_before(tiny_vlm, "--client-timeout=1") as gateway:
+        before = tiny_vlm.decoder.load().generated_tokens
+        with send(gateway, json.dumps(endless).encode()), send(gateway, b"{", missing=1) as silent:
+            assert gateway.post(CHAT, BRIEF)[0] == 200
+            assert b" 408 " in silent.recv(100)
+            wait_until(lambda: gateway.metric("chiasm_requests_total", status="499"))
+            wait_until(tiny_vlm.is_idle)
+        assert tiny_vlm.decoder.load().generated_tokens - before < 128 * 4000
+
+
+@pytest.mark.parametrize(("unit", "limit"), [("requests", 2), ("tokens", 40)])
+def test_each_key_has_its_own_rate(tiny_vlm, unit, limit):
+    def post(key):
+        return fetch(gateway.url + CHAT, json.dumps(BRIEF).encode(), {"Authorization": f"Bearer {key}"})
+
+    with gateway_before(tiny_vlm, "--api-key", "a", "b", f"--key-{unit}-per-minute={limit}") as gateway:
+        replies = [post(key) for key in "aaab"]
+    assert [status for status, _, _ in replies] == [200, 200, 429, 200]
+    assert 1 <= int(replies[2][1]["Retry-After"]) <= 30
+    assert f"{limit} {unit} a minute" in replies[2][2].decode()

@@ -1,0 +1,220 @@
+"""Replicas that die, freeze, hang, drain or are full, while answers are being streamed."""
+
+import signal
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+
+import grpc
+import openai
+import pytest
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2_grpc import HealthStub
+from openai.lib.streaming.chat import ChatCompletionStreamState
+
+from chiasm.machine import free_ports
+from tests.support import faulty
+from tests.support.pictures import blotches, image_part, saved, user
+from tests.support.processes import Service, fetch, wait_until
+from tests.support.reciter import PICTURE
+
+FAULTY = {"prefix": [sys.executable, "-m"], "program": "tests.support.faulty"}
+CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Köln"]}}, "required": ["city"]}
+QUESTIONS = [
+    {"messages": [user("think")], "n": 2},
+    {"messages": [user("call")], "tools": [{"type": "function", "function": {"name": "weather", "parameters": CITY}}]},
+    {"messages": [user("think")], "response_format": {"type": "json_schema", "json_schema": {"schema": CITY}}},
+    {"messages": [user(image_part(PICTURE), "look")]},
+    {"messages": [user("?")], "temperature": 2, "extra_body": {"ignore_eos": True}},
+]
+SEATS = 8
+
+
+class Fleet:
+    """Places for two decoders. Starting one is slow, so those that survive a test stay for the next."""
+
+    def __init__(self, stack, folder, encoders):
+        self.ports, self.decoders = free_ports(2), {}
+        self._stack = stack
+        self._flags = [folder, f"--encoder-address={encoders}", "--dtype=float32", "--served-model-name=reciter"]
+        self._flags += [f"--max-num-seqs={SEATS}", "--max-queued-requests=0", "--stuck-timeout=20"]
+        self._flags += ["--shutdown-delay=0.5", "--shutdown-timeout=0.1"]
+
+    def start(self, number, *flags):
+        if number not in self.decoders or self.decoders[number].process.poll() is not None:
+            decoder = Service("decoder", *self._flags, *flags, port=self.ports[number], **FAULTY)
+            self.decoders[number] = self._stack.enter_context(decoder)
+        return self.decoders[number]
+
+    def kill(self, number):
+        if number in self.decoders:
+            self.decoders[number].process.kill()
+            self.decoders[number].process.wait()
+
+    @contextmanager
+    def gateway(self, *flags, decoders=2):
+        for number in range(decoders):
+            self.start(number)
+        addresses = ",".join(f"127.0.0.1:{port}" for port in self.ports[:decoders])
+        with Service("gateway", f"--decoder-address={addresses}", "--resume-timeout=200", *flags) as gateway:
+            wait_until(lambda: fetch(f"{gateway.url}/metrics")[2].count(b"chiasm_kv_blocks{") == decoders)
+            wait_until(lambda: fetch(f"{gateway.url}/health")[0] == 200)
+            yield gateway
+
+
+@pytest.fixture(scope="module")
+def fleet(reciter_folder):
+    with ExitStack() as stack:
+        yield Fleet(stack, reciter_folder, stack.enter_context(Service("encoder", reciter_folder)).address)
+
+
+def begin(gateway, question, seed=faulty.SLOW):
+    """Returns once the first token has come."""
+    usual = {"model": "reciter", "temperature": 0, "max_tokens": 120, "seed": seed}
+    return gateway.openai.chat.completions.create(
+        **usual | question, stream=True, stream_options={"include_usage": True}
+    )
+
+
+def read(stream):
+    state = ChatCompletionStreamState()
+    for chunk in stream:
+        state.handle_chunk(chunk)
+    reply = state.current_completion_snapshot
+    unstable = {"tool_calls": {"__all__": {"id"}}}
+    return (
+        [
+            (choice.message.model_dump(exclude=unstable, warnings=False), choice.finish_reason)
+            for choice in reply.choices
+        ],
+        reply.usage.model_dump(exclude={"prompt_tokens_details"}),
+    )
+
+
+def begin_all(gateway, seed=faulty.SLOW):
+    with ThreadPoolExecutor(len(QUESTIONS)) as threads:
+        return list(threads.map(lambda question: begin(gateway, question, seed), QUESTIONS))
+
+
+@pytest.fixture(scope="module")
+def undisturbed(fleet):
+    with fleet.gateway(decoders=1) as gateway:
+        return list(map(read, begin_all(gateway)))
+
+
+def health(service):
+    with grpc.insecure_channel(service.address) as channel:
+        return HealthCheckResponse.ServingStatus.Name(HealthStub(channel).Check(HealthCheckRequest()).status)
+
+
+def busiest(fleet, gateway):
+    def running(number):
+        return gateway.metric("chiasm_sequences_running", decoder=fleet.decoders[number].address)
+
+    wait_until(lambda: running(0) or running(1))
+    return max(range(2), key=running)
+
+
+def test_answers_wait_for_a_killed_decoder_to_restart(fleet, undisturbed):
+    with fleet.gateway(decoders=1) as gateway:
+        streams = begin_all(gateway)
+        time.sleep(0.3)
+        fleet.kill(0)
+        fleet.start(0)
+        assert list(map(read, streams)) == undisturbed
+        assert gateway.metric("chiasm_resumptions_total") >= 3
+
+
+@pytest.mark.parametrize("fault", [signal.SIGSTOP, signal.SIGTERM], ids=lambda fault: fault.name)
+def test_answers_move_from_a_decoder_after(fleet, undisturbed, fault):
+    with fleet.gateway() as gateway:
+        streams = begin_all(gateway)
+        decoder = fleet.decoders[busiest(fleet, gateway)]
+        decoder.process.send_signal(fault)
+        try:
+            if fault == signal.SIGTERM:
+                wait_until(lambda: health(decoder) == "NOT_SERVING", interval=0.01)
+            assert list(map(read, streams)) == undisturbed
+        finally:
+            decoder.process.send_signal(signal.SIGCONT)
+        assert gateway.metric("chiasm_resumptions_total")
+        assert fault == signal.SIGSTOP or decoder.process.wait(20) == 0, decoder.log
+
+
+def test_a_request_that_fails_in_the_model_fails_alone(fleet, undisturbed):
+    with fleet.gateway(decoders=1) as gateway:
+        streams = begin_all(gateway)
+        for seed, words in ((faulty.RAISES, "ValueError: planted"), (faulty.TOO_LARGE, "more memory than is free")):
+            with pytest.raises(openai.InternalServerError, match=words):
+                begin(gateway, QUESTIONS[0], seed)
+        assert read(begin(gateway, QUESTIONS[0], faulty.TOO_LARGE_IN_COMPANY)) == undisturbed[0]
+        assert list(map(read, streams)) == undisturbed
+
+
+def test_a_full_decoder_passes_text_on_then_refuses_it_and_still_takes_a_picture(fleet):
+    endless = QUESTIONS[-1] | {"max_tokens": 4000}
+    with fleet.gateway() as gateway, ExitStack() as streams:
+        for _ in range(2 * SEATS):
+            streams.enter_context(begin(gateway, endless))
+        with pytest.raises(openai.InternalServerError, match="--max-queued-requests") as refusal:
+            begin(gateway, endless)
+        assert (refusal.value.code, refusal.value.response.headers["Retry-After"]) == ("overloaded", "1")
+        assert gateway.post("/v1/explain", QUESTIONS[3])[0] == 200
+        streams.close()
+        wait_until(lambda: not gateway.metric("chiasm_kv_blocks_used"))
+
+
+def test_a_stopping_gateway_fails_its_health_then_tells_the_streams_that_outlast_it(fleet, undisturbed):
+    with fleet.gateway("--shutdown-delay=1", "--shutdown-timeout=6", decoders=1) as gateway:
+        brief, endless = begin(gateway, QUESTIONS[0]), begin(gateway, QUESTIONS[-1] | {"max_tokens": 4000})
+        gateway.process.terminate()
+        wait_until(lambda: fetch(f"{gateway.url}/health")[0] == 503)
+        assert read(brief) == undisturbed[0]
+        with pytest.raises(openai.APIError, match="--shutdown-timeout"):
+            read(endless)
+        assert gateway.process.wait(20) == 0
+
+
+def test_a_request_that_kills_decoders_is_given_up(fleet):
+    with fleet.gateway("--max-tries=2") as gateway, pytest.raises(openai.InternalServerError, match="2 times"):
+        begin(gateway, QUESTIONS[0], faulty.KILLS)
+    assert [each.process.wait(20) for each in fleet.decoders.values()] == [1, 1]
+
+
+def test_a_stuck_engine_fails_its_health_and_no_other_revision_takes_its_answers(fleet):
+    fleet.kill(0)
+    fleet.kill(1)
+    stuck, other = fleet.start(0, "--stuck-timeout=2"), fleet.start(1, "--reasoning-parser=none")
+    with fleet.gateway("--resume-timeout=1") as gateway, ThreadPoolExecutor(1) as threads:
+        streams = [begin(gateway, QUESTIONS[-1] | {"max_tokens": 4000}) for _ in range(4)]  # some on each
+        with fleet.gateway("--max-tries=1", decoders=1) as direct:
+            threads.submit(begin, direct, QUESTIONS[0], faulty.HANGS)
+            wait_until(lambda: health(stuck) == "NOT_SERVING")
+            assert stuck.process.wait(30) == 1
+        assert "build_or_fail" in stuck.log
+        wait_until(lambda: gateway.metric("chiasm_requests_total", status="503"))
+        assert (gateway.metric("chiasm_resumptions_total"), health(other)) == (0, "SERVING")
+        fleet.kill(1)
+        for stream in streams:
+            with pytest.raises(openai.APIError, match="--resume-timeout"):
+                read(stream)
+
+
+def test_a_hung_encoder_loses_its_units_to_another_and_with_none_text_goes_on(tiny_vlm, tiny_vlm_folder):
+    body = {"messages": [user(image_part(saved(blotches(90, 60, seed=31))))], "temperature": 0, "max_tokens": 8}
+    expected = tiny_vlm.post("/v1/chat/completions", body)[1]["choices"]
+    common = [tiny_vlm_folder, "--dtype=float32"]
+    hung, sound = Service("encoder", *common, "--stuck-timeout=1", **FAULTY), Service("encoder", *common)
+    with (
+        hung,
+        sound,
+        Service("decoder", *common, f"--encoder-address={hung.address},{sound.address}") as decoder,
+        Service("gateway", f"--decoder-address={decoder.address}") as gateway,
+    ):
+        wait_until(lambda: fetch(f"{gateway.url}/health")[0] == 200)
+        assert gateway.post("/v1/chat/completions", body)[1]["choices"] == expected
+        assert hung.process.wait(20) == 1
+        sound.process.kill()
+        assert gateway.post("/v1/chat/completions", body)[0] == 503
+        assert gateway.post("/v1/chat/completions", body | {"messages": [user("Hi")]})[0] == 200

@@ -1,0 +1,39 @@
+"""The `chiasm` command with faults planted in it. A request's seed sets off a decoder's; an encoder always hangs."""
+
+import os
+import sys
+import time
+
+SLOW, KILLS, HANGS, RAISES, TOO_LARGE, TOO_LARGE_IN_COMPANY = range(1000, 1006)
+
+
+def _plant_in_decoder():
+    from chiasm_decoder import engine
+
+    build_input = engine.build_input
+
+    def build_or_fail(chunks, *rest):
+        seeds = {chunk.sequence.request.options.seed for chunk in chunks}
+        if KILLS in seeds:
+            os._exit(1)
+        if RAISES in seeds:
+            raise ValueError("planted")
+        if TOO_LARGE in seeds or (TOO_LARGE_IN_COMPANY in seeds and len(seeds) > 1):
+            raise MemoryError
+        time.sleep(1000 if HANGS in seeds else 0.04 * (SLOW in seeds))
+        return build_input(chunks, *rest)
+
+    engine.build_input = build_or_fail
+
+
+def _plant_in_encoder():
+    from chiasm_encoder.workers import Workers
+
+    Workers._between_layers = lambda self: time.sleep(1000)
+
+
+if __name__ == "__main__":
+    from chiasm_cli.__main__ import start
+
+    {"decoder": _plant_in_decoder, "encoder": _plant_in_encoder}[sys.argv[1]]()
+    start()
