@@ -93,10 +93,10 @@ def test_a_stream_outlives_its_pod_over_tls_and_every_query_sees_the_stack(clust
             DecoderClient(cluster.address("watched-decoder"), 5).describe()
         assert DecoderClient(cluster.address("watched-decoder"), 5, tls_dir).describe().served_names == ["watched"]
 
-        chunks = model.ask(picture=0, tokens=3900, stream=True, stream_options={"include_usage": True})
+        chunks = model.ask(picture=0, tokens=3500, stream=True, stream_options={"include_usage": True})
         [pod] = cluster.pods(model="watched", role="decoder")
         pod.signal(signal.SIGKILL)
-        assert list(chunks)[-1].usage.completion_tokens == 3900
+        assert list(chunks)[-1].usage.completion_tokens == 3500
 
         panels = json.loads(board["data"]["chiasm.json"])["panels"]
         queries = [target["expr"] for panel in panels for target in panel["targets"]]

@@ -116,5 +116,5 @@ def test_bench_reports_every_measure_and_its_cold_images_are_cold(tiny_vlm, tmp_
     result = chiasm("bench", "--url", tiny_vlm.url, "--rounds=2", "--tokens=8", "--output", tmp_path / "out.json")
     assert "16 text streams" in result.stdout, result.stderr
     rounds = json.loads((tmp_path / "out.json").read_text())["rounds"]
-    assert [len(each) for each in rounds] == [6, 6]
+    assert [len(each) for each in rounds] == [7, 7]
     assert tiny_vlm.encoders[0].load().encoded_units - before == 2 * 2 * 7

@@ -122,7 +122,7 @@ def test_text_is_released_as_soon_as_it_is_certain():
         [Reasoning("a")],
         [Reasoning(" <b")],
         [Content("c")],
-        [Call("now"), Arguments("{"), Arguments('"'), Arguments("k")],
+        [Call("now"), Arguments('{"k')],
     ]
     assert [parser.feed(piece) for piece in pieces[:4]] == expected
 

@@ -11,7 +11,7 @@ LOGITS = [2.0, 1.0, -1.0, -2.0]
 
 
 def sequence(prompt=(3,), answer=(), choice=0, **options):
-    made = Sequence(Request(Prompt(list(prompt)), Options(9, **{"temperature": 0} | options)), choice, 16)
+    made = Sequence(Request(Prompt(list(prompt)), Options(9, **{"temperature": 0} | options), {choice: []}), choice, 16)
     made.tokens.extend(answer)
     return made
 

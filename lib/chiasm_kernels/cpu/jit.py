@@ -19,7 +19,8 @@ Stored: TypeAlias = NDArray[Any]  # float32, bfloat16 bits as uint16, or int8 bi
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # Numba's own override wins, so that the code shaped for one processor can be tested on another.
-_FEATURES = (numba.config.CPU_FEATURES or binding.get_host_cpu_features().flatten()).split(",")
+_OVERRIDE = numba.config.CPU_FEATURES  # empty for a generic one
+_FEATURES = (binding.get_host_cpu_features().flatten() if _OVERRIDE is None else _OVERRIDE).split(",")
 HAS_AVX512 = "+avx512f" in _FEATURES
 # Only AMD has SSE4a. Intel has the bfloat16 product too, but runs it at half the rate of float32's.
 HAS_BFLOAT16_PRODUCTS = HAS_AVX512 and {"+avx512bf16", "+sse4a"} <= set(_FEATURES)

@@ -15,6 +15,7 @@ from tests.support.cluster.container import ROOT, Image
 from tests.support.cluster.control_plane import ControlPlane, run
 from tests.support.cluster.network import Network, create_bridge
 from tests.support.cluster.node import Node
+from tests.support.processes import wait_until
 
 CHART = ROOT / "charts/chiasm"
 SYSTEM, MODELS = "chiasm-system", "models"
@@ -93,7 +94,7 @@ class Cluster:
         ]
 
     def address(self, service, namespace=MODELS):
-        spec = self.get(objects.SERVICE, service, namespace)["spec"]
+        spec = wait_until(lambda: self.get(objects.SERVICE, service, namespace))["spec"]
         return f"{spec['clusterIP']}:{spec['ports'][0]['port']}"
 
     @property
