@@ -37,6 +37,10 @@ FROM runtime AS control
 COPY --from=control-builder /opt/chiasm /opt/chiasm
 
 FROM runtime AS cuda
+# Triton compiles a launcher in C at the first start.
+USER root
+RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists
+USER 65532:65532
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 COPY --from=cuda-builder /opt/chiasm /opt/chiasm
 CMD ["serve", "--host="]

@@ -5,7 +5,7 @@ SANDBOX := $(BIN)/python -m tests.support.cluster.sandbox
 STUBS ?= lib
 export PATH := $(CURDIR)/.tools/conda/bin:$(PATH)
 
-.PHONY: run test test-local test-cluster lint bench bench-operator soak overload fuzz tools proto docs
+.PHONY: run test test-local test-cluster test-gpu lint bench bench-operator soak overload fuzz tools proto docs
 
 run: .venv/.run
 	@exec $(BIN)/chiasm serve $(ARGS)
@@ -19,6 +19,15 @@ test-local: .venv/.dev
 
 test-cluster: .venv/.dev
 	$(SANDBOX) $(BIN)/pytest -o cache_dir=.pytest_cache/cluster $(or $(ARGS),tests/cluster)
+
+# It downloads nothing, and BIN may name any environment that has Chiasm with its development dependencies.
+test-gpu: export HF_HUB_OFFLINE := 1
+test-gpu:
+	$(BIN)/python -c 'import torch; exit(0 if torch.cuda.is_available() else "torch finds no GPU.")'
+	$(BIN)/python -m pytest --numprocesses=8 tests/unit/test_triton.py tests/unit/test_quantized.py \
+		tests/unit/test_language_model.py tests/unit/test_engine.py tests/services/test_tensor_parallel.py \
+		tests/services/test_families.py -k 'not the_real'
+	$(BIN)/python -m benchmarks.gpu
 
 lint: .venv/.dev $(PROTOC_BIN)/.ready
 	$(BIN)/ruff check

@@ -1,4 +1,4 @@
-# One GPU for the tower and one for the language model. With none to spare, an upgrade stops both first.
+# The language model spans both GPUs, and the tower shares the first. With none to spare, an upgrade stops them first.
 apiVersion: chiasm.dev/v1alpha1
 kind: ModelDeployment
 metadata:
@@ -7,11 +7,10 @@ spec:
   model:
     source: hf://zai-org/GLM-4.1V-9B-Thinking
   encoder:
-    gpus: 1
-    resources: {requests: {cpu: 4, memory: 8Gi, ephemeral-storage: 24Gi}}
+    colocate: true
   decoder:
-    gpus: 1
+    gpus: 2
     maxModelLen: 32768
-    resources: {requests: {cpu: 4, memory: 24Gi, ephemeral-storage: 24Gi}}
+    resources: {requests: {cpu: 8, memory: 32Gi, ephemeral-storage: 24Gi}}
   rollout:
     strategy: Recreate

@@ -7,14 +7,18 @@ import torch
 from hypothesis import settings
 
 from chiasm.checkpoint import Checkpoint
+from chiasm.families import FAMILIES
 from chiasm.settings import DEFAULT_MODEL
-from tests.support import tiny
+from tests.support import families, tiny
 from tests.support.cluster import sandbox
 from tests.support.processes import Service, Stack, wait_until
 from tests.support.reciter import save_reciter
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 ROOT = Path(__file__).parents[1]
 
@@ -62,6 +66,16 @@ def tiny_vlm(tiny_vlm_folder):
     flags = ["--served-model-name", "tiny", "alias", "--limit-mm-per-prompt=image=3", "--max-body-mib=16"]
     with Stack(tiny_vlm_folder, "--dtype=float32", *flags) as stack:
         yield stack
+
+
+@pytest.fixture(scope="session")
+def family_folders(tmp_path_factory, tiny_vlm_folder):
+    root = tmp_path_factory.mktemp("families")
+    made = {name: save(root / name) for name, save in families.VISION_FAMILIES.items()}
+    made |= {"idefics3": tiny_vlm_folder, "internvl_chat": families.publish_internvl(made["internvl"], root / "chat")}
+    for name in FAMILIES.keys() - made.keys():
+        made[name] = tiny.save_text_model(root / name, name, **tiny.DEEPSEEK if name == "deepseek_v3" else {})
+    return made
 
 
 @pytest.fixture(scope="session")

@@ -16,7 +16,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--image", type=Path, help="The photo to send. Default: a made-up one.")
     parser.add_argument("--quality-images", type=Path, nargs="+", default=[], help="Default: --image.")
-    for flag, kind in (("--peer", "bfloat16"), ("--int8-peer", "8 bits")):
+    for flag, kind in (("--peer", "16 or 32 bits"), ("--int8-peer", "8 bits")):
         purpose = f"A running server, at {kind}. May be repeated."
         parser.add_argument(
             flag, type=Server.from_argument, action="append", default=[], metavar="NAME=URL", help=purpose

@@ -1,4 +1,4 @@
-"""InternVL2.5-1B at its real size with random weights, beside transformers' `generate` at bfloat16."""
+"""InternVL2.5-1B at its real size with random weights, beside transformers' `generate` at its faster dtype."""
 
 import statistics
 import tempfile
@@ -9,8 +9,10 @@ from typing import Any
 import torch
 import transformers
 
+from benchmarks.side_by_side.limits import product_rate
 from benchmarks.side_by_side.run import Run, Table, chiasm
 from chiasm.api import Api, media_part, text_part
+from chiasm.documents import Json
 from chiasm_cli import workload
 from chiasm_cli.bench import MEASURES, Bench
 from chiasm_cli.commands import BenchSettings
@@ -28,13 +30,16 @@ _TEXT = {
 _TOKENS = 32
 
 
-def _save_config(folder: Path) -> Any:
+def save_config(folder: Path, text: Json, tower: Json) -> Any:
     """The tests' byte tokenizer stands in for the real one. transformers' default tower is InternViT-300M."""
     families.save_internvl(folder)
     for file in folder.glob("*.safetensors*"):
         file.unlink()
     config = transformers.InternVLConfig(
-        text_config=_TEXT, vision_config={"attention_bias": True}, image_token_id=tiny.IMAGE, tie_word_embeddings=False
+        text_config=text,
+        vision_config={"attention_bias": True, **tower},
+        image_token_id=tiny.IMAGE,
+        tie_word_embeddings=False,
     )
     config.save_pretrained(folder)
     tiny.edit_json(folder / "preprocessor_config.json", size={"height": 448, "width": 448})
@@ -42,32 +47,35 @@ def _save_config(folder: Path) -> Any:
     return config
 
 
-def _generate_seconds(model: Any, streams: int, usage: Any, tokens: int) -> float:
+def generate_seconds(model: Any, streams: int, usage: Any, tokens: int) -> float:
     """On a prompt of the size that Chiasm reported. Its pixels are ready made, which favours transformers."""
     ids, slots = torch.full((streams, usage["prompt_tokens"]), 100), usage["prompt_tokens_details"]["image_tokens"]
     ids[:, :slots] = tiny.IMAGE
-    pixels = {"pixel_values": torch.randn(slots // 256, 3, 448, 448).bfloat16()} if slots else {}
+    pixels = {"pixel_values": torch.randn(slots // 256, 3, 448, 448).to(model.dtype)} if slots else {}
     started = time.perf_counter()
-    model.generate(ids, **pixels, do_sample=False, min_new_tokens=tokens, max_new_tokens=tokens, pad_token_id=0)
+    model.generate(ids, **pixels, do_sample=False, min_new_tokens=tokens, max_new_tokens=tokens, pad_token_id=0).cpu()
     return time.perf_counter() - started
 
 
 async def measure(run: Run) -> Table:
     rounds = []
     with tempfile.TemporaryDirectory() as folder:
-        model = transformers.AutoModelForImageTextToText.from_config(
-            _save_config(Path(folder)), dtype=torch.bfloat16
-        ).eval()
+        # The dtype with the faster product comes first, and takes the picture. Streams are tried at both.
+        models = [
+            transformers.AutoModelForImageTextToText.from_config(save_config(Path(folder), _TEXT, {}), dtype=dtype)
+            for dtype in sorted((torch.bfloat16, torch.float32), key=product_rate, reverse=True)
+        ]
         with chiasm("", "serve", folder, "--load-format=dummy") as server:
             async with Api.connect(server.url, None, None) as api:
                 bench = Bench(api, BenchSettings(tokens=_TOKENS))
                 for _ in range(run.rounds):
                     image = media_part(workload.unseen_png(run.picture), "picture.png")
                     ours = [await bench.first_token([image, text_part(workload.QUESTION)])]
-                    theirs = [_generate_seconds(model, 1, bench.last_usage, 1)]
+                    theirs = [generate_seconds(models[0].eval(), 1, bench.last_usage, 1)]
                     for streams in (1, 16):
                         ours.append(await bench.throughput(streams))
-                        theirs.append(streams * _TOKENS / _generate_seconds(model, streams, bench.last_usage, _TOKENS))
+                        seconds = (generate_seconds(each.eval(), streams, bench.last_usage, _TOKENS) for each in models)
+                        theirs.append(streams * _TOKENS / min(seconds))
                     rounds.append(ours + theirs)
     medians = list(map(statistics.median, zip(*rounds, strict=True)))
     names = ("cold_image_seconds", "one_stream_tokens_per_second", "many_streams_tokens_per_second")

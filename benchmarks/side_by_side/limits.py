@@ -27,7 +27,7 @@ def _bandwidth() -> float:
     )
 
 
-def _product_rate(dtype: torch.dtype) -> float:
+def product_rate(dtype: torch.dtype) -> float:
     left, right = (torch.randn(_SIDE, _SIDE).to(dtype) for _ in range(2))
     multiply = torch._int_mm if dtype == torch.int8 else torch.mm
     return _best_rate(2 * _SIDE**3, lambda: multiply(left, right.T))
@@ -51,10 +51,10 @@ async def measure(run: Run) -> Table:
     # Operations in products with weights, and in attention, which is never int8.
     prompt = 2 * tokens * weights("text_model.layers"), 2 * tokens**2 * text["hidden_size"] * text["num_hidden_layers"]
     tile = 2 * patches * weights("vision_model.encoder", "patch_embedding"), 4 * patches**2 * tower["hidden_size"] * 12
-    bandwidth, wide = _bandwidth(), max(map(_product_rate, (torch.bfloat16, torch.float32)))
+    bandwidth, wide = _bandwidth(), max(map(product_rate, (torch.bfloat16, torch.float32)))
 
     rows = []
-    for name, rate, size in ((OURS, wide, 2), (OURS_INT8, _product_rate(torch.int8), 1)):
+    for name, rate, size in ((OURS, wide, 2), (OURS_INT8, product_rate(torch.int8), 1)):
         ours, prefill = figures["servers"][name], prompt[0] / rate + prompt[1] / wide
         products = f"{rate / 1e9:.0f} G operations/s"
         for phase, limit, best, measured in [

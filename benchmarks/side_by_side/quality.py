@@ -48,9 +48,7 @@ class Model:
         embeddings, start = list(zip(slots, self._embed(picture).split(1), strict=True)), 0
         rows: list[Tensor] = []
         for place in range(len(answer) if answer else _TOKENS):
-            step = build_input(
-                [Chunk(sequence, start, start := len(sequence.tokens), True)], _BLOCK_SIZE, self._kernels.device
-            )
+            step = build_input([Chunk(sequence, start, start := len(sequence.tokens), True)], _BLOCK_SIZE)
             step.embeddings.extend([] if rows else embeddings)
             rows.append(self._language.forward(step, lambda: None)[0].log_softmax(0))
             sequence.tokens += array("i", [answer[place] if answer else int(rows[-1].argmax())])

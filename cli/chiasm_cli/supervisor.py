@@ -35,15 +35,22 @@ async def run(settings: ServeSettings) -> None:
         replicas = _plan_replicas(settings, checkpoint, encoders, seats.fileno())
         announcing = asyncio.create_task(_announce(settings, replicas, encoders > 0, started))
         try:
-            await run_until_stopped([replicas[1:], replicas[:1]], one_by_one=False)
+            # On a GPU the towers load first, so that the KV cache is sized from the memory that they leave.
+            groups = [replicas[1 : 1 + encoders], replicas[1 + encoders :], replicas[:1]]
+            await run_until_stopped(groups, one_by_one=_has_gpu(settings))
         finally:
             announcing.cancel()
 
 
+def _has_gpu(settings: ServeSettings) -> bool:
+    """Without importing torch."""
+    return settings.device != "cpu" and Path("/dev/nvidiactl").exists()
+
+
 def _require_memory(settings: ServeSettings, checkpoint: Checkpoint, encoders: int) -> None:
     """Each service checks its own half too, but side by side they would all count the same free memory."""
-    needed = machine.RUNTIME_BYTES * (settings.decoders + encoders)
-    if not Path("/dev/nvidiactl").exists():
+    needed = machine.RUNTIME_BYTES * (settings.decoders * settings.tensor_parallel_size + encoders)
+    if not _has_gpu(settings):
         needed += settings.decoders * checkpoint.weight_bytes(language=True, dtype=settings.weight_type)
         needed += encoders * checkpoint.weight_bytes(language=False, dtype=settings.weight_type)
     remedy = "Free some, or use a smaller model or fewer --decoders and --encoders."

@@ -16,6 +16,7 @@ from safetensors import SafetensorError, safe_open
 
 from chiasm.errors import StartupError
 from chiasm.families import FAMILIES, Family
+from chiasm.quantization import Scheme, read_scheme
 
 _WANTED_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "model*.safetensors"]
 
@@ -24,7 +25,7 @@ _WANTED_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "model*.safetensors"]
 class TensorInfo:
     file: Path
     elements: int
-    is_bfloat16: bool  # once read
+    dtype: str  # as safetensors names it
 
 
 class Checkpoint:
@@ -36,6 +37,8 @@ class Checkpoint:
             raise StartupError(f"{name} has no config.json, so it is not a model in the Hugging Face layout.")
         self.config = self.read_json("config.json")
         self.family = _family(name, self.config)
+        quantization = self.config.get("quantization_config") or self.text_config.get("quantization_config")
+        self.quantization = read_scheme(name, quantization) if quantization else Scheme()
 
     @classmethod
     def open(cls, name: str, revision: str | None = None, load_format: str = "auto") -> "Checkpoint":
@@ -108,9 +111,7 @@ class Checkpoint:
                 with safe_open(file, "numpy") as weights:
                     for name in weights.keys():  # noqa: SIM118 (not a dict)
                         view = weights.get_slice(name)
-                        tensors[name] = TensorInfo(
-                            file, math.prod(view.get_shape()), view.get_dtype() in ("BF16", "F8_E4M3")
-                        )
+                        tensors[name] = TensorInfo(file, math.prod(view.get_shape()), view.get_dtype())
             except PermissionError as error:
                 raise StartupError(f"This process's user may not read {file}.") from error
             except (OSError, SafetensorError) as error:
@@ -122,9 +123,13 @@ class Checkpoint:
         vision = self.family.vision.prefixes if self.family.vision else ()
 
         def size(name: str, tensor: TensorInfo) -> int:
+            if tensor.dtype == "I32":  # eight AWQ codes
+                return 8 if dtype == "int8" else 4
             if dtype == "int8":  # an embedding table is not rounded, and a tied head is a rounded copy of it
                 return 3 if "embed" in name else 1
-            return 4 if dtype == "float32" and not (tensor.is_bfloat16 and widened_on_use) else 2
+            if tensor.dtype == "F8_E4M3":
+                return 1
+            return 4 if dtype == "float32" and not (tensor.dtype == "BF16" and widened_on_use) else 2
 
         own = {name: tensor for name, tensor in self.tensors.items() if name.startswith(vision) != language}
         return sum(tensor.elements * size(name, tensor) for name, tensor in own.items())
@@ -137,10 +142,6 @@ def _family(name: str, config: dict[str, Any]) -> Family:
             f"{name} has the architecture {model_type!r}, which Chiasm does not support. "
             f"Supported: {', '.join(sorted(FAMILIES))}."
         )
-    quantization = config.get("quantization_config") or {}
-    if quantization and not (quantization.get("quant_method") == "fp8" and quantization.get("weight_block_size")):
-        scheme = quantization.get("quant_method", "an unnamed scheme")
-        raise StartupError(f"{name} is quantized with {scheme}, which Chiasm does not support.")
     return FAMILIES[model_type]
 
 

@@ -24,7 +24,7 @@ def take_fingerprint(checkpoint: Checkpoint, options: ModelOptions) -> Fingerpri
             "preprocessing": short_digest(preprocessing),
             "--max-tiles": str(options.max_tiles or "unset"),
             "--max-video-frames": str(options.max_video_frames),
-            **({} if options.quantization == "none" else {"--quantization": options.quantization}),
+            **({"--quantization": "int8"} if options.quantization == "int8" else {}),
         }
     )
 

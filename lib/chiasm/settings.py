@@ -146,8 +146,10 @@ class ModelOptions(Settings):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         default="auto", description="The precision. auto is the fastest on this machine."
     )
-    quantization: Literal["none", "int8"] = Field(
-        default="none", description="int8 rounds the matrices of tower and decoder as they load. For CPUs only."
+    quantization: Literal["none", "int8", "awq", "fp8"] = Field(
+        default="none",
+        description="int8 rounds the matrices of tower and decoder as they load, on CPUs only. "
+        "AWQ and FP8 checkpoints need no flag: awq and fp8 only refuse any other.",
     )
     device: Literal["auto", "cpu", "cuda"] = Field(default="auto", description="auto takes a GPU if there is one.")
     max_tiles: PositiveInt | None = Field(
@@ -167,7 +169,7 @@ class ModelOptions(Settings):
 
     @property
     def weight_type(self) -> str:
-        return self.dtype if self.quantization == "none" else self.quantization
+        return "int8" if self.quantization == "int8" else self.dtype
 
 
 class DecoderOptions(ModelOptions):
@@ -197,8 +199,9 @@ class DecoderOptions(ModelOptions):
         default=0.9, gt=0, le=1, description="The share of a GPU's memory that may be in use once the KV cache is made."
     )
     tensor_parallel_size: PositiveInt = Field(
-        default=1, description="The GPUs that one decoder spreads over. More than 1 is refused at start."
+        default=1, description="The GPUs that one decoder spreads over, with a process for each."
     )
+    enforce_eager: bool = Field(default=False, description="Decode on a GPU without CUDA graphs.")
     limit_mm_per_prompt: MediaLimits = Field(
         default={},
         description="The most media in one request, as image=2,video=0 or JSON. With both at 0 no encoder is needed. "
@@ -229,6 +232,9 @@ class EncoderOptions(ModelOptions):
     )
     max_batch_tiles: PositiveInt | None = Field(
         default=None, description="The most tiles in one pass of the tower. Default: 4 on a CPU, 16 on a GPU."
+    )
+    max_batch_mib: PositiveInt = Field(
+        default=1024, description="The tower's working memory for one pass. A larger tile goes alone."
     )
     max_image_pixels: PositiveInt = Field(default=120_000_000, description="A larger image is refused from its header.")
 

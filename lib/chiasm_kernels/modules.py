@@ -1,4 +1,4 @@
-"""Norms and MLPs, which language models and vision towers share."""
+"""Projections, norms and MLPs, which language models and vision towers share."""
 
 from collections.abc import Sequence
 
@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from chiasm_kernels.plain import Kernels, Linear, Norm
+from chiasm_kernels.shard import WHOLE, Shard
 from chiasm_kernels.weights import Weights, stack
 
 
@@ -18,10 +19,17 @@ def load_linear(
     *,
     norm: Norm | None = None,
     activation: str = "",
+    rows: Tensor | None = None,
 ) -> Linear:
     """One product for several projections of the same input. A single name holds them all already."""
-    stacked = stack([weights / name for name in names], widths if len(names) > 1 else [sum(widths)], inputs)
+    stacked = stack([weights / name for name in names], widths if len(names) > 1 else [sum(widths)], inputs, rows)
     return kernels.linear(*stacked, norm=norm, activation=activation)
+
+
+def load_summand(kernels: Kernels, weights: Weights, outputs: int, inputs: int, shard: Shard) -> Linear:
+    """A projection of this rank's part of the input. The ranks' results add up to the whole."""
+    bias = weights.get("bias", outputs) if "bias" in weights and not shard.rank else None
+    return kernels.linear(weights.matrix(outputs, inputs, columns=shard.part(inputs)), bias)
 
 
 def load_rms_norm(kernels: Kernels, weights: Weights, width: int, eps: float) -> Norm:
@@ -57,6 +65,9 @@ def load_gated_mlp(
     down: str = "down_proj",
     *,
     norm: Norm | None = None,
+    shard: Shard = WHOLE,
 ) -> Mlp:
-    up = load_linear(kernels, weights, gate_up, [inner, inner], width, norm=norm, activation="swiglu")
-    return Mlp(up, load_linear(kernels, weights, [down], [width], inner))
+    """The ranks' results add up to the whole."""
+    rows = torch.cat([shard.rows(inner), shard.rows(inner) + inner])
+    up = load_linear(kernels, weights, gate_up, [inner, inner], width, norm=norm, activation="swiglu", rows=rows)
+    return Mlp(up, load_summand(kernels, weights / down, width, inner, shard))

@@ -1,4 +1,4 @@
-"""Every operation in ordinary torch: the reference for the tuned kernels, and the path on CUDA."""
+"""Every operation in ordinary torch: the reference for the tuned kernels, and their fallback."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -10,6 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from chiasm_kernels.packed import Packed, widened
+from chiasm_kernels.transfers import upload
+
 
 @dataclass(frozen=True)
 class PagedBatch:
@@ -19,11 +22,14 @@ class PagedBatch:
     context_lengths: Tensor  # [sequences], counting this step's rows
     block_tables: Tensor  # [sequences, most blocks]
     slots: Tensor  # [rows], block * block_size + offset
+    # So that a GPU's launches can be sized without reading the tensors:
+    singles: int = 0  # this many sequences at the start have one row each
+    most_rows: int = 0  # of any one sequence, if it is known
 
 
 @dataclass(frozen=True)
 class Draws:
-    """How to pick a token from each row of logits. All tensors are [rows]."""
+    """How to pick a token from each row of logits. All tensors are [rows], and on the host."""
 
     temperature: Tensor  # 0 is greedy
     top_k: Tensor  # int64; 0 keeps all
@@ -71,22 +77,27 @@ def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class Linear:
-    """activation(norm(x) @ weight.T + bias), multiplied in the weight's dtype and returned in x's."""
+    """activation(norm(x) @ weight.T + bias), multiplied in the kernels' dtype and returned in x's."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, norm: Norm | None, activation: str) -> None:
+    def __init__(
+        self, kernels: "Kernels", weight: Tensor | Packed, bias: Tensor | None, norm: Norm | None, activation: str
+    ) -> None:
+        self._kernels = kernels
         self._weight = weight
         self._bias = bias
         self._norm = norm
-        self._activate = ACTIVATIONS[activation]
+        self._activation = activation
 
     def __call__(self, x: Tensor) -> Tensor:
         normalized = self._norm(x) if self._norm else x
-        return self._activate(
-            functional.linear(normalized.to(self._weight.dtype), self._weight, self._bias).to(x.dtype)
-        )
+        product = self._kernels.multiply(normalized.to(self._kernels.dtype), self._weight, self._bias)
+        return self._kernels.activate(product.to(x.dtype), self._activation)
 
     def add_to(self, residual: Tensor, x: Tensor) -> None:
-        residual += self(x)
+        if isinstance(self._weight, Tensor) and self._bias is None and not (self._norm or self._activation):
+            residual.addmm_(x, self._weight.T)
+        else:
+            residual += self(x)
 
 
 class LayerCache:
@@ -140,6 +151,7 @@ class Kernels:
         self.dtype = dtype
         self.dtype_name = str(dtype).removeprefix("torch.")
         self.activation_dtype = dtype
+        self.can_be_captured = False  # in a CUDA graph
 
     def activations(self, tensor: Tensor) -> Tensor:
         """A contiguous copy of an input or a small weight, in the form that the operations take."""
@@ -150,22 +162,34 @@ class Kernels:
         return self.dtype
 
     def linear(
-        self, weight: Tensor, bias: Tensor | None = None, *, norm: Norm | None = None, activation: str = ""
+        self, weight: Tensor | Packed, bias: Tensor | None = None, *, norm: Norm | None = None, activation: str = ""
     ) -> Linear:
         if self.quantization == "int8":  # the same rounding, with none of the gain
-            codes, scales = quantize(weight)
+            codes, scales = quantize(widened(weight, torch.float32))
             weight = codes * scales[:, None]
         if bias is not None:
             bias = bias.to(self.device, self.dtype, copy=True)
-        return Linear(weight.to(self.device, self.dtype, copy=True), bias, norm, activation)
+        kept = (
+            weight.moved(self.device) if isinstance(weight, Packed) else weight.to(self.device, self.dtype, copy=True)
+        )
+        return Linear(self, kept, bias, norm, activation)
+
+    def multiply(self, x: Tensor, weight: Tensor | Packed, bias: Tensor | None) -> Tensor:
+        return functional.linear(x, widened(weight, self.dtype), bias)
+
+    def activate(self, x: Tensor, activation: str) -> Tensor:
+        return ACTIVATIONS[activation](x)
 
     def cache_block_bytes(self, shape: CacheShape) -> int:
         return (2 - shape.is_latent) * shape.block_size * shape.kv_heads * shape.head_dim * self.dtype.itemsize
 
     def layer_cache(self, blocks: int, shape: CacheShape) -> LayerCache:
+        return LayerCache(*self._pages(blocks, shape))
+
+    def _pages(self, blocks: int, shape: CacheShape) -> tuple[Tensor, Tensor]:
         size = (2 - shape.is_latent, blocks, shape.block_size, shape.kv_heads, shape.head_dim)
         store = torch.empty(size, dtype=self.dtype, device=self.device)
-        return LayerCache(store[0], store[-1])
+        return store[0], store[-1]
 
     def normalize(self, x: Tensor, norm: Norm) -> Tensor:
         if len(norm.values) > 1:
@@ -204,27 +228,34 @@ class Kernels:
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
         """One token for each row of float32 logits, filtered by min_p, then top_k, then top_p.
 
-        The logits may be overwritten.
-
-        Tokens race: each gets an exponential waiting time from (key, token id), and the best ratio of
-        weight to time wins. Unlike a walk along the cumulative sum, rounding only matters at a near-tie.
+        The logits may be overwritten. Nothing here waits for the device.
         """
         if not draws.temperature.any():
             return logits.argmax(dim=-1)
-        shifted = logits - logits.amax(dim=-1, keepdim=True)
-        weights = (shifted / draws.temperature.clamp(min=1e-30)[:, None]).exp()
-        weights *= weights >= draws.min_p[:, None]
+        settings = draws.temperature, draws.top_k, draws.top_p, draws.min_p
+        temperature, top_k, top_p, min_p = (upload(each, self.device)[:, None] for each in settings)
+        weights = ((logits - logits.amax(dim=-1, keepdim=True)) / temperature.clamp(min=1e-30)).exp()
+        weights *= weights >= min_p
+        if ((draws.top_k > 0) | (draws.top_p < 1)).any():
+            weights *= weights >= _least_kept(weights, top_k, top_p)
+        drawn = self.race(weights, upload(draws.keys, self.device))
+        return torch.where(temperature[:, 0] > 0, drawn, logits.argmax(dim=-1))
 
-        vocabulary = logits.shape[1]
-        ranked = weights.sort(dim=-1, descending=True).values
-        last_rank = torch.where(draws.top_k > 0, draws.top_k, vocabulary).clamp(max=vocabulary) - 1
-        ranked *= ranked >= ranked.gather(1, last_rank[:, None])
-        mass = ranked.double().cumsum(dim=-1)
-        nucleus_end = (mass < draws.top_p[:, None] * mass[:, -1:]).sum(dim=-1)
-        weights *= weights >= ranked.gather(1, torch.minimum(last_rank, nucleus_end)[:, None])
+    def race(self, weights: Tensor, keys: Tensor) -> Tensor:
+        """Each token gets an exponential waiting time from (key, token id), and the best ratio of weight to time wins.
 
-        waits = -torch.log1p(-_uniform(draws.keys, vocabulary))
-        return torch.where(draws.temperature > 0, (weights / waits).argmax(dim=-1), logits.argmax(dim=-1))
+        Unlike a walk along the cumulative sum, rounding only matters at a near-tie.
+        """
+        return (weights / -torch.log1p(-_uniform(keys, weights.shape[1]))).argmax(dim=-1)
+
+
+def _least_kept(weights: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
+    vocabulary, ranked = weights.shape[1], weights.sort(dim=-1, descending=True).values
+    last_rank = torch.where(top_k > 0, top_k, vocabulary).clamp(max=vocabulary) - 1
+    ranked *= ranked >= ranked.gather(1, last_rank)
+    mass = ranked.cumsum(dim=-1, dtype=torch.float64)
+    nucleus_end = (mass < top_p * mass[:, -1:]).sum(dim=-1, keepdim=True)
+    return ranked.gather(1, torch.minimum(last_rank, nucleus_end))
 
 
 def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

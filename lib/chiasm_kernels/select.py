@@ -9,18 +9,23 @@ from chiasm.checkpoint import Checkpoint
 from chiasm.errors import StartupError
 from chiasm.settings import ModelOptions
 from chiasm_kernels.plain import Kernels
+from chiasm_kernels.shard import WHOLE, Shard
+
+log = logging.getLogger(__name__)
 
 
-def prepare_kernels(checkpoint: Checkpoint, options: ModelOptions, *, language: bool) -> Kernels:
+def prepare_kernels(checkpoint: Checkpoint, options: ModelOptions, *, language: bool, shard: Shard = WHOLE) -> Kernels:
     """The kernels for one half of a model, once it is known to fit."""
     # Only the model's thread may own an OpenMP team: with two teams, neither spins and both are slow to wake.
     torch.set_num_threads(1)
     machine.reuse_freed_memory()
-    kernels = select_kernels(options, checkpoint.published_dtype)
+    if options.quantization in ("awq", "fp8") and options.quantization != checkpoint.quantization.name:
+        raise StartupError(f"--quantization is {options.quantization}, and {checkpoint.name} is not published so.")
+    kernels = select_kernels(options, checkpoint.published_dtype, shard)
     keeps_bfloat16 = kernels.storage_dtype(torch.bfloat16) == torch.bfloat16
     dtype = options.model_copy(update={"dtype": kernels.dtype_name}).weight_type
     machine.require_memory(
-        checkpoint.weight_bytes(language=language, dtype=dtype, widened_on_use=keeps_bfloat16),
+        checkpoint.weight_bytes(language=language, dtype=dtype, widened_on_use=keeps_bfloat16) // shard.size,
         free_memory(kernels.device),
         "the language model" if language else "the vision tower",
         "Free some, or serve a smaller model.",
@@ -29,20 +34,23 @@ def prepare_kernels(checkpoint: Checkpoint, options: ModelOptions, *, language: 
 
 
 def free_memory(device: torch.device) -> int:
-    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else machine.free_memory()
+    if device.type != "cuda":
+        return machine.free_memory()
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)[0]
 
 
-def select_kernels(options: ModelOptions, published_dtype_name: str | None) -> Kernels:
+def select_kernels(options: ModelOptions, published_dtype_name: str | None, shard: Shard = WHOLE) -> Kernels:
     """`auto` is the fastest dtype here; on a GPU, a checkpoint published in float16 stays in it."""
     dtype = None if options.dtype == "auto" else getattr(torch, options.dtype)
     if options.device == "cuda" and not torch.cuda.is_available():
         raise StartupError(f"--device is cuda, and torch {torch.__version__} finds no GPU. Check the image and driver.")
     on_gpu = options.device != "cpu" and torch.cuda.is_available()
-    if options.quantization != "none" and (on_gpu or dtype == torch.float16):
+    if options.quantization == "int8" and (on_gpu or dtype == torch.float16):
         raise StartupError(f"--quantization {options.quantization} runs only on a CPU, at float32 or bfloat16.")
     if on_gpu:
         half = published_dtype_name == "float16" or not torch.cuda.is_bf16_supported(including_emulation=False)
-        return Kernels(torch.device("cuda"), dtype or (torch.float16 if half else torch.bfloat16))
+        return _gpu_kernels(dtype or (torch.float16 if half else torch.bfloat16), shard)
     if dtype == torch.float16:
         return Kernels(torch.device("cpu"), dtype)
 
@@ -52,6 +60,19 @@ def select_kernels(options: ModelOptions, published_dtype_name: str | None) -> K
     from chiasm_kernels.cpu.team import HAS_OPENMP
 
     if not HAS_OPENMP:
-        logging.getLogger(__name__).warning("This torch has no OpenMP runtime, so the slower plain kernels run")
+        log.warning("This torch has no OpenMP runtime, so the slower plain kernels run")
         return Kernels(torch.device("cpu"), dtype or torch.float32, options.quantization)
     return CpuKernels(dtype or (torch.bfloat16 if HAS_BFLOAT16_PRODUCTS else torch.float32), options.quantization)
+
+
+def _gpu_kernels(dtype: torch.dtype, shard: Shard) -> Kernels:
+    if shard.size > (found := torch.cuda.device_count()):
+        raise StartupError(f"--tensor-parallel-size is {shard.size}, and the number of GPUs here is {found}.")
+    device = torch.device("cuda", shard.rank)
+    torch.cuda.set_device(device)
+    try:
+        from chiasm_kernels.cuda import CheckedKernels
+    except ImportError as error:
+        log.warning("Triton cannot be imported, so the slower plain kernels run: %s", error)
+        return Kernels(device, dtype)
+    return CheckedKernels(device, dtype)

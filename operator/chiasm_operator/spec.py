@@ -188,7 +188,9 @@ class Pods(Declaration):
     pod_overrides: PodOverrides = Field(default=PodOverrides(), description="Merged into the pod template last.")
 
 
-_ENCODER = _with_settings("embedding_cache_mib", "media_cache_mib", "max_batch_tiles", "max_image_pixels")
+_ENCODER = _with_settings(
+    "embedding_cache_mib", "media_cache_mib", "max_batch_tiles", "max_batch_mib", "max_image_pixels"
+)
 _DECODER = _with_settings(
     "max_model_len",
     "max_num_seqs",
@@ -198,6 +200,7 @@ _DECODER = _with_settings(
     "block_size",
     "kv_cache_tokens",
     "gpu_memory_utilization",
+    "enforce_eager",
     "chat_template",
 )
 _OF_OWN_PODS = [
@@ -266,9 +269,9 @@ class Spec(Declaration):
             "!has(self.encoder) || !self.encoder.colocate || self.decoder.gpus <= 1": (
                 "encoder.colocate shares one GPU, so decoder.gpus must be 0 or 1"
             ),
-            "self.model.quantization == 'none' || (self.model.dtype != 'float16' && self.decoder.gpus == 0 && "
+            "self.model.quantization != 'int8' || (self.model.dtype != 'float16' && self.decoder.gpus == 0 && "
             "(!has(self.encoder) || !has(self.encoder.gpus) || self.encoder.gpus == 0))": (
-                "model.quantization runs only on CPUs, at float32 or bfloat16"
+                "model.quantization int8 runs only on CPUs, at float32 or bfloat16"
             ),
             "!has(self.encoder) || !has(self.media) || !has(self.media.limits) || !has(self.media.limits.image) || "
             "!has(self.media.limits.video) || self.media.limits.image + self.media.limits.video > 0": (

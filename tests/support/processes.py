@@ -94,6 +94,8 @@ class Service:
 
 class Stack(Service):
     def __init__(self, *flags, **options):
+        if Path("/dev/nvidiactl").exists():  # or the first stack would take all of the GPU
+            flags = ("--kv-cache-tokens=65536", *flags)
         super().__init__("serve", *flags, **options)
 
     def children(self, role=None):

@@ -25,25 +25,18 @@ from chiasm_decoder.tokenizer_files import MOONLIGHT_SPLIT
 from chiasm_decoder.vocabulary import Vocabulary
 from chiasm_encoder.families import Clip, Slots, VideoLimits, load_vision_model
 from chiasm_kernels.cpu import CpuKernels
-from tests.support import families, tiny
+from tests.support import tiny
 from tests.support.pictures import blotches
 
 VISION = [name for name, family in FAMILIES.items() if family.vision]
 
 
 @pytest.fixture(scope="module")
-def folders(tmp_path_factory, tiny_vlm_folder):
-    root = tmp_path_factory.mktemp("families")
-    made = {name: save(root / name) for name, save in families.VISION_FAMILIES.items()}
-    made |= {"idefics3": tiny_vlm_folder, "internvl_chat": families.publish_internvl(made["internvl"], root / "chat")}
-    for name in FAMILIES.keys() - made.keys():
-        made[name] = tiny.save_text_model(root / name, name, **tiny.DEEPSEEK if name == "deepseek_v3" else {})
-    return made
-
-
-@pytest.fixture(scope="module")
-def towers(folders):
-    return {name: load_vision_model(Checkpoint.open(str(folders[name])), CpuKernels(torch.float32)) for name in VISION}
+def towers(family_folders):
+    return {
+        name: load_vision_model(Checkpoint.open(str(family_folders[name])), CpuKernels(torch.float32))
+        for name in VISION
+    }
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -53,11 +46,14 @@ def towers(folders):
     limits=st.dictionaries(st.sampled_from(["image", "video"]), st.sampled_from([0, 1, 1000])),
     cache=st.none() | st.sampled_from([1, 4096]),
 )
-def test_any_context_and_media_limits_start_or_name_the_setting(folders, family, context, limits, cache):
+def test_any_context_and_media_limits_start_or_name_the_setting(family_folders, family, context, limits, cache):
     async def start():
         service = assemble(
             DecoderSettings(
-                model=str(folders[family]), max_model_len=context, limit_mm_per_prompt=limits, kv_cache_tokens=cache
+                model=str(family_folders[family]),
+                max_model_len=context,
+                limit_mm_per_prompt=limits,
+                kv_cache_tokens=cache,
             )
         )
         service.engine.warm_up()
@@ -129,18 +125,18 @@ PERSONA = "你是书生·万象，英文名是InternVL，是由上海人工智�
         ),
     ],
 )
-def test_the_published_internvl_has_its_makers_layout(folders, turns, placement, expected):
-    assert render(folders["internvl_chat"], *turns, media_placement=placement) == (
+def test_the_published_internvl_has_its_makers_layout(family_folders, turns, placement, expected):
+    assert render(family_folders["internvl_chat"], *turns, media_placement=placement) == (
         f"<|im_start|>system\n{PERSONA}<|im_end|>\n<|im_start|>user\n{expected}<|im_end|>\n<|im_start|>assistant\n"
     )
 
 
-def test_placement_with_a_checkpoints_own_template(folders):
-    assert "Q<|vision_start|>" in render(folders["qwen2_vl"], ("user", "Q", b"1"))
-    assert "<|vision_end|>Q" in render(folders["qwen2_vl"], ("user", "Q", b"1"), media_placement="first")
+def test_placement_with_a_checkpoints_own_template(family_folders):
+    assert "Q<|vision_start|>" in render(family_folders["qwen2_vl"], ("user", "Q", b"1"))
+    assert "<|vision_end|>Q" in render(family_folders["qwen2_vl"], ("user", "Q", b"1"), media_placement="first")
     moving = "{% for p in messages[0].content | sort(attribute='type') %}{{ p.text or '<image>' }}{% endfor %}"
     with pytest.raises(StartupError, match="moves pictures"):
-        render(folders["idefics3"], ("user", "Q"), media_placement="as-written", chat_template=moving)
+        render(family_folders["idefics3"], ("user", "Q"), media_placement="as-written", chat_template=moving)
 
 
 CORPUS = [

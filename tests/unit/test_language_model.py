@@ -2,42 +2,25 @@
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
 
 from chiasm.checkpoint import Checkpoint
 from chiasm.errors import StartupError
-from chiasm_decoder.batch import build_input
 from chiasm_decoder.model.config import read_config
-from chiasm_decoder.model.language_model import LanguageModel
-from chiasm_decoder.scheduler import Chunk
-from chiasm_decoder.sequence import Options, Prompt, Request, Sequence
 from chiasm_kernels.cpu import CpuKernels
+from chiasm_kernels.cuda import TritonKernels
 from chiasm_kernels.plain import Kernels
-from tests.support import tiny
+from tests.support import models, tiny
+from tests.support.models import check
 
-TOKENS = list(range(3, 43))
 KERNELS = {"tuned": CpuKernels(torch.float32), "plain": Kernels(torch.device("cpu"), torch.float32)}
 if torch.cuda.is_available():
-    KERNELS["cuda"] = Kernels(torch.device("cuda"), torch.float32)
+    KERNELS["cuda"] = TritonKernels(models.DEVICE, torch.float32)
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
 
 
 def load(folder, kernels=KERNELS["tuned"]):
-    checkpoint = Checkpoint.open(str(folder))
-    return LanguageModel(checkpoint, read_config(checkpoint), kernels)
-
-
-@torch.inference_mode()
-def check(model, oracle_folder, tolerance=1e-3):
-    model.make_cache(blocks=5, block_size=16)
-    sequence = Sequence(Request(Prompt(TOKENS), Options(1)), 0, 16)
-    sequence.blocks = [4, 0, 2]
-    expected = AutoModelForCausalLM.from_pretrained(oracle_folder)(torch.tensor([TOKENS])).logits[0]
-    for start, end in [(0, 21), (21, 39), (39, 40)]:
-        logits = model.forward(build_input([Chunk(sequence, start, end, True)], 16, model.kernels.device), lambda: None)
-        torch.testing.assert_close(logits[0].cpu(), expected[end - 1], atol=tolerance, rtol=0)
+    return models.load(folder, kernels)
 
 
 @pytest.mark.parametrize("kernels", KERNELS)
@@ -70,21 +53,6 @@ def test_internlm2_is_llama_with_other_names_and_grouped_rows(tmp_path):
     check(load(internlm), llama)
 
 
-def test_fp8_in_blocks_is_its_own_weights_widened(tmp_path):
-    packed, widened = (tiny.save_text_model(tmp_path / name, "deepseek_v3", **tiny.DEEPSEEK) for name in "ab")
-    weights, small = (load_file(widened / "model.safetensors") for _ in range(2))
-    for name in [name for name in weights if "proj" in name]:
-        rows, columns = weights[name].shape
-        scales = small[f"{name}_scale_inv"] = torch.rand(-(-rows // 16), -(-columns // 8)) * 0.1 + 0.01
-        spread = torch.kron(scales, torch.ones(16, 8))[:rows, :columns]
-        small[name] = (weights[name] / spread).to(torch.float8_e4m3fn)
-        weights[name] = (small[name].float() * spread).bfloat16().float()
-    save_file(small, packed / "model.safetensors")
-    save_file(weights, widened / "model.safetensors")
-    tiny.edit_json(packed / "config.json", quantization_config={"quant_method": "fp8", "weight_block_size": [16, 8]})
-    check(load(packed), widened)
-
-
 def test_the_latent_cache_holds_one_short_vector_a_token(tmp_path):
     model = load(tiny.save_text_model(tmp_path, "deepseek_v3", **tiny.DEEPSEEK), KERNELS["plain"])
     assert model.block_bytes(1) == 2 * (8 + 20) * 4
@@ -108,7 +76,6 @@ def test_the_context_follows_rope_scaling_and_stops_short_of_dual_chunk_attentio
         ({"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 0, "layer_types": None}, "sliding"),
         ({"intermediate_size": 90}, r"gate_proj.weight has the shape \[88, 64\]"),
         ({"num_hidden_layers": 3, "layer_types": None}, "lacks the weight model.layers.2"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "quantized with gptq"),
     ],
 )
 def test_what_cannot_be_computed_is_refused(tmp_path, changes, cause):

@@ -2,12 +2,16 @@ import numpy as np
 import pytest
 import torch
 
-from chiasm_decoder.sampler import sample
+from chiasm_decoder.sampler import Sampling
 from chiasm_decoder.sequence import Options, Prompt, Request, Sequence
 from chiasm_kernels.cpu import CpuKernels
 
 KERNELS = CpuKernels(torch.float32)
 LOGITS = [2.0, 1.0, -1.0, -2.0]
+
+
+def sample(*given):
+    return Sampling(*given).wait()
 
 
 def sequence(prompt=(3,), answer=(), choice=0, **options):

@@ -8,14 +8,18 @@ from chiasm_encoder.cache import ByteCache
 from chiasm_encoder.tile_queue import TileQueue
 
 
+class Named(str):
+    shape = (1, 10, 10, 3)
+
+
 class Tower:
     """Its tiles are strings, and each pass waits for the test's leave."""
 
-    def __init__(self):
+    def __init__(self, min_batch=1, max_batch=2, max_pixels=1000):
         self.batches = []
         self.cuts = 0
         self.leave = asyncio.Semaphore(0)
-        self.queue = TileQueue(self.embed, ByteCache(10_000), min_batch=1, max_batch=2)
+        self.queue = TileQueue(self.embed, ByteCache(10_000), min_batch, max_batch, max_pixels)
 
     async def embed(self, tiles):
         self.batches.append(tiles)
@@ -29,7 +33,7 @@ class Tower:
             if name == "broken":
                 raise ValueError(name)
             self.cuts += 1
-            return f"{name}{number}"
+            return Named(f"{name}{number}")
 
         async def collect():
             return [rows async for _, rows in self.queue.encode(name, range(count), cut)]
@@ -100,6 +104,19 @@ async def test_a_tile_that_fails_in_the_tower_spares_its_batch(tower):
     await tower.allow(4)
     assert tower.batches[1] == ["huge0", "a0"]
     assert (type(huge.exception()), await sound) == (MemoryError, [b"a0"])
+
+
+@pytest.mark.parametrize(("max_pixels", "largest"), [(50, 1), (350, 3)])
+async def test_two_lanes_share_the_tiles_in_batches_within_the_budget(max_pixels, largest):
+    tower = Tower(min_batch=8, max_batch=8, max_pixels=max_pixels)
+    lanes, caller = [asyncio.create_task(tower.queue.run()) for _ in range(2)], tower.start("a", 12)
+    await tower.allow(0)
+    assert len(tower.batches) == 2
+    await tower.allow(12)
+    assert await caller == [tile.encode() for batch in tower.batches for tile in batch]
+    assert max(map(len, tower.batches)) == largest
+    for lane in lanes:
+        lane.cancel()
 
 
 @given(st.lists(st.integers(0, 1500)), st.integers(0, 4000))

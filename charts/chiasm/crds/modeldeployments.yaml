@@ -74,8 +74,8 @@ spec:
             x-kubernetes-validations:
             - message: encoder.colocate shares one GPU, so decoder.gpus must be 0 or 1
               rule: '!has(self.encoder) || !self.encoder.colocate || self.decoder.gpus <= 1'
-            - message: model.quantization runs only on CPUs, at float32 or bfloat16
-              rule: self.model.quantization == 'none' || (self.model.dtype != 'float16' && self.decoder.gpus == 0 && (!has(self.encoder)
+            - message: model.quantization int8 runs only on CPUs, at float32 or bfloat16
+              rule: self.model.quantization != 'int8' || (self.model.dtype != 'float16' && self.decoder.gpus == 0 && (!has(self.encoder)
                 || !has(self.encoder.gpus) || self.encoder.gpus == 0))
             - message: media.limits allows no media, so leave encoder out
               rule: '!has(self.encoder) || !has(self.media) || !has(self.media.limits) || !has(self.media.limits.image) ||
@@ -105,10 +105,13 @@ spec:
                     type: string
                     default: auto
                   quantization:
-                    description: int8 rounds the matrices of tower and decoder as they load. For CPUs only.
+                    description: 'int8 rounds the matrices of tower and decoder as they load, on CPUs only. AWQ and FP8 checkpoints
+                      need no flag: awq and fp8 only refuse any other.'
                     enum:
                     - none
                     - int8
+                    - awq
+                    - fp8
                     type: string
                     default: none
                   loadFormat:
@@ -400,6 +403,12 @@ spec:
                     type: integer
                     description: 'The most tiles in one pass of the tower. Default: 4 on a CPU, 16 on a GPU.'
                     minimum: 0
+                  maxBatchMib:
+                    description: The tower's working memory for one pass. A larger tile goes alone.
+                    exclusiveMinimum: true
+                    type: integer
+                    minimum: 0
+                    default: 1024
                   maxImagePixels:
                     description: A larger image is refused from its header.
                     exclusiveMinimum: true
@@ -597,6 +606,10 @@ spec:
                     type: number
                     minimum: 0
                     default: 0.9
+                  enforceEager:
+                    description: Decode on a GPU without CUDA graphs.
+                    type: boolean
+                    default: false
                   chatTemplate:
                     type: string
                     description: A Jinja template, or a file with one, to use in place of the checkpoint's.

@@ -12,6 +12,8 @@ from chiasm_kernels.cpu import attention, elementwise, sampling
 from chiasm_kernels.cpu.jit import HAS_BFLOAT16_PRODUCTS, HAS_INT8_PRODUCTS
 from chiasm_kernels.cpu.linear import PanelLinear
 from chiasm_kernels.cpu.memory import Arena, scratch
+from chiasm_kernels.cpu.packed import PackedLinear
+from chiasm_kernels.packed import Packed, widened
 from chiasm_kernels.plain import CacheShape, Draws, Kernels, LayerCache, Linear, Norm, PagedBatch
 
 
@@ -25,10 +27,13 @@ class CpuKernels(Kernels):
         return published if published == torch.bfloat16 else self.dtype
 
     def linear(
-        self, weight: Tensor, bias: Tensor | None = None, *, norm: Norm | None = None, activation: str = ""
+        self, weight: Tensor | Packed, bias: Tensor | None = None, *, norm: Norm | None = None, activation: str = ""
     ) -> Linear:
         if self.quantization == "int8":
+            weight = widened(weight, torch.float32) if isinstance(weight, Packed) else weight
             return PanelLinear(self._arena, weight, bias, norm, activation, torch.int8, HAS_INT8_PRODUCTS)
+        if isinstance(weight, Packed):
+            return PackedLinear(weight, bias, norm, activation)
         narrows = self.dtype == torch.bfloat16 and HAS_BFLOAT16_PRODUCTS
         return PanelLinear(self._arena, weight, bias, norm, activation, self.storage_dtype(weight.dtype), narrows)
 

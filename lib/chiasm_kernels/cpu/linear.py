@@ -67,7 +67,7 @@ class PanelLinear(Linear):
         finish = torch.stack([torch.ones(len(weight)), torch.zeros(len(weight)) if bias is None else bias.float()], 1)
         if stored == torch.int8:
             weight, finish[:, 0] = quantize(weight)
-        weight = _in_panel_order(weight.to(stored), halves, depth)
+        weight = in_panel_order(weight.to(stored), halves, depth)
         if stored == torch.int8:
             weight = weight.view(torch.uint8) ^ BYTE_ZERO
         depths = 4 // stored.itemsize
@@ -80,7 +80,7 @@ class PanelLinear(Linear):
         band_rows = min(max(_BAND_BYTES // (depth * left.itemsize), 32), _BAND_ROWS) // TILE_ROWS * TILE_ROWS
         self._arguments = (
             panels,
-            _in_panel_order(finish, halves, 2).T.contiguous().numpy(),
+            in_panel_order(finish, halves, 2).T.contiguous().numpy(),
             norm.values.numpy() if norm else np.empty((0, 0), np.float32),
             norm.eps if norm else 0.0,
             ACTIVATIONS[activation],
@@ -103,7 +103,7 @@ class PanelLinear(Linear):
         _multiply(out, x, accumulate, *self._arguments)
 
 
-def _in_panel_order(rows: Tensor, halves: int, width: int) -> Tensor:
+def in_panel_order(rows: Tensor, halves: int, width: int) -> Tensor:
     """Padded to whole panels and to `width`. With two halves, a panel has a vector of each."""
     share, parts = PANEL_COLUMNS // halves, rows.reshape(halves, -1, rows.shape[1])
     if any(padding := (0, width - rows.shape[1], 0, -parts.shape[1] % share)):
@@ -166,7 +166,7 @@ def _multiply_share(
                 tile, chosen = sums[: min(TILE_ROWS, rows - row)], panels[panel : panel + group]
                 _prefetch_tile(out, first_row + row, panel * PANEL_COLUMNS // (1 + (activation == SWIGLU)))
                 multiply_panels(tile, inputs[row:], scales[row:], chosen, ahead, -(-PANEL_ROW_BYTES // passes))
-                _finish(out[first_row + row :], tile, panel, group, finish, activation, accumulate)
+                finish_tile(out[first_row + row :], tile, panel, group, finish, activation, accumulate)
             panel += group
         band = claim(turn) if by_bands else band + 1
 
@@ -200,7 +200,7 @@ def _prefetch_tile(out: Floats, first_row: int, column: int) -> None:
 
 
 @helper
-def _finish(
+def finish_tile(
     out: Floats, sums: Floats, first: int, group: int, finish: Floats, activation: int, accumulate: bool
 ) -> None:
     """`finish` has a row of scales and one of biases."""

@@ -121,6 +121,28 @@ def load_within(builder: Any, array: Array, place: list[Any]) -> Any:
     return call(builder, f"llvm.masked.load.v{LANES}f32.p0", FLOATS, *arguments)
 
 
+@_operation(_VECTOR)
+def load_nibbles(builder: Any, array: Array, place: list[Any], shift: list[Any]) -> Any:
+    """Four bits of each byte, from the bit `shift[0]` on."""
+    shifted = builder.lshr(_bytes(builder, array, place), codegen.spread(builder, builder.trunc(shift[0], INT32)))
+    return builder.sitofp(builder.and_(shifted, words(15)), FLOATS)
+
+
+@_operation(_VECTOR)
+def load_fp8(builder: Any, array: Array, place: list[Any]) -> Any:
+    """e4m3, whose exponent has a bias of 7. Its subnormal numbers count in steps of 2**-9."""
+    codes = _bytes(builder, array, place)
+    size = builder.and_(codes, words(0x7F))
+    normal = builder.add(builder.shl(size, words(20)), words((127 - 7) << 23))
+    small = builder.bitcast(builder.fmul(builder.sitofp(size, FLOATS), _constant(2**-9)), WORDS)
+    bits = builder.select(builder.icmp_signed("<", size, words(8)), small, normal)
+    return builder.bitcast(builder.or_(bits, builder.shl(builder.xor(codes, size), words(24))), FLOATS)
+
+
+def _bytes(builder: Any, array: Array, place: list[Any]) -> Any:
+    return builder.zext(array.load(ir.VectorType(INT8, LANES), *place), WORDS)
+
+
 @_operation(types.void)
 def store(builder: Any, array: Array, place: list[Any], vector: Any) -> None:
     """As float32, bfloat16 or int8, by the size of the array's items."""

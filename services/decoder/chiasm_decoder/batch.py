@@ -1,4 +1,4 @@
-"""Turns a step's chunks into the tensors that the model takes."""
+"""Turns a step's chunks into the tensors that the model takes, on the host."""
 
 from array import array
 from typing import Any
@@ -13,7 +13,7 @@ from chiasm_decoder.scheduler import Chunk
 from chiasm_kernels.plain import PagedBatch
 
 
-def build_input(chunks: list[Chunk], block_size: int, device: torch.device) -> ModelInput:
+def build_input(chunks: list[Chunk], block_size: int) -> ModelInput:
     tokens = array("i")
     embeddings, grid_positions = [], []
     tables = np.zeros((len(chunks), max(len(chunk.sequence.blocks) for chunk in chunks)), np.int32)
@@ -39,13 +39,17 @@ def build_input(chunks: list[Chunk], block_size: int, device: torch.device) -> M
     for first_row, places in grid_positions:
         rotary_positions[first_row : first_row + len(places)] = places
 
+    singles = int(np.cumprod(ends - starts == 1).sum())
+
     def tensor(values: "NDArray[Any] | array[int]") -> Tensor:
-        return torch.from_numpy(np.array(values, np.int32)).to(device)
+        return torch.from_numpy(np.array(values, np.int32))
 
     return ModelInput(
         token_ids=tensor(tokens),
         positions=tensor(rotary_positions),
         embeddings=embeddings,
-        paged=PagedBatch(tensor(row_starts), tensor(ends), tensor(tables), tensor(slots)),
+        paged=PagedBatch(
+            tensor(row_starts), tensor(ends), tensor(tables), tensor(slots), singles, int(max(ends - starts))
+        ),
         sampled_rows=tensor(row_starts[1:][samples > 0] - 1),
     )

@@ -28,7 +28,7 @@ def choose_context(options: DecoderOptions, longest: int, reason: str) -> int:
 
 
 def plan_budget(options: DecoderOptions, context: int, block_bytes: int, free: int, gpu_total: int | None) -> Budget:
-    """`free` is the memory left once the weights are loaded."""
+    """`free` is the memory left once the weights are loaded. On a GPU, a step's working memory is taken off too."""
     block_size = options.block_size
     if options.kv_cache_tokens:
         blocks = -(-options.kv_cache_tokens // block_size)

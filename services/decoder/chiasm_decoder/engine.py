@@ -1,4 +1,8 @@
-"""The step loop. It has a thread of its own, and never waits for gRPC, Jinja or a prompt's tokenizing."""
+"""The step loop. It has a thread of its own, and never waits for gRPC, Jinja or a prompt's tokenizing.
+
+On a GPU the loop runs one step ahead. It queues a step's layers, with the last tokens taken from the device, before it
+reads those tokens itself. So text, grammars and scheduling are worked out while the device is busy.
+"""
 
 import asyncio
 import logging
@@ -10,16 +14,18 @@ from itertools import groupby
 from typing import NamedTuple, Protocol
 
 import torch
+from torch import Tensor
 
 from chiasm.cores import CoreShare
 from chiasm.pulse import Pulse
 from chiasm_decoder.batch import build_input
 from chiasm_decoder.choice import Progress, Writer
 from chiasm_decoder.constraints import Allowed
-from chiasm_decoder.model.language_model import LanguageModel
-from chiasm_decoder.sampler import Sampled, sample
+from chiasm_decoder.runner import LateTokens, Runner
+from chiasm_decoder.sampler import Sampled, Sampling
 from chiasm_decoder.scheduler import Chunk, Scheduler, Step
 from chiasm_decoder.sequence import Embedding, Options, Prompt, Request, Sequence, Unit
+from chiasm_kernels.transfers import require_working
 
 log = logging.getLogger(__name__)
 
@@ -46,14 +52,22 @@ class _Entry(NamedTuple):
     sequences: list[Sequence]
 
 
+class _Flight(NamedTuple):
+    """A step whose tokens have not been read."""
+
+    step: Step
+    started_ns: int
+    sampling: Sampling | None
+
+
 class Engine:
     """`run` is the thread's body. The other public methods are for the event loop, and act between steps."""
 
-    def __init__(self, model: LanguageModel, scheduler: Scheduler, block_size: int, pulse: Pulse) -> None:
+    def __init__(self, runner: Runner, scheduler: Scheduler, block_size: int, pulse: Pulse) -> None:
         self.scheduler = scheduler
         self.pulse = pulse
         self.generated_tokens = 0
-        self._model = model
+        self._runner = runner
         self._block_size = block_size
         self._loop = asyncio.get_running_loop()
         self._cores = CoreShare.join(torch.set_num_threads)
@@ -62,6 +76,8 @@ class Engine:
         self._requests: dict[Request, _Entry] = {}
         self._prefill_budget = _MIN_PREFILL_TOKENS
         self._is_stopping = False
+        self._flight: _Flight | None = None
+        self._landed_ns = 0
 
     def add(self, request: Request, choices: list[Writer], listener: Listener) -> None:
         self._commands.put(
@@ -84,7 +100,9 @@ class Engine:
         sequence = Sequence(Request(Prompt([0]), Options(max_tokens=1, top_logprobs=1)), 0, self._block_size)
         sequence.blocks = [0]
         with self.pulse.working():
-            self._compute([Chunk(sequence, 0, 1, samples=True)], {})
+            self._runner.warm_up(self._between_layers)
+            logits = self._forward([Chunk(sequence, 0, 1, samples=True)])
+            Sampling(self._runner.kernels, logits, [sequence], {}).wait()
 
     @torch.inference_mode()
     def run(self) -> None:
@@ -102,50 +120,83 @@ class Engine:
             self._events.append(partial(self._requests[request].listener.fetch, units))
         self._hand_over()
         if not step.chunks:
-            return False
-        started, started_ns = time.perf_counter(), time.time_ns()
-        results = self._try_together(step)
-        if results is None:
-            results = self._try_apart(step)
-        self._pace(step, time.perf_counter() - started)
-        for sequence, start, end, _ in step.chunks if step.prefill_tokens else ():
-            if start < sequence.prompt_length:
-                listener = self._requests[sequence.request].listener
-                self._events.append(partial(listener.prefilled, end - start, started_ns, time.time_ns()))
-        for sequence, sampled in results:
-            self._advance(sequence, sampled)
+            return self._land()
+        started_ns = time.time_ns()
+        if not self._try_together(step, started_ns):
+            self._try_apart(step, started_ns)
+        elif not self._runner.runs_ahead:
+            self._land()
         return True
 
-    def _try_together(self, step: Step) -> list[tuple[Sequence, Sampled]] | None:
+    def _try_together(self, step: Step, started_ns: int) -> bool:
         try:
-            return self._compute(step.chunks, self._masks(step.chunks))
+            self._launch(step, started_ns)
         except Exception as error:
+            require_working(self._runner.kernels.device)
             log.warning("A step failed with %s, and is tried a request at a time", type(error).__name__)
-            return None
+            return False
+        return True
 
-    def _try_apart(self, step: Step) -> list[tuple[Sequence, Sampled]]:
+    def _try_apart(self, step: Step, started_ns: int) -> None:
         """In the step's order, because a chunk may read blocks that an earlier one writes."""
-        results = []
+        self._land()
         for request, own in groupby(step.chunks, lambda chunk: chunk.sequence.request):
             chunks = list(own)
+            if not all(chunk.sequence in self.scheduler for chunk in chunks):  # one has ended since it was scheduled
+                self.scheduler.discard_cache()
+                return
             try:
-                results += self._compute(chunks, self._masks(chunks))
+                self._launch(Step(chunks, prefill_tokens=step.prefill_tokens), started_ns)
             except Exception as error:
                 self._fail(request, error)
                 self.scheduler.discard_cache()
-                return []
-        return results
+                return
+            self._land()
 
-    def _masks(self, chunks: list[Chunk]) -> dict[int, Allowed]:
-        sampling = (chunk.sequence for chunk in chunks if chunk.samples)
-        masks = (self._requests[sequence.request].choices[sequence.choice].allowed for sequence in sampling)
+    def _launch(self, step: Step, started_ns: int) -> None:
+        logits = self._forward(step.chunks)
+        self._land()  # penalties and grammars need the last tokens
+        sequences = _sampling(step.chunks)
+        sampling = Sampling(self._runner.kernels, logits, sequences, self._masks(sequences)) if sequences else None
+        self._flight = _Flight(step, started_ns, sampling)
+        for sequence in sequences:
+            sequence.tokens.append(0)
+            sequence.awaits_token = True
+
+    def _forward(self, chunks: list[Chunk]) -> Tensor:
+        step, late = build_input(chunks, self._block_size), None
+        if self._flight and self._flight.sampling:
+            sources = {sequence: index for index, sequence in enumerate(_sampling(self._flight.step.chunks))}
+            rows = zip(step.sampled_rows.tolist(), _sampling(chunks), strict=True)
+            if places := [(row, sources[sequence]) for row, sequence in rows if sequence.awaits_token]:
+                late = LateTokens(self._flight.sampling.tokens, torch.tensor(places))
+        return self._runner.forward(step, late, self._between_layers)
+
+    def _land(self) -> bool:
+        """Reads the tokens of the step in flight, if there is one. Those of sequences that have ended are dropped."""
+        if not self._flight:
+            return False
+        (step, started_ns, sampling), self._flight = self._flight, None
+        results = sampling.wait() if sampling else []
+        started_ns, self._landed_ns = max(started_ns, self._landed_ns), time.time_ns()
+        self._pace(step, max(1, self._landed_ns - started_ns) / 1e9)
+        for sequence, start, end, _ in step.chunks if step.prefill_tokens else ():
+            if start < sequence.prompt_length and sequence in self.scheduler:
+                listener = self._requests[sequence.request].listener
+                self._events.append(partial(listener.prefilled, end - start, started_ns, self._landed_ns))
+        for sequence, sampled in zip(_sampling(step.chunks), results, strict=True):
+            sequence.tokens[-1], sequence.awaits_token = sampled.token_id, False
+            if sequence in self.scheduler:
+                self._advance(sequence, sampled)
+        self._hand_over()
+        return True
+
+    def _masks(self, sequences: list[Sequence]) -> dict[int, Allowed]:
+        masks = (
+            self._requests[each.request].choices[each.choice].allowed if each in self.scheduler else None
+            for each in sequences
+        )
         return {row: mask for row, mask in enumerate(masks) if mask is not None}
-
-    def _compute(self, chunks: list[Chunk], masks: dict[int, Allowed]) -> list[tuple[Sequence, Sampled]]:
-        kernels = self._model.kernels
-        logits = self._model.forward(build_input(chunks, self._block_size, kernels.device), self._between_layers)
-        sampling = [chunk.sequence for chunk in chunks if chunk.samples]
-        return list(zip(sampling, sample(kernels, logits, sampling, masks), strict=True)) if sampling else []
 
     def _between_layers(self) -> None:
         self.pulse.beat()
@@ -157,7 +208,6 @@ class Engine:
             self._prefill_budget = max(_MIN_PREFILL_TOKENS, int(step.tokens * _PREFILL_SECONDS / seconds))
 
     def _advance(self, sequence: Sequence, sampled: Sampled) -> None:
-        sequence.tokens.append(sampled.token_id)
         self.generated_tokens += 1
         listener, choices, _ = self._requests[sequence.request]
         try:
@@ -177,3 +227,7 @@ class Engine:
         events, self._events = self._events, []
         if events:
             self._loop.call_soon_threadsafe(lambda: [event() for event in events])
+
+
+def _sampling(chunks: list[Chunk]) -> list[Sequence]:
+    return [chunk.sequence for chunk in chunks if chunk.samples]

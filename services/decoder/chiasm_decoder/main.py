@@ -15,7 +15,6 @@ import torch
 from chiasm.capacity import Capacity
 from chiasm.checkpoint import Checkpoint
 from chiasm.documents import short_digest
-from chiasm.errors import StartupError
 from chiasm.fingerprint import take_fingerprint
 from chiasm.output.wire import format_to_wire
 from chiasm.pulse import Pulse
@@ -24,21 +23,24 @@ from chiasm.settings import DecoderSettings
 from chiasm.v1.decoder_pb2 import DecoderDescribeResponse
 from chiasm.v1.decoder_pb2_grpc import add_DecoderServicer_to_server
 from chiasm_decoder import metrics
-from chiasm_decoder.budget import choose_context, plan_budget
+from chiasm_decoder.budget import Budget, choose_context, plan_budget
 from chiasm_decoder.constraints import Constraints
 from chiasm_decoder.encoders import Encoders
 from chiasm_decoder.engine import Engine
 from chiasm_decoder.jobs import Jobs
-from chiasm_decoder.model.config import read_config
+from chiasm_decoder.model.config import ModelConfig, read_config, require_divisible
 from chiasm_decoder.model.language_model import LanguageModel
 from chiasm_decoder.options import OptionReader
 from chiasm_decoder.output_format import choose_markers, choose_syntax
 from chiasm_decoder.prompts import PromptBuilder
+from chiasm_decoder.ranks import Followers
+from chiasm_decoder.runner import Runner
 from chiasm_decoder.scheduler import Scheduler
 from chiasm_decoder.service import DecoderService
 from chiasm_decoder.template_sources import load_template, read_source
 from chiasm_decoder.vocabulary import Vocabulary
 from chiasm_kernels.select import free_memory, prepare_kernels
+from chiasm_kernels.shard import Shard
 
 log = logging.getLogger(__name__)
 
@@ -75,12 +77,9 @@ def _exit_if_failed(engine: Future[None]) -> None:
 
 
 def assemble(settings: DecoderSettings) -> DecoderService:
-    if settings.tensor_parallel_size > 1:
-        raise StartupError(
-            f"--tensor-parallel-size is {settings.tensor_parallel_size}, and this release runs a decoder on one GPU."
-        )
     checkpoint = Checkpoint.open(settings.model, settings.revision, settings.load_format)
     config = read_config(checkpoint)
+    require_divisible(config, settings.tensor_parallel_size)
     vocabulary = Vocabulary(
         checkpoint, config.vocabulary, filter(None, [settings.reasoning_start, settings.reasoning_end])
     )
@@ -90,18 +89,8 @@ def assemble(settings: DecoderSettings) -> DecoderService:
     log.info("Reasoning format: %s. Tool syntax: %s", *(each.name if each else "none" for each in (markers, syntax)))
     template = load_template(checkpoint, vocabulary, source, syntax, settings)
     context = choose_context(settings, config.context, config.context_reason)
-
-    kernels = prepare_kernels(checkpoint, settings, language=True)
-    log.info("Loading the language model at %s on %s", kernels.dtype_name, kernels.device)
-    model = LanguageModel(checkpoint, config, kernels)
-
-    block_size, on_gpu = settings.block_size, kernels.device.type == "cuda"
-    gpu_total = torch.cuda.mem_get_info(kernels.device)[1] if on_gpu else None
-    free = free_memory(kernels.device)
-    context, blocks = plan_budget(settings, context, model.block_bytes(block_size), free, gpu_total)
-    log.info("The KV cache holds %d tokens, and a request up to %d", blocks * block_size, context)
-    model.make_cache(blocks, block_size)
-    step_tokens = settings.max_num_batched_tokens or (8192 if on_gpu else 256)
+    runner, (context, blocks), step_tokens = _load_model(settings, checkpoint, config, context)
+    kernels, block_size = runner.kernels, settings.block_size
 
     media_limits = settings.media_limits(checkpoint.family)
     for kind in sorted({kind for kind, count in settings.limit_mm_per_prompt.items() if count} - media_limits.keys()):
@@ -139,7 +128,29 @@ def assemble(settings: DecoderSettings) -> DecoderService:
         vocabulary=vocabulary,
         jobs=Jobs(vocabulary, prompts, options, constraints, markers, syntax),
         encoders=encoders,
-        engine=Engine(model, scheduler, block_size, Pulse(settings.stuck_timeout)),
+        engine=Engine(runner, scheduler, block_size, Pulse(settings.stuck_timeout)),
         text_capacity=Capacity("decoder", requests, flags, settings.max_buffered_mib),
         media_capacity=Capacity("decoder", requests, flags, settings.max_buffered_mib),
     )
+
+
+def _load_model(
+    settings: DecoderSettings, checkpoint: Checkpoint, config: ModelConfig, context: int
+) -> tuple[Runner, Budget, int]:
+    """Also returns the most tokens in a step."""
+    shard = Shard(0, settings.tensor_parallel_size)
+    kernels = prepare_kernels(checkpoint, settings, language=True, shard=shard)
+    log.info("Loading the language model at %s on %s", kernels.dtype_name, kernels.device)
+    followers = Followers(settings, checkpoint)
+    model = LanguageModel(checkpoint, config, kernels, shard)
+
+    on_gpu = kernels.device.type == "cuda"
+    step_tokens = settings.max_num_batched_tokens or (8192 if on_gpu else 256)
+    free = min([*followers.wait_until_loaded(), free_memory(kernels.device)])
+    free = max(0, free - model.working_bytes(step_tokens, settings.max_num_seqs)) if on_gpu else free // shard.size
+    gpu_total = torch.cuda.mem_get_info(kernels.device)[1] if on_gpu else None
+    budget = plan_budget(settings, context, model.block_bytes(settings.block_size), free, gpu_total)
+    log.info(
+        "The KV cache holds %d tokens, and a request up to %d", budget.blocks * settings.block_size, budget.context
+    )
+    return followers.begin(model, settings, budget), budget, step_tokens

@@ -14,6 +14,7 @@ from torch import Tensor
 from chiasm_decoder.constraints import Allowed
 from chiasm_decoder.sequence import Options, Sequence
 from chiasm_kernels.plain import Draws, Kernels
+from chiasm_kernels.transfers import Download, upload
 
 
 class Sampled(NamedTuple):
@@ -21,38 +22,49 @@ class Sampled(NamedTuple):
     logprobs: list[tuple[int, float]] | None  # if asked for: the token itself, then the most likely ones
 
 
-def sample(kernels: Kernels, logits: Tensor, sequences: list[Sequence], masks: Mapping[int, Allowed]) -> list[Sampled]:
-    """`logits` has a row for each sequence, and is overwritten. `masks` are by row."""
-    options = [sequence.request.options for sequence in sequences]
-    reporting = [row for row, option in enumerate(options) if option.top_logprobs is not None]
-    logprobs = logits[reporting].log_softmax(dim=-1) if reporting else None
+class Sampling:
+    """It is queued on the device as it is made, and only `wait` waits for that."""
 
-    _bias(logits, sequences)
-    _penalize(logits, sequences)
-    if masks:
-        allowed = torch.from_numpy(np.stack(list(masks.values()))).to(logits.device)
-        logits[list(masks)] = logits[list(masks)].where(allowed, -math.inf)
+    def __init__(
+        self, kernels: Kernels, logits: Tensor, sequences: list[Sequence], masks: Mapping[int, Allowed]
+    ) -> None:
+        """`logits` has a row for each sequence, and is overwritten. `masks` are by row."""
+        options = [sequence.request.options for sequence in sequences]
+        self._counts = {row: each.top_logprobs for row, each in enumerate(options) if each.top_logprobs is not None}
+        reporting = _beside(logits, list(self._counts))
+        logprobs = logits[reporting].log_softmax(dim=-1) if self._counts else None
 
-    def column(values: list[Any], dtype: torch.dtype = torch.float32) -> Tensor:
-        return torch.tensor(values, dtype=dtype, device=logits.device)
+        _bias(logits, sequences)
+        _penalize(logits, sequences)
+        if masks:
+            rows = _beside(logits, list(masks))
+            logits[rows] = logits[rows].masked_fill(~_beside(logits, np.stack(list(masks.values()))), -math.inf)
+        draws = Draws(
+            temperature=torch.tensor([each.temperature for each in options], dtype=torch.float32),
+            top_k=torch.tensor([each.top_k for each in options]),
+            top_p=torch.tensor([each.top_p for each in options], dtype=torch.float32),
+            min_p=torch.tensor([each.min_p for each in options], dtype=torch.float32),
+            keys=torch.tensor([_draw_key(sequence) for sequence in sequences]),
+        )
+        self.tokens = kernels.sample(logits, draws)
 
-    draws = Draws(
-        temperature=column([option.temperature for option in options]),
-        top_k=column([option.top_k for option in options], torch.int64),
-        top_p=column([option.top_p for option in options]),
-        min_p=column([option.min_p for option in options]),
-        keys=column([_draw_key(sequence) for sequence in sequences], torch.int64),
-    )
-    tokens = kernels.sample(logits, draws)
+        results = [self.tokens]
+        if logprobs is not None:
+            ids = torch.cat([self.tokens[reporting, None], logprobs.topk(max(self._counts.values())).indices], dim=1)
+            results += [ids, logprobs.gather(1, ids)]
+        self._download = Download(results)
 
-    reports = {}
-    if logprobs is not None:
-        counts = [options[row].top_logprobs or 0 for row in reporting]
-        ids = torch.cat([tokens[reporting, None], logprobs.topk(max(counts)).indices], dim=1)
-        values = logprobs.gather(1, ids)
-        for row, count, row_ids, row_values in zip(reporting, counts, ids.tolist(), values.tolist(), strict=True):
-            reports[row] = list(zip(row_ids, row_values, strict=True))[: count + 1]
-    return [Sampled(token, reports.get(row)) for row, token in enumerate(tokens.tolist())]
+    def wait(self) -> list[Sampled]:
+        tokens, *tops = (each.tolist() for each in self._download.wait())
+        reports = {
+            row: list(zip(ids, values, strict=True))[: count + 1]
+            for (row, count), ids, values in zip(self._counts.items(), *tops, strict=True)
+        }
+        return [Sampled(token, reports.get(row)) for row, token in enumerate(tokens)]
+
+
+def _beside(logits: Tensor, values: Any) -> Tensor:
+    return upload(torch.as_tensor(values), logits.device)
 
 
 def _draw_key(sequence: Sequence) -> int:
@@ -68,7 +80,7 @@ def _bias(logits: Tensor, sequences: list[Sequence]) -> None:
         if sequence.generated < options.min_tokens:
             entries += [(row, token, -math.inf) for token in options.stop_token_ids]
     if entries:
-        rows, tokens, biases = (torch.tensor(values, device=logits.device) for values in zip(*entries, strict=True))
+        rows, tokens, biases = (_beside(logits, values) for values in zip(*entries, strict=True))
         logits.index_put_((rows, tokens), biases.float(), accumulate=True)
 
 
@@ -88,7 +100,7 @@ def _penalize(logits: Tensor, sequences: list[Sequence]) -> None:
         rows, strengths, tokens = zip(*seen, strict=True)
         counts = [len(history) for history in tokens]
         columns = (np.repeat(rows, counts), np.concatenate(tokens), np.repeat(strengths, counts))
-        row_index, token_index, amounts = (torch.from_numpy(column).to(logits.device) for column in columns)
+        row_index, token_index, amounts = (_beside(logits, column) for column in columns)
         return (row_index, token_index), amounts.float()
 
     # A token that occurs twice is assigned the same value twice, and is accumulated twice.

@@ -47,6 +47,9 @@ class Scheduler:
         self._step = Step()
         self._is_turn_of_shortest = False
 
+    def __contains__(self, sequence: Sequence) -> bool:
+        return sequence in self._rank
+
     def add(self, request: Request) -> list[Sequence]:
         sequences = [Sequence(request, choice, self._block_size) for choice in request.choices]
         for sequence in sequences:
@@ -69,7 +72,7 @@ class Scheduler:
         self.pool.forget_prefixes()
 
     def schedule(self, prefill_beside_decoding: int) -> Step:
-        """The caller must compute the step before the next call, and append each sampled token."""
+        """The caller must run the steps in order, and append each sampled token, or a stand-in, before the next."""
         step = self._step
         for sequence in list(self.running):
             if sequence.is_decoding and self._has_room(self._max_tokens) and self._grow(sequence):
@@ -163,7 +166,9 @@ class Scheduler:
         self._step.chunks.append(Chunk(sequence, start, end, end == len(sequence.tokens)))
         self._step.tokens += end - start
         # Published at once: a layer stores all rows before any attends, so this very step may share them.
-        for index in range(start // self._block_size, end // self._block_size):
+        # A block that ends in a stand-in has no name yet, and waits for the next step.
+        known = min(end, len(sequence.tokens) - sequence.awaits_token)
+        for index in range(max(0, start - 1) // self._block_size, known // self._block_size):
             self.pool.publish(sequence.blocks[index], sequence.block_hash(index))
 
     def _grow(self, sequence: Sequence) -> bool:

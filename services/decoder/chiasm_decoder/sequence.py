@@ -93,6 +93,7 @@ class Sequence:
         self.tokens.extend(request.choices[choice])
         self.blocks: list[int] = []
         self.computed = 0
+        self.awaits_token = False  # the last of `tokens` stands in for one that is still being sampled
         self.furthest = 0  # how far it had got when it was last preempted
         self.cached_tokens = 0  # of the prompt, on the way to the first token
         self._block_size = block_size

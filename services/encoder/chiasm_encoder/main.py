@@ -33,15 +33,16 @@ async def running(settings: EncoderSettings) -> AsyncIterator[None]:
     log.info("Loading the vision tower at %s on %s", kernels.dtype_name, kernels.device)
     model = load_vision_model(checkpoint, kernels)
     pulse = Pulse(settings.stuck_timeout)
-    workers = Workers(model, kernels.dtype, pulse)
+    workers = Workers(model, kernels, pulse)
     log.info("Warming the kernels")
-    await workers.warm_up()
+    await workers.warm_up(settings.max_batch_mib * MIB)
 
     # One tile already fills a CPU, where a larger batch would only delay the first.
     on_cpu = kernels.device.type == "cpu"
     max_batch = settings.max_batch_tiles or (4 if on_cpu else 16)
     cache = ByteCache(settings.embedding_cache_mib * MIB)
-    queue = TileQueue(workers.embed, cache, min_batch=1 if on_cpu else max_batch, max_batch=max_batch)
+    max_pixels = settings.max_batch_mib * MIB / model.pixel_bytes
+    queue = TileQueue(workers.embed, cache, 1 if on_cpu else max_batch, max_batch, max_pixels)
     description = EncoderDescribeResponse(
         model=settings.model,
         fingerprint=take_fingerprint(checkpoint, settings),
@@ -53,9 +54,10 @@ async def running(settings: EncoderSettings) -> AsyncIterator[None]:
     service = EncoderService(settings, description, Sources(model, settings), kinds, workers, queue)
     register = partial(add_EncoderServicer_to_server, service)
     metrics.show_load(service.load)
-    batching = asyncio.create_task(queue.run())
+    lanes = [asyncio.create_task(queue.run()) for _ in range(1 if on_cpu else 2)]  # a second waits on the GPU
     try:
         async with serving("chiasm.v1.Encoder", register, settings, pulse):
             yield
     finally:
-        batching.cancel()
+        for lane in lanes:
+            lane.cancel()

@@ -11,6 +11,7 @@ from torch import Tensor
 from chiasm_encoder import vit
 from chiasm_encoder.families import PictureLayout, Slots, Tile
 from chiasm_kernels.plain import Kernels
+from chiasm_kernels.transfers import upload
 from chiasm_kernels.weights import Weights
 
 CLIP_COLOURS = {"image_mean": (0.48145466, 0.4578275, 0.40821073), "image_std": (0.26862954, 0.26130258, 0.27577711)}
@@ -76,19 +77,29 @@ class Patches:
         padded = [*frames, *[frames[-1]] * (-len(frames) % self.frames)]
         return [padded[start : start + self.frames] for start in range(0, len(padded), self.frames)]
 
-    def embed(self, tile: Tile) -> tuple[Tensor, Tensor]:
-        """A row for each patch, those of one slot together, and each one's (row, column)."""
+    def embed(self, tiles: Sequence[Tile]) -> Tensor:
+        """A row for each patch, tile after tile, and those of one slot together."""
+        return self._embed(self._kernels.activations(torch.cat([self._flatten(tile) for tile in tiles])))
+
+    def places(self, tile: Tile) -> Tensor:
+        """Each patch's (row, column), on the host."""
+        axes = (torch.arange(side // self.size) for side in tile.shape[1:3])
+        return vit.merge_squares(torch.stack(torch.meshgrid(*axes, indexing="ij"), dim=-1)[None], self.merge).view(
+            -1, 2
+        )
+
+    def scope(self, places: Tensor, lengths: list[int]) -> vit.Scope:
+        angles = (self.upload(places)[:, :, None] * self._frequencies).flatten(1)
+        return vit.Scope(lengths, angles.cos(), angles.sin())
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        return upload(tensor, self._kernels.device)
+
+    def _flatten(self, tile: Tile) -> Tensor:
         pixels = self._pixels([tile]).expand(self.frames, -1, -1, -1)
         # [frames, slot row, row in it, y, slot column, column in it, x, colour]
-        split = pixels.unflatten(2, (-1, self.merge, self.size)).unflatten(1, (-1, self.merge, self.size))
-        patches = split.permute(1, 4, 2, 5, 7, 0, 3, 6).flatten(4).flatten(0, 3)
-        axes = (torch.arange(side // self.size, device=pixels.device) for side in tile.shape[1:3])
-        places = torch.stack(torch.meshgrid(*axes, indexing="ij"), dim=-1)
-        return self._embed(self._kernels.activations(patches)), vit.merge_squares(places[None], self.merge).view(-1, 2)
-
-    def scope(self, places: Tensor) -> vit.Scope:
-        angles = (places[:, :, None] * self._frequencies).flatten(1)
-        return vit.Scope([len(places)], angles.cos(), angles.sin())
+        split: Tensor = pixels.unflatten(2, (-1, self.merge, self.size)).unflatten(1, (-1, self.merge, self.size))
+        return split.permute(1, 4, 2, 5, 7, 0, 3, 6).flatten(4).flatten(0, 3)
 
 
 def pixel_bounds(processor: Mapping[str, Any], fewest: int, most: int) -> tuple[int, int]:

@@ -1,10 +1,10 @@
 """Decides what the tower encodes next. Work that several calls want is done once; unwanted work is dropped."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Callable, Hashable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import islice, takewhile
+from itertools import islice
 from typing import TypeAlias
 
 from chiasm_encoder.cache import ByteCache
@@ -18,6 +18,7 @@ class _Unit:
     outcome: asyncio.Future[bytes | Exception] = field(default_factory=asyncio.Future)
     tile: Tile | None = None
     waiters: int = 0
+    is_taken: bool = False
 
 
 @dataclass
@@ -26,22 +27,36 @@ class _File:
     units: dict[int, _Unit] = field(default_factory=dict)  # wanted and not yet done, in the order asked
     cutting: asyncio.Future[Tile] | None = None
 
+    def ready(self) -> Iterator[tuple[int, Tile]]:
+        for number, unit in self.units.items():
+            if unit.tile is None:
+                return
+            if not unit.is_taken:
+                yield number, unit.tile
+
 
 class TileQueue:
     """Files take turns, so a small one never waits for all of a large one.
 
     A batch has a tile from each waiting file, up to `max_batch`; it takes more from each to reach `min_batch`.
+    It stops short of `max_pixels`, unless its first tile is over that.
     Tiles are cut only one batch ahead, so a long video takes no more memory than a short one.
     """
 
     def __init__(
-        self, embed: Callable[[list[Tile]], Awaitable[list[bytes]]], cache: ByteCache, min_batch: int, max_batch: int
+        self,
+        embed: Callable[[list[Tile]], Awaitable[list[bytes]]],
+        cache: ByteCache,
+        min_batch: int,
+        max_batch: int,
+        max_pixels: float,
     ) -> None:
         self.cache = cache
         self.encoded_units = self.cached_units = self.batches = 0
         self._embed = embed
         self._min_batch = min_batch
         self._max_batch = max_batch
+        self._max_pixels = max_pixels
         self._files: dict[Hashable, _File] = {}  # in order of turn
         self._changed = asyncio.Event()
 
@@ -68,6 +83,7 @@ class TileQueue:
                     self._forget(key, number)
 
     async def run(self) -> None:
+        """Each call keeps one batch going."""
         while True:
             self._changed.clear()
             if not (batch := self._next_batch()):
@@ -118,16 +134,17 @@ class TileQueue:
             self._changed.set()
 
     def _next_batch(self) -> list[tuple[Hashable, int, Tile]]:
-        turns = [
-            (turn, key, number, unit.tile)
-            for key, file in self._files.items()
-            for turn, (number, unit) in enumerate(takewhile(lambda item: item[1].tile is not None, file.units.items()))
-            if unit.tile is not None
-        ]
+        turns = [(turn, key, *ready) for key, file in self._files.items() for turn, ready in enumerate(file.ready())]
         size = min(self._max_batch, max(self._min_batch, sum(turn == 0 for turn, *_ in turns)))
-        batch = [entry[1:] for entry in sorted(turns, key=lambda entry: entry[0])[:size]]
-        for key, _, _ in batch:
+        batch: list[tuple[Hashable, int, Tile]] = []
+        pixels = 0
+        for _, key, number, tile in sorted(turns, key=lambda entry: entry[0])[:size]:
+            pixels += tile.shape[1] * tile.shape[2]
+            if batch and pixels > self._max_pixels:
+                break
+            batch.append((key, number, tile))
             self._files[key] = self._files.pop(key)
+            self._files[key].units[number].is_taken = True
         return batch
 
     def _finish(self, key: Hashable, number: int, outcome: bytes | Exception) -> None:

@@ -12,6 +12,7 @@ from chiasm.errors import StartupError
 from chiasm_encoder.families import Tile
 from chiasm_kernels.modules import Mlp, load_gated_mlp, load_layer_norm, load_linear, load_rms_norm
 from chiasm_kernels.plain import ACTIVATIONS, Kernels, Linear, Norm
+from chiasm_kernels.transfers import upload
 from chiasm_kernels.weights import Weights
 
 
@@ -30,6 +31,10 @@ class BlockShape:
     attention_out: str = "attn.proj"
     qk_norms: tuple[str, ...] = ()  # over all heads together
     scales: tuple[str, ...] = ()  # on what attention, and the MLP, add to the residual
+
+    def pixel_bytes(self, kernels: Kernels, patch_size: int) -> float:
+        """The most working memory for each pixel: a block's activations, and the pixels on their way in."""
+        return (8 * self.width + 3 * self.mlp_width) * kernels.activation_dtype.itemsize / patch_size**2 + 48
 
 
 class Scope(NamedTuple):
@@ -91,7 +96,7 @@ class Pixels:
 
     def __call__(self, tiles: Sequence[Tile]) -> Tensor:
         """[frames of all tiles, height, width, 3]"""
-        pixels = torch.from_numpy(np.concatenate(tiles)).to(self._device).float()
+        pixels = upload(torch.from_numpy(np.concatenate(tiles)), self._device).float()
         return (pixels * self._scale - self._mean) / self._deviation
 
 

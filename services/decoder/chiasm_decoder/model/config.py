@@ -85,6 +85,20 @@ def read_config(checkpoint: Checkpoint) -> ModelConfig:
     )
 
 
+def require_divisible(config: ModelConfig, ranks: int) -> None:
+    """KV heads may also be fewer than the ranks, which then share them."""
+
+    def fits(size: int) -> bool:
+        shares_kv_heads = not (config.kv_heads % size and size % config.kv_heads)
+        return shares_kv_heads and not config.heads % size and not config.mlp_size % size
+
+    if not fits(ranks):
+        raise StartupError(
+            f"--tensor-parallel-size {ranks} does not divide this model's {config.heads} heads, {config.kv_heads} KV "
+            f"heads and MLP of {config.mlp_size}. These do: {', '.join(map(str, filter(fits, range(1, 65))))}."
+        )
+
+
 def _context(config: Any, given: dict[str, Any]) -> tuple[int, str]:
     context, rope = config.max_position_embeddings, config.rope_parameters
     if rope["rope_type"] == "yarn":  # makers who add it leave max_position_embeddings as it was

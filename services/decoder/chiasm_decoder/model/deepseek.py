@@ -7,7 +7,9 @@ from torch import Tensor
 
 from chiasm_decoder.model.config import ModelConfig
 from chiasm_kernels.modules import load_gated_mlp, load_linear, load_rms_norm
+from chiasm_kernels.packed import widened
 from chiasm_kernels.plain import Kernels, LayerCache, Linear, Norm, PagedBatch
+from chiasm_kernels.shard import Shard
 from chiasm_kernels.weights import Weights
 
 _LATENT_EPS = 1e-6
@@ -19,25 +21,28 @@ class LatentAttention:
     No head's keys or values are ever made. Queries are moved into the latent space instead, and results out of it.
     """
 
-    def __init__(self, kernels: Kernels, weights: Weights, config: ModelConfig, norm: Norm) -> None:
+    def __init__(self, kernels: Kernels, weights: Weights, config: ModelConfig, norm: Norm, shard: Shard) -> None:
         self._norm = norm
         sizes, weights, hidden, heads = config.published, weights / "self_attn", config.hidden_size, config.heads
         self._rotary, self._plain, rank = sizes.qk_rope_head_dim, sizes.qk_nope_head_dim, sizes.kv_lora_rank
         self._is_interleaved = sizes.rope_interleave
         self.width = heads * sizes.v_head_dim
         query_width = heads * (self._plain + self._rotary)
+        own = shard.rows(heads, self._plain + self._rotary)
         self._to_queries: list[Norm | Linear]
         if query_rank := sizes.q_lora_rank:
             self._to_queries = [
                 load_linear(kernels, weights, ["q_a_proj"], [query_rank], hidden),
                 load_rms_norm(kernels, weights / "q_a_layernorm", query_rank, _LATENT_EPS),
-                load_linear(kernels, weights, ["q_b_proj"], [query_width], query_rank),
+                load_linear(kernels, weights, ["q_b_proj"], [query_width], query_rank, rows=own),
             ]
         else:
-            self._to_queries = [load_linear(kernels, weights, ["q_proj"], [query_width], hidden)]
+            self._to_queries = [load_linear(kernels, weights, ["q_proj"], [query_width], hidden, rows=own)]
         self._compress = load_linear(kernels, weights, ["kv_a_proj_with_mqa"], [rank, self._rotary], hidden)
         self._latent_norm = load_rms_norm(kernels, weights / "kv_a_layernorm", rank, _LATENT_EPS)
-        expand = weights.get("kv_b_proj.weight", heads * (self._plain + sizes.v_head_dim), rank).view(heads, -1, rank)
+        each = self._plain + sizes.v_head_dim
+        published = (weights / "kv_b_proj").matrix(heads * each, rank, shard.rows(heads, each))
+        expand = widened(published, torch.float32).unflatten(0, (-1, each))
         self._into_latent, self._out_of_latent = map(
             kernels.activations, expand.split([self._plain, sizes.v_head_dim], dim=1)
         )
@@ -68,16 +73,20 @@ class LatentAttention:
 
 
 class Experts:
-    """Called and added to a residual like an MLP."""
+    """Called and added to a residual like an MLP. Each rank has a part of every expert."""
 
-    def __init__(self, kernels: Kernels, weights: Weights, config: ModelConfig, norm: Norm) -> None:
+    def __init__(self, kernels: Kernels, weights: Weights, config: ModelConfig, norm: Norm, shard: Shard) -> None:
         self._norm = norm
         self._sizes = sizes = config.published
         hidden, inner, count = config.hidden_size, sizes.moe_intermediate_size, sizes.n_routed_experts
         self._router = weights.get("gate.weight", count, hidden).to(kernels.device, torch.float32, copy=True)
         self._bias = weights.get("gate.e_score_correction_bias", count).to(kernels.device, torch.float32, copy=True)
-        self._experts = [load_gated_mlp(kernels, weights / f"experts.{index}", hidden, inner) for index in range(count)]
-        self._shared = load_gated_mlp(kernels, weights / "shared_experts", hidden, inner * sizes.n_shared_experts)
+        self._experts = [
+            load_gated_mlp(kernels, weights / f"experts.{index}", hidden, inner, shard=shard) for index in range(count)
+        ]
+        self._shared = load_gated_mlp(
+            kernels, weights / "shared_experts", hidden, inner * sizes.n_shared_experts, shard=shard
+        )
 
     def __call__(self, x: Tensor) -> Tensor:
         chosen, shares = self._route(x := self._norm(x))

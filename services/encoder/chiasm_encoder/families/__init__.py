@@ -62,6 +62,7 @@ class VideoLimits(NamedTuple):
 
 class VisionModel(Protocol):
     hidden_size: int
+    pixel_bytes: float  # of working memory
 
     def lay_out(self, width: int, height: int, max_tiles: int | None) -> PictureLayout: ...
 

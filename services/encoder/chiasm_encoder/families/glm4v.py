@@ -42,6 +42,7 @@ class Model:
         self._positions = positions.to(kernels.device, torch.float32, copy=True).T.unflatten(1, (side, side))[None]
         self._first_norm = load_rms_norm(kernels, weights / "post_conv_layernorm", width, eps)
         shape = vit.BlockShape(width, out, tower["num_heads"], eps, tower["hidden_act"], uses_rms=True)
+        self.pixel_bytes = shape.pixel_bytes(kernels, self._patches.size)
         self._blocks = [vit.Block(kernels, each, shape) for each in weights.layers("blocks", tower["depth"])]
         self._final_norm = load_rms_norm(kernels, weights / "post_layernorm", width, eps)
         self._downsample = vit.convolution(kernels, weights / "downsample", out, width, merge, merge)
@@ -67,7 +68,18 @@ class Model:
         return VideoLayout(segments, groups, canvas.resize)
 
     def embed(self, tiles: Sequence[Tile], rebalance: Callable[[], None], depth: int | None = None) -> Sequence[Tensor]:
-        return [self._embed(tile, rebalance, depth) for tile in tiles]
+        places = [self._patches.places(tile) for tile in tiles]
+        centres = torch.cat([(each + 0.5) / (each.amax(dim=0) + 1) * 2 - 1 for each in places])  # from -1 to 1
+        grid = self._patches.upload(centres.flip(1))[None, None]  # (x, y)
+        positions = functional.grid_sample(self._positions, grid, "bicubic", "border", False)
+        hidden = self._first_norm(self._patches.embed(tiles))
+        hidden += positions[0, :, 0].T
+        scope, square = self._patches.scope(torch.cat(places), list(map(len, places))), self._patches.merge**2
+        for block in self._blocks[:depth]:
+            block.update(hidden, scope, rebalance)
+        squares = self._final_norm(hidden).unflatten(0, (-1, square)).transpose(1, 2).flatten(1)
+        slots = self._mlp(functional.gelu(self._projection_norm(self._project(self._downsample(squares)))))
+        return slots.split_with_sizes([length // square for length in scope.lengths])
 
     def _fit(
         self,
@@ -83,14 +95,3 @@ class Model:
         growth = max(1, self._patches.size * self._patches.merge / min(width, height))
         frames = groups * self._patches.frames
         return self._patches.fit(int(width * growth), int(height * growth), fewest / frames, most / frames, *limits)
-
-    def _embed(self, tile: Tile, rebalance: Callable[[], None], depth: int | None) -> Tensor:
-        hidden, places = self._patches.embed(tile)
-        centres = ((places + 0.5) / (places.amax(dim=0) + 1) * 2 - 1).flip(1)  # (x, y), from -1 to 1
-        positions = functional.grid_sample(self._positions, centres[None, None], "bicubic", "border", False)
-        hidden, scope = self._first_norm(hidden), self._patches.scope(places)
-        hidden += positions[0, :, 0].T
-        for block in self._blocks[:depth]:
-            block.update(hidden, scope, rebalance)
-        squares = self._final_norm(hidden).unflatten(0, (-1, self._patches.merge**2)).transpose(1, 2).flatten(1)
-        return self._mlp(functional.gelu(self._projection_norm(self._project(self._downsample(squares)))))

@@ -71,6 +71,7 @@ class Model:
         weights, connector = Weights(checkpoint, "model.vision_model."), Weights(checkpoint, "model.connector.")
         self._embed_patches = vit.convolution(kernels, weights / "embeddings.patch_embedding", width, 3, patch, patch)
         self._positions = kernels.activations(weights.get("embeddings.position_embedding.weight", self._side**2, width))
+        self.pixel_bytes = shape.pixel_bytes(kernels, patch)
         self._blocks = [
             vit.Block(kernels, each, shape) for each in weights.layers("encoder.layers", tower["num_hidden_layers"])
         ]

@@ -122,6 +122,7 @@ class Model:
         self._start = kernels.activations(embeddings.get(positions, 1, self._side**2 + 1, width))
         self._start[:, :1] += kernels.activations(embeddings.get(class_token, 1, 1, width))
         depth = config.get("select_layer", config.get("vision_feature_layer", -1)) % (tower["num_hidden_layers"] + 1)
+        self.pixel_bytes = shape.pixel_bytes(kernels, patch)
         self._blocks = [vit.Block(kernels, each, shape) for each in weights.layers(form.layers, depth)]
 
         merged, (norm, up, down) = width * self._shuffle**2, form.projector_parts

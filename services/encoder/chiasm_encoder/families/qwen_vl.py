@@ -37,6 +37,7 @@ class Model:
 
         weights = Weights(checkpoint).among("visual", "model.visual")
         self._patches = native.Patches(kernels, weights, tower, width, self._image)
+        self.pixel_bytes = shape.pixel_bytes(kernels, self._patches.size)
         self._blocks = [vit.Block(kernels, each, shape) for each in weights.layers("blocks", tower["depth"])]
         self._merged_width = merged = width * self._patches.merge**2
         self._final_norm = (load_rms_norm if shape.uses_rms else load_layer_norm)(
@@ -69,14 +70,17 @@ class Model:
         return VideoLayout(segments, groups, canvas.resize)
 
     def embed(self, tiles: Sequence[Tile], rebalance: Callable[[], None], depth: int | None = None) -> Sequence[Tensor]:
-        return [self._embed(tile, rebalance, depth) for tile in tiles]
-
-    def _embed(self, tile: Tile, rebalance: Callable[[], None], depth: int | None) -> Tensor:
-        hidden, places = self._patches.embed(tile)
-        cells = places // (self._window_pixels // self._patches.size or len(places))
-        windows, order = (cells[:, 0] * len(places) + cells[:, 1]).sort(stable=True)
-        hidden, whole = hidden[order], self._patches.scope(places[order])
-        windowed = whole._replace(lengths=windows.unique_consecutive(return_counts=True)[1].tolist())
+        places = [self._patches.places(tile) for tile in tiles]
+        lengths, whole = list(map(len, places)), torch.cat(places)
+        cells = whole // (self._window_pixels // self._patches.size or len(whole))
+        owners, side = torch.repeat_interleave(torch.tensor(lengths)), len(whole)
+        windows, order = ((owners * side + cells[:, 0]) * side + cells[:, 1]).sort(stable=True)
+        hidden, scope = (
+            self._patches.embed(tiles)[self._patches.upload(order)],
+            self._patches.scope(whole[order], lengths),
+        )
+        windowed = scope._replace(lengths=windows.unique_consecutive(return_counts=True)[1].tolist())
         for index, block in enumerate(self._blocks[:depth]):
-            block.update(hidden, whole if index in self._global_blocks else windowed, rebalance)
-        return self._project(self._final_norm(hidden[order.argsort()]).view(-1, self._merged_width))
+            block.update(hidden, scope if index in self._global_blocks else windowed, rebalance)
+        merged = self._final_norm(hidden[self._patches.upload(order.argsort())]).view(-1, self._merged_width)
+        return self._project(merged).split_with_sizes([length // self._patches.merge**2 for length in lengths])

@@ -1,0 +1,86 @@
+"""Ranks in processes of their own: on GPUs if there are enough, and else on the CPU with gloo."""
+
+import subprocess
+import sys
+
+import psutil
+import pytest
+import torch
+
+from chiasm.errors import StartupError
+from chiasm.families import FAMILIES
+from chiasm.settings import DecoderSettings
+from chiasm_decoder.main import assemble
+from chiasm_kernels.cpu import CpuKernels
+from chiasm_kernels.plain import Kernels
+from chiasm_kernels.shard import Shard
+from tests.support import families, models, quantized, tiny
+from tests.support.pictures import image_part, user
+from tests.support.processes import Stack, wait_until
+
+
+@pytest.fixture(scope="module")
+def checkpoints(family_folders, tmp_path_factory):
+    root = tmp_path_factory.mktemp("ranks")
+    odd = {"vocab_size": 273, "tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}
+    made = {"odd sizes": tiny.save_text_model(root / "odd", **odd)}
+    made |= {name: quantized.save_pair(root / name, name)[0] for name in ("awq", "fp8 in blocks")}
+    assert family_folders.keys() == FAMILIES.keys()
+    return family_folders | made
+
+
+@pytest.mark.parametrize("size", [2, 4], ids=["two ranks", "more ranks than KV heads"])
+def test_ranks_give_the_logprobs_of_one_for_every_family(checkpoints, tmp_path, size):
+    shared = list(map(str, [size, tmp_path, *checkpoints.values()]))
+    ranks = [subprocess.Popen([sys.executable, "-m", "tests.support.rank", str(rank), *shared]) for rank in range(size)]
+    try:
+        expected = [models.logits(models.load(each, CpuKernels(torch.float32))) for each in checkpoints.values()]
+        wait_until(lambda: all(each.poll() == 0 for each in ranks) or any(each.poll() for each in ranks), 400)
+        assert [each.poll() for each in ranks] == [0] * size
+    finally:
+        for each in ranks:
+            each.kill()
+    for rank in range(size):
+        for name, found, whole in zip(checkpoints, torch.load(tmp_path / f"{rank}.pt"), expected, strict=True):
+            assert (found.log_softmax(1) - whole.log_softmax(1)).abs().max() < 1e-3, name
+
+
+def test_a_rank_holds_only_its_shard(checkpoints):
+    def held(shard):
+        model = models.load(checkpoints["glm4v"], Kernels(torch.device("cpu"), torch.float32), shard)
+        layer = model._layers[0]
+        products = [model._head, layer._attend.qkv, layer._attention_out, layer._mlp.up, layer._mlp.down]
+        return [model.block_bytes(16), model._embedding.nbytes, *(each._weight.nbytes for each in products)]
+
+    assert [2 * size for size in held(Shard(1, 2))] == held(Shard())
+
+
+@pytest.mark.parametrize("size", [3, 8])
+def test_a_size_that_does_not_divide_the_model_is_refused(checkpoints, size):
+    with pytest.raises(StartupError, match=rf"--tensor-parallel-size {size} does not divide .* These do: 1, 2, 4\."):
+        assemble(DecoderSettings(model=str(checkpoints["glm4v"]), tensor_parallel_size=size))
+
+
+def test_a_group_answers_about_a_picture_and_restarts_whole_when_any_rank_dies(tiny_vlm, tiny_vlm_folder):
+    def ask(stack):
+        body = {"messages": [user(image_part(families.PICTURES[0]), "Hm?")], "max_tokens": 20, "seed": 1}
+        status, reply = stack.post("/v1/chat/completions", body | {"logprobs": True, "ignore_eos": True})
+        return status == 200 and [entry["logprob"] for entry in reply["choices"][0]["logprobs"]["content"]]
+
+    def ranks():
+        [first] = stack.children("decoder")
+        return [first, *first.children()]
+
+    device = "cuda" if torch.cuda.device_count() > 1 else "cpu"
+    flags = ["--tensor-parallel-size=2", "--dtype=float32", "--max-num-batched-tokens=19", f"--device={device}"]
+    expected = pytest.approx(ask(tiny_vlm), abs=1e-3)
+    with Stack(tiny_vlm_folder, *flags) as stack:
+        assert ask(stack) == expected
+        first, second = ranks()
+        second.kill()
+        assert not psutil.wait_procs([first], 10)[1]
+        assert "Rank 1 ended with the status -9" in stack.log
+        assert wait_until(lambda: ask(stack), interval=0.5) == expected
+        first, second = ranks()
+        first.kill()
+        wait_until(lambda: not second.is_running() or second.status() == psutil.STATUS_ZOMBIE, 10)

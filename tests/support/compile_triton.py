@@ -1,0 +1,50 @@
+"""Compiles each launch of the trials for a GPU that is not here: `python -m tests.support.compile_triton 80`."""
+
+import json
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from chiasm_kernels.cuda import TritonKernels, trials
+from chiasm_kernels.plain import ACTIVATIONS, CacheShape
+
+REAL_SIZES = [
+    (trials.norm, 4096, 1),
+    (trials.norm, 1024, 2),
+    *((trials.activation, name) for name in ACTIVATIONS if name),
+    (trials.packed_product, 64, 4096, 128, 4, True),
+    (trials.packed_product, 64, 4096, 4096, 8, False),
+    (trials.paged_attention, CacheShape(16, 8, 128), 32, 64),
+    (trials.paged_attention, CacheShape(16, 1, 576, is_latent=True), 16, 32),
+    (trials.full_attention, 16, 64, 0),
+    (trials.full_attention, 16, 80, 40),
+    (trials.race, 92553),
+]
+
+
+class AbsentGpu:
+    def get_current_target(self):
+        return GPUTarget("cuda", int(sys.argv[1]), 32)
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+if __name__ == "__main__":
+    triton.runtime.driver.set_active(AbsentGpu())
+    run, shared_bytes = triton.JITFunction.run, {}
+
+    def compile_only(self, *arguments, warmup, **options):
+        kernel = run(self, *arguments, warmup=True, **options)
+        assert kernel.asm["cubin"]
+        shared_bytes[kernel.name] = max(kernel.metadata.shared, shared_bytes.get(kernel.name, 0))
+
+    triton.JITFunction.run = compile_only
+    for trial, *sizes in REAL_SIZES:
+        trial(TritonKernels(torch.device("cpu"), torch.bfloat16), *sizes)
+    print(json.dumps(shared_bytes))

@@ -1,0 +1,39 @@
+"""A language model in the test's own process."""
+
+import torch
+
+from chiasm.checkpoint import Checkpoint
+from chiasm_decoder.batch import build_input
+from chiasm_decoder.model.config import read_config
+from chiasm_decoder.model.language_model import LanguageModel
+from chiasm_decoder.scheduler import Chunk
+from chiasm_decoder.sequence import Options, Prompt, Request, Sequence
+from chiasm_kernels.shard import WHOLE
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")  # on the CPU, Triton interprets
+TOKENS = list(range(3, 272, 7))
+ENDS = [21, len(TOKENS) - 1, len(TOKENS)]
+
+
+def load(folder, kernels, shard=WHOLE):
+    checkpoint = Checkpoint.open(str(folder))
+    return LanguageModel(checkpoint, read_config(checkpoint), kernels, shard)
+
+
+@torch.inference_mode()
+def logits(model):
+    """At each of ENDS: after two chunks of a prompt, and one step of decoding."""
+    model.make_cache(blocks=5, block_size=16)
+    sequence = Sequence(Request(Prompt(TOKENS), Options(1)), 0, 16)
+    sequence.blocks = [4, 0, 2]
+    steps = (build_input([Chunk(sequence, *span, True)], 16) for span in zip([0, *ENDS], ENDS, strict=False))
+    moved = (step.converted(lambda each: each.to(model.kernels.device)) for step in steps)
+    return torch.cat([model.forward(step, lambda: None) for step in moved]).cpu()
+
+
+@torch.inference_mode()
+def check(model, oracle_folder, tolerance=1e-3):
+    from transformers import AutoModelForCausalLM
+
+    expected = AutoModelForCausalLM.from_pretrained(oracle_folder)(torch.tensor([TOKENS])).logits[0]
+    torch.testing.assert_close(logits(model), expected[[end - 1 for end in ENDS]], atol=tolerance, rtol=0)

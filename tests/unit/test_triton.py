@@ -1,0 +1,92 @@
+"""Each Triton kernel against its plain twin: on a GPU if there is one, and else in Triton's interpreter."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import chiasm_kernels
+from chiasm.checkpoint import Checkpoint
+from chiasm_encoder.families import load_vision_model
+from chiasm_kernels.cpu import CpuKernels
+from chiasm_kernels.cuda import CheckedKernels, TritonKernels, attention, rows, trials
+from chiasm_kernels.plain import ACTIVATIONS, CacheShape
+from tests.support import families, models, tiny
+from tests.support.models import DEVICE
+from tests.support.pictures import blotches
+
+DTYPES = [torch.float32, torch.float16, *[torch.bfloat16] * (DEVICE.type == "cuda")]  # the interpreter lacks it
+TRIALS = [
+    (trials.norm, 70, 1),
+    (trials.norm, 1024, 2),
+    *((trials.activation, name) for name in ACTIVATIONS if name),
+    (trials.packed_product, 70, 256, 128, 4, True),
+    (trials.packed_product, 32, 88, 8, 4, False),
+    (trials.packed_product, 33, 200, 200, 8, True),
+    (trials.packed_product, 40, 200, 128, 8, False),
+    (trials.paged_attention, CacheShape(16, 2, 128), 8, 64),
+    (trials.paged_attention, CacheShape(5, 1, 24), 7, 6),
+    (trials.paged_attention, CacheShape(16, 1, 136, is_latent=True), 2, 4),
+    (trials.full_attention, 2, 64, 0),
+    (trials.full_attention, 3, 20, 10),
+    (trials.race, 3000),
+]
+
+
+@pytest.fixture(autouse=True)
+def few_splits(monkeypatch):
+    """The interpreter is slow for each program. Four splits still leave one empty."""
+    if DEVICE.type == "cpu":
+        monkeypatch.setattr(attention, "_MOST_SPLITS", 4)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("trial", TRIALS, ids=lambda trial: f"{trial[0].__name__}{trial[1:]}")
+def test_a_kernel_agrees_with_its_twin(trial, dtype, monkeypatch):
+    empty = torch.empty  # whatever is read and was never written then shows
+    monkeypatch.setattr(torch, "empty", lambda *size, **options: empty(*size, **options).fill_(torch.nan))
+    trials.require_agreement(trial[0], TritonKernels(DEVICE, dtype), *trial[1:])
+
+
+@pytest.mark.parametrize(("model_type", "changes"), [("qwen3", {}), ("glm4", {}), ("deepseek_v3", tiny.DEEPSEEK)])
+def test_a_language_model(tmp_path, model_type, changes):
+    folder = tiny.save_text_model(tmp_path, model_type, **changes or {"head_dim": 16})
+    models.check(models.load(folder, TritonKernels(DEVICE, torch.float32)), folder)
+
+
+@pytest.mark.parametrize("family", families.VISION_FAMILIES)
+def test_a_tower_gives_a_batch_what_it_gives_each_tile(tmp_path, family):
+    checkpoint = Checkpoint.open(str(families.VISION_FAMILIES[family](tmp_path)))
+    alone, together = (
+        load_vision_model(checkpoint, each)
+        for each in (CpuKernels(torch.float32), TritonKernels(DEVICE, torch.float32))
+    )
+    tiles = [np.asarray(alone.lay_out(*size, 1).cut(blotches(*size))[0])[None] for size in ((32, 16), (16, 40))]
+    for tile, rows_ in zip(tiles, together.embed(tiles, lambda: None), strict=True):
+        torch.testing.assert_close(rows_.cpu(), alone.embed([tile], lambda: None)[0], atol=2e-3, rtol=0)
+
+
+def test_a_wrong_or_broken_kernel_gives_way_to_its_twin_with_a_warning(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(rows, "normalize", lambda x, norm: x)
+    monkeypatch.setattr(attention, "rotate", lambda *_: 1 / 0)
+    kernels = CheckedKernels(DEVICE, torch.float32)
+    models.check(models.load(tiny.save_text_model(tmp_path), kernels), tmp_path)
+    assert re.findall(r"The kernel (\w+)", caplog.text) == ["norm", "paged_attention"]
+    assert not kernels.can_be_captured
+
+
+@pytest.mark.skipif(DEVICE.type == "cuda", reason="They are compiled for the GPU that is here")
+@pytest.mark.parametrize(("capability", "shared_kib"), [(80, 99), (90, 227)])  # sm_86 and sm_89 have 99
+def test_every_kernel_compiles_and_fits_its_shared_memory(tmp_path, capability, shared_kib):
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-m", "tests.support.compile_triton", str(capability)]
+    shared_bytes = json.loads(subprocess.check_output(command, env=environment))
+    sources = "".join(map(Path.read_text, Path(chiasm_kernels.__file__).parent.glob("cuda/*.py")))
+    assert shared_bytes.keys() == set(re.findall(r"@triton.jit.*\ndef (\w+)", sources)) - {"_unpack"}
+    assert max(shared_bytes.values()) <= shared_kib * 1024
