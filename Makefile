@@ -14,6 +14,8 @@ run: .venv/.run
 test: .venv/.dev
 	@$(MAKE) --no-print-directory $(if $(ARGS),test-local,--jobs=2 --keep-going --output-sync test-local test-cluster)
 
+# Tests start more threads than there are cores, so a thread that spins as it waits slows the others.
+test-local: export OMP_WAIT_POLICY := passive
 test-local: .venv/.dev
 	$(BIN)/pytest $(or $(ARGS),--numprocesses=2 --dist=loadfile)
 

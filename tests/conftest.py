@@ -1,3 +1,4 @@
+import fcntl
 import os
 import shutil
 from pathlib import Path
@@ -80,7 +81,14 @@ def family_folders(tmp_path_factory, tiny_vlm_folder):
 
 @pytest.fixture(scope="session")
 def reciter_folder(tmp_path_factory):
-    return save_reciter(tmp_path_factory.mktemp("reciter"))
+    """Trained once for all of xdist's workers."""
+    own = tmp_path_factory.getbasetemp()
+    folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "reciter"
+    with folder.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not folder.exists():
+            save_reciter(tmp_path_factory.mktemp("pupil")).rename(folder)
+    return folder
 
 
 @pytest.fixture(scope="session")

@@ -229,7 +229,7 @@ class Encoder(_ENCODER, Pods):  # type: ignore[misc, valid-type]
         le=1,
         description="Default: 1 if the decoder has any, and then also its gpuResource, nodeSelector and tolerations.",
     )
-    colocate: bool = Field(default=False, description="Run it in the decoder's container, on the same GPU.")
+    colocate: bool = Field(default=False, description="Run it in the decoder's container, on its first GPU.")
     autoscaling: EncoderAutoscaling | None = Field(default=None, description="Follows the queued units.")
 
 
@@ -266,9 +266,6 @@ class Rollout(Declaration):
 class Spec(Declaration):
     model_config = rules(
         {
-            "!has(self.encoder) || !self.encoder.colocate || self.decoder.gpus <= 1": (
-                "encoder.colocate shares one GPU, so decoder.gpus must be 0 or 1"
-            ),
             "self.model.quantization != 'int8' || (self.model.dtype != 'float16' && self.decoder.gpus == 0 && "
             "(!has(self.encoder) || !has(self.encoder.gpus) || self.encoder.gpus == 0))": (
                 "model.quantization int8 runs only on CPUs, at float32 or bfloat16"

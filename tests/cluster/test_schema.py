@@ -31,7 +31,6 @@ MISTAKES = [
     ({"decoder": {"podOverrides": {"priorityClassName": "high"}}}, "unknown field"),
     ({"decoder": {"tolerations": [{"efect": "NoSchedule"}]}}, "unknown field"),
     ({"encoder": {"colocate": True, "replicas": 2}}, "no pods of its own"),
-    ({"encoder": {"colocate": True}, "decoder": {"gpus": 2}}, "shares one GPU"),
     ({"encoder": {}, "media": {"limits": {"image": 0, "video": 0}}}, "leave encoder out"),
     ({"parsers": {"reasoning": "r2"}}, 'Unsupported value: "r2"'),
     ({"parsers": {"reasoningStart": "<a>"}}, "go together"),

@@ -41,7 +41,9 @@ def test_an_installed_copy_serves(tmp_path, tiny_vlm_folder, tool, source):
 
     program = environment / "bin/chiasm"
     (tmp_path / "photo.jpg").write_bytes(saved(blotches(50, 50), "JPEG"))
-    with Stack(tiny_vlm_folder, program=program, cwd=tmp_path) as stack:
+    # Each copy would compile the kernels anew. Once shows that they work, and float16 needs none.
+    flags = ["--dtype=float16"] if source == "git" else []
+    with Stack(tiny_vlm_folder, *flags, program=program, cwd=tmp_path) as stack:
         assert run(
             program, "chat", "--url", stack.url, "--image=photo.jpg", "--max-tokens=20", "Hi", cwd=tmp_path
         ).strip()

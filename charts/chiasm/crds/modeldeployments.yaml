@@ -72,8 +72,6 @@ spec:
             - model
             type: object
             x-kubernetes-validations:
-            - message: encoder.colocate shares one GPU, so decoder.gpus must be 0 or 1
-              rule: '!has(self.encoder) || !self.encoder.colocate || self.decoder.gpus <= 1'
             - message: model.quantization int8 runs only on CPUs, at float32 or bfloat16
               rule: self.model.quantization != 'int8' || (self.model.dtype != 'float16' && self.decoder.gpus == 0 && (!has(self.encoder)
                 || !has(self.encoder.gpus) || self.encoder.gpus == 0))
@@ -421,7 +419,7 @@ spec:
                     type: integer
                     description: 'Default: 1 if the decoder has any, and then also its gpuResource, nodeSelector and tolerations.'
                   colocate:
-                    description: Run it in the decoder's container, on the same GPU.
+                    description: Run it in the decoder's container, on its first GPU.
                     type: boolean
                     default: false
                   autoscaling:
