@@ -1,8 +1,6 @@
 """Puts an operator together."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 
 from aiohttp import web
 from prometheus_client import REGISTRY
@@ -11,6 +9,7 @@ from chiasm.cluster.kube import Kube, KubeError
 from chiasm.cluster.objects import Key
 from chiasm.errors import StartupError
 from chiasm.settings import OperatorSettings
+from chiasm.site import listening
 from chiasm.telemetry.metrics import exposing
 from chiasm.tls import Identity
 from chiasm_operator import metrics
@@ -25,7 +24,7 @@ async def run(settings: OperatorSettings) -> None:
         lease = Lease(kube, settings.own_namespace, settings.lease_seconds)
         reconciler = Reconciler(kube, settings, lease.require)
         REGISTRY.register(metrics.Conditions(reconciler.store))
-        async with _listening(settings, reconciler), exposing(settings):
+        async with listening(settings.host, settings.port, _routes(reconciler)), exposing(settings):
             await lease.acquire()
             metrics.LEADER.set(1)
             await _lead(lease, reconciler, Watches(kube, reconciler.store, settings.namespace))
@@ -56,8 +55,7 @@ async def _lead(lease: Lease, reconciler: Reconciler, watches: Watches) -> None:
     await watching
 
 
-@asynccontextmanager
-async def _listening(settings: OperatorSettings, reconciler: Reconciler) -> AsyncIterator[None]:
+def _routes(reconciler: Reconciler) -> list[web.RouteDef]:
     async def health(request: web.Request) -> web.Response:
         return web.Response(text="ok")
 
@@ -67,13 +65,7 @@ async def _listening(settings: OperatorSettings, reconciler: Reconciler) -> Asyn
         reconciler.note_demand(resource, given["revision"], "encoder" if given["role"] == "encoder" else "decoder")
         return web.Response(status=204)
 
-    app = web.Application()
-    app.router.add_get("/health", health)
-    app.router.add_post("/demand/{namespace}/{name}/{revision}/{role:encoder|decoder}", demand)
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
-    await runner.setup()
-    try:
-        await web.TCPSite(runner, settings.host or None, settings.port).start()
-        yield
-    finally:
-        await runner.cleanup()
+    return [
+        web.get("/health", health),
+        web.post("/demand/{namespace}/{name}/{revision}/{role:encoder|decoder}", demand),
+    ]

@@ -43,16 +43,11 @@ async def exposing(settings: Process, is_healthy: Callable[[], bool] = lambda: T
         return
     from aiohttp import web  # which a decoder or an encoder needs for nothing else
 
+    from chiasm.site import listening
+
     async def show_health(request: web.Request) -> web.Response:
         return web.Response(status=200 if is_healthy() else 503)
 
-    app = web.Application()
-    app.router.add_get("/metrics", show_metrics)
-    app.router.add_get("/health", show_health)
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
-    await runner.setup()
-    try:
-        await web.TCPSite(runner, settings.host or None, settings.metrics_port).start()
+    routes = [web.get("/metrics", show_metrics), web.get("/health", show_health)]
+    async with listening(settings.host, settings.metrics_port, routes):
         yield
-    finally:
-        await runner.cleanup()
