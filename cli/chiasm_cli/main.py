@@ -7,8 +7,9 @@ import importlib
 import os
 import signal
 import sys
+from contextlib import suppress
 from importlib.metadata import version
-from typing import Any
+from typing import Any, cast
 
 import uvloop
 
@@ -34,7 +35,8 @@ def main() -> None:
         if isinstance(settings, Process):
             _require_ports(settings)
         if command.is_service:
-            with exporting(arguments.command, getattr(settings, "otlp_traces_endpoint", None)):
+            endpoint = getattr(settings, "otlp_traces_endpoint", None)
+            with exporting(arguments.command, endpoint), suppress(asyncio.CancelledError):
                 uvloop.run(_run_service(command, settings, lifeline))
         else:
             uvloop.run(importlib.import_module(command.module).run(settings))
@@ -72,6 +74,7 @@ def _require_ports(settings: Process) -> None:
 
 
 async def _run_service(command: Command, settings: Any, lifeline: Lifeline | None) -> None:
+    """SIGTERM leaves the service's block, so that it drains. SIGINT cancels it, which skips or ends the draining."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # loading blocks the event loop, and leaves nothing to clean up
     # What is made at start lives to the end. Scanning it again and again would slow the start, and pause streams.
     gc.disable()
@@ -81,9 +84,9 @@ async def _run_service(command: Command, settings: Any, lifeline: Lifeline | Non
         gc.set_threshold(_OBJECTS_BETWEEN_SCANS)
         gc.enable()
         return_freed_memory()
-        stop = asyncio.Event()
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        loop, task, stop = asyncio.get_running_loop(), cast(asyncio.Task[None], asyncio.current_task()), asyncio.Event()
+        loop.add_signal_handler(signal.SIGTERM, stop.set)
+        loop.add_signal_handler(signal.SIGINT, task.cancel)
         if lifeline:
             lifeline.report_ready()
         await stop.wait()

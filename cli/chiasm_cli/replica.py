@@ -7,6 +7,7 @@ import signal
 import socket
 import sys
 from contextlib import suppress
+from itertools import chain
 from typing import Any, TypeVar
 
 from chiasm.cores import SEAT_VARIABLE
@@ -45,20 +46,20 @@ class Replica:
         self._seat = seat
         self._patience = settings.shutdown_delay + settings.shutdown_timeout + _EXIT_SECONDS
 
-    async def keep_running(self, after: "list[Replica]") -> None:
-        """Fails only if the very first start does. Cancelling it stops the process."""
+    async def keep_running(self, after: "list[Replica]", interrupted: asyncio.Future[None]) -> None:
+        """Fails only if the very first start does. Cancelled, it lets the process drain until `interrupted`."""
         for other in after:
             await other.was_ready.wait()
         delay = 0
         while True:
-            became_ready, reason = await self._run_once()
+            became_ready, reason = await self._run_once(interrupted)
             if not self.was_ready.is_set():
                 raise StartupError(reason)
             delay = 0 if became_ready else min(2 * delay + 1, _LONGEST_RESTART_DELAY)
             log.warning("%s Restarting it.", reason)
             await asyncio.sleep(delay)
 
-    async def _run_once(self) -> tuple[bool, str]:
+    async def _run_once(self, interrupted: asyncio.Future[None]) -> tuple[bool, str]:
         ours, theirs = socket.socketpair()
         environment = os.environ | self._keys | {lifeline.VARIABLE: f"{theirs.fileno()}:{self._name}"}
         if self._seat:
@@ -82,7 +83,11 @@ class Replica:
             code = await process.wait()
             return became_ready, said.decode().strip() or f"The {self._name} {_describe_exit(code)}."
         finally:
-            await _stop(process, self._patience if became_ready else 0)
+            with suppress(ProcessLookupError):
+                if became_ready:
+                    await _ask_to_stop(process, self._patience, interrupted)
+                process.kill()
+            await process.wait()
             writer.close()
             if self._seat:
                 os.pwrite(self._seat[0], b"\0", self._seat[1])  # it may have died with its flag raised
@@ -90,16 +95,15 @@ class Replica:
 
 async def run_until_stopped(groups: list[list[Replica]], *, one_by_one: bool) -> None:
     """Each group relies on those before it. So it is stopped first, and with `one_by_one` it waits for their start."""
-    stop = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup still works
-            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    interrupted = _signalled(signal.SIGINT)
+    endings = [interrupted, _signalled(signal.SIGTERM)]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup still works
+        endings.append(_signalled(signal.SIGHUP))
     stages = [
-        [asyncio.create_task(each.keep_running(before if one_by_one else [])) for each in group]
+        [asyncio.create_task(each.keep_running(before if one_by_one else [], interrupted)) for each in group]
         for before, group in zip([[], *groups], groups, strict=False)
     ]
-    stages.append([asyncio.create_task(_wait(stop))])
-    ended, _ = await asyncio.wait([task for stage in stages for task in stage], return_when=asyncio.FIRST_COMPLETED)
+    ended, _ = await asyncio.wait([*chain(endings, *stages)], return_when=asyncio.FIRST_COMPLETED)
     for stage in reversed(stages):
         for task in stage:
             task.cancel()
@@ -107,17 +111,20 @@ async def run_until_stopped(groups: list[list[Replica]], *, one_by_one: bool) ->
     ended.pop().result()
 
 
-async def _wait(event: asyncio.Event) -> None:
-    await event.wait()
+def _signalled(number: signal.Signals) -> asyncio.Future[None]:
+    future = asyncio.Future[None]()
+    future.get_loop().add_signal_handler(number, lambda: None if future.done() else future.set_result(None))
+    return future
 
 
-async def _stop(process: asyncio.subprocess.Process, patience: float) -> None:
-    with suppress(ProcessLookupError):
+async def _ask_to_stop(process: asyncio.subprocess.Process, patience: float, interrupted: asyncio.Future[None]) -> None:
+    exited: asyncio.Future[Any] = asyncio.ensure_future(process.wait())
+    if not interrupted.done():
         process.terminate()
-        with suppress(TimeoutError):
-            await asyncio.wait_for(process.wait(), patience)
-        process.kill()
-    await process.wait()
+        await asyncio.wait([exited, interrupted], timeout=patience, return_when=asyncio.FIRST_COMPLETED)
+    if interrupted.done():
+        process.send_signal(signal.SIGINT)
+        await asyncio.wait([exited], timeout=_EXIT_SECONDS)
 
 
 def _describe_exit(code: int) -> str:

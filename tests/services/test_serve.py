@@ -5,7 +5,9 @@ import os
 import signal
 import socket
 import subprocess
+import time
 
+import openai
 import psutil
 import pytest
 
@@ -55,6 +57,29 @@ def test_a_dead_replica_is_restarted_and_a_dead_supervisor_leaves_nothing(tiny_v
         children = stack.children()
         stack.process.kill()
         wait_until(lambda: all_gone(children))
+
+
+def test_sigterm_lets_answers_finish_and_ctrl_c_then_ends_them_with_an_error(tiny_vlm_folder):
+    with Stack(tiny_vlm_folder, "--limit-mm-per-prompt=image=0") as stack:
+        options = {"model": None, "messages": [user("Hi")], "stream": True, "extra_body": {"ignore_eos": True}}
+        brief, endless = (
+            stack.openai.chat.completions.create(**options, max_tokens=tokens, n=choices)
+            for tokens, choices in ((200, 1), (4000, 128))
+        )
+        children, [decoder] = stack.children(), stack.children("decoder")
+        decoder.suspend()  # so that the answers outlast the signal on any machine
+        stack.process.terminate()
+        wait_until(lambda: "running requests" in stack.log)
+        time.sleep(3)
+        decoder.resume()
+        assert list(brief)[-1].choices[0].finish_reason == "length"
+
+        stack.process.send_signal(signal.SIGINT)
+        with pytest.raises(openai.APIError, match="interrupted"):
+            list(endless)
+        assert stack.process.wait(10) == 0
+        assert all_gone(children)
+        assert "Traceback" not in stack.log
 
 
 def test_a_frozen_decoder_fails_its_requests_in_plain_words(tiny_vlm_folder):

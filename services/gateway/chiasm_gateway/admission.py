@@ -61,7 +61,7 @@ class Admission:
             if not limit.expired():
                 raise
             if self._is_closed:
-                problem = "The gateway is shutting down, and the request outlasted --shutdown-timeout."
+                problem = "The gateway is shutting down: it was interrupted, or has waited for --shutdown-timeout."
                 raise UnavailableError(problem, code=STOPPING) from error
             raise DeadlineError(f"The request took more than {seconds} seconds (--request-timeout).") from error
         finally:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import sys
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -48,8 +48,13 @@ async def running(settings: GatewaySettings) -> AsyncIterator[None]:
             routes.is_stopping = True
             await asyncio.sleep(settings.shutdown_delay)
             asyncio.get_running_loop().call_later(settings.shutdown_timeout, routes.admission.close)
-        finally:
+            if running := routes.admission.capacity.requests:
+                log.info("Waiting for %d running requests. Ctrl-C ends them", running)
             await runner.cleanup()
+        finally:
+            routes.admission.close()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(runner.cleanup(), _FAREWELL_SECONDS)
 
 
 def _hide_malformed_request(record: logging.LogRecord) -> bool:
