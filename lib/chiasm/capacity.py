@@ -23,15 +23,19 @@ class Capacity:
         self._too_large = f"The {owner} is overloaded: its requests would pass {max_mib} MiB (--max-buffered-mib)."
 
     @contextmanager
-    def seat(self) -> Iterator[Reserve]:
-        """Gives a function that takes more bytes for the request. One that is alone may take any number."""
-        if self.requests >= self._max_requests:
+    def seat(self, is_resumed: bool = False) -> Iterator[Reserve]:
+        """Gives a function that takes more bytes for the request. One that is alone may take any number.
+
+        A resumed request was accepted elsewhere, and must not lose to new ones. So for it the bounds are doubled.
+        """
+        allowance = 2 if is_resumed else 1
+        if self.requests >= allowance * self._max_requests:
             raise UnavailableError(self._too_many, code=OVERLOADED)
         own = 0
 
         def reserve(size: int) -> None:
             nonlocal own
-            if self.bytes + size > self._max_bytes and own + size > _SMALL_BYTES and self.requests > 1:
+            if self.bytes + size > allowance * self._max_bytes and own + size > _SMALL_BYTES and self.requests > 1:
                 raise UnavailableError(self._too_large, code=OVERLOADED)
             own += size
             self.bytes += size

@@ -137,7 +137,9 @@ class Listener(Process):
     shutdown_delay: float = Field(
         default=0, ge=0, description="Seconds after SIGTERM in which health checks fail and requests are still taken."
     )
-    shutdown_timeout: float = Field(default=2, ge=0, description="Seconds that running requests then have to finish.")
+    shutdown_timeout: float = Field(
+        default=25, ge=0, description="Seconds that running requests then have to finish. Ctrl-C ends them at once."
+    )
 
 
 class ModelOptions(Settings):
@@ -184,6 +186,11 @@ class DecoderOptions(ModelOptions):
         default=1024,
         description="A decoder holds this many requests beyond --max-num-seqs, of text and with media each. "
         "More get a 503.",
+    )
+    max_encoding_requests: PositiveInt | None = Field(
+        default=None,
+        description="A decoder holds this many requests with media that have no first token yet. More get a 503. "
+        "Default: as many as it holds with media.",
     )
     max_buffered_mib: BufferedMib = 1024
     max_num_batched_tokens: PositiveInt | None = Field(

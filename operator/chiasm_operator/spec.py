@@ -195,6 +195,7 @@ _DECODER = _with_settings(
     "max_model_len",
     "max_num_seqs",
     "max_queued_requests",
+    "max_encoding_requests",
     "max_buffered_mib",
     "max_num_batched_tokens",
     "block_size",

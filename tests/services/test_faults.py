@@ -3,7 +3,7 @@
 import signal
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, contextmanager
 
 import grpc
@@ -13,8 +13,10 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
+from chiasm.client import DecoderClient
 from chiasm.machine import free_ports
 from tests.support import faulty
+from tests.support.link import Link
 from tests.support.pictures import blotches, image_part, saved, user
 from tests.support.processes import Service, fetch, wait_until
 from tests.support.reciter import PICTURE
@@ -34,11 +36,11 @@ SEATS = 8
 class Fleet:
     """Places for two decoders. Starting one is slow, so those that survive a test stay for the next."""
 
-    def __init__(self, stack, folder, encoders):
-        self.ports, self.decoders = free_ports(2), {}
+    def __init__(self, stack, folder, encoder):
+        self.ports, self.decoders, self.encoder = free_ports(2), {}, encoder
         self._stack = stack
-        self._flags = [folder, f"--encoder-address={encoders}", "--dtype=float32", "--served-model-name=reciter"]
-        self._flags += [f"--max-num-seqs={SEATS}", "--max-queued-requests=0", "--stuck-timeout=20"]
+        self._flags = [folder, f"--encoder-address={encoder.address}", "--dtype=float32", "--served-model-name=reciter"]
+        self._flags += [f"--max-num-seqs={SEATS}", "--max-queued-requests=0", "--max-encoding-requests=1"]
         self._flags += ["--shutdown-delay=0.5", "--shutdown-timeout=0.1"]
 
     def start(self, number, *flags):
@@ -53,10 +55,10 @@ class Fleet:
             self.decoders[number].process.wait()
 
     @contextmanager
-    def gateway(self, *flags, decoders=2):
+    def gateway(self, *flags, decoders=2, ports=None):
         for number in range(decoders):
             self.start(number)
-        addresses = ",".join(f"127.0.0.1:{port}" for port in self.ports[:decoders])
+        addresses = ",".join(f"127.0.0.1:{port}" for port in ports or self.ports[:decoders])
         with Service("gateway", f"--decoder-address={addresses}", "--resume-timeout=200", *flags) as gateway:
             wait_until(lambda: fetch(f"{gateway.url}/metrics")[2].count(b"chiasm_kv_blocks{") == decoders)
             wait_until(lambda: fetch(f"{gateway.url}/health")[0] == 200)
@@ -66,7 +68,7 @@ class Fleet:
 @pytest.fixture(scope="module")
 def fleet(reciter_folder):
     with ExitStack() as stack:
-        yield Fleet(stack, reciter_folder, stack.enter_context(Service("encoder", reciter_folder)).address)
+        yield Fleet(stack, reciter_folder, stack.enter_context(Service("encoder", reciter_folder)))
 
 
 def begin(gateway, question, seed=faulty.SLOW):
@@ -142,6 +144,21 @@ def test_answers_move_from_a_decoder_after(fleet, undisturbed, fault):
         assert fault == signal.SIGSTOP or decoder.process.wait(20) == 0, decoder.log
 
 
+def test_both_ends_notice_a_cut_link_and_neither_a_long_step(fleet, undisturbed):
+    beyond, near = fleet.start(0), fleet.start(1)
+    with Link(beyond.port) as link, fleet.gateway(ports=[link.port, near.port]) as gateway:
+        endless = [begin(gateway, QUESTIONS[-1] | {"max_tokens": 4000}) for _ in range(4)]  # some on each
+        streams = begin_all(gateway)
+        link.is_cut = True
+        assert DecoderClient(beyond.address).load().used_blocks
+        wait_until(lambda: gateway.metric("chiasm_resumptions_total"))
+        for stream in endless:
+            stream.close()
+        assert read(begin(gateway, QUESTIONS[0] | {"max_tokens": 1}, faulty.LONG_STEP))[1]["completion_tokens"] == 2
+        assert list(map(read, streams)) == undisturbed
+        wait_until(lambda: not DecoderClient(beyond.address).load().used_blocks, 30)
+
+
 def test_a_request_that_fails_in_the_model_fails_alone(fleet, undisturbed):
     with fleet.gateway(decoders=1) as gateway:
         streams = begin_all(gateway)
@@ -163,6 +180,33 @@ def test_a_full_decoder_passes_text_on_then_refuses_it_and_still_takes_a_picture
         assert gateway.post("/v1/explain", QUESTIONS[3])[0] == 200
         streams.close()
         wait_until(lambda: not gateway.metric("chiasm_kv_blocks_used"))
+
+
+def test_a_full_decoder_still_takes_the_answers_of_one_that_stops(fleet, undisturbed):
+    with fleet.gateway() as gateway, fleet.gateway(ports=fleet.ports[1:], decoders=1) as direct, ExitStack() as streams:
+        for _ in range(SEATS):
+            streams.enter_context(begin(direct, QUESTIONS[-1] | {"max_tokens": 4000}))
+        moved = begin(gateway, QUESTIONS[0])
+        fleet.decoders[0].process.terminate()
+        wait_until(lambda: direct.metric("chiasm_sequences_waiting"), 30)
+        streams.close()
+        assert read(moved) == undisturbed[0]
+    fleet.decoders[0].process.wait(20)
+
+
+def test_a_picture_is_refused_while_too_many_await_their_first_token(fleet, undisturbed):
+    with fleet.gateway(decoders=1) as gateway, ThreadPoolExecutor(2) as threads:
+        answering = begin(gateway, QUESTIONS[3] | {"max_tokens": 4000, "extra_body": {"ignore_eos": True}})
+        fleet.encoder.process.send_signal(signal.SIGSTOP)
+        try:
+            rivals = as_completed([threads.submit(begin, gateway, QUESTIONS[3]) for _ in range(2)])
+            with pytest.raises(openai.InternalServerError, match="--max-encoding-requests"):
+                next(rivals).result()
+            text = begin(gateway, QUESTIONS[0])
+        finally:
+            fleet.encoder.process.send_signal(signal.SIGCONT)
+        assert (read(next(rivals).result()), read(text)) == (undisturbed[3], undisturbed[0])
+        answering.close()
 
 
 def test_a_stopping_gateway_fails_its_health_then_tells_the_streams_that_outlast_it(fleet, undisturbed):

@@ -1,10 +1,11 @@
 """The `chiasm` command with faults planted in it. A request's seed sets off a decoder's; an encoder always hangs."""
 
+import ctypes
 import os
 import sys
 import time
 
-SLOW, KILLS, HANGS, RAISES, TOO_LARGE, TOO_LARGE_IN_COMPANY = range(1000, 1006)
+SLOW, KILLS, HANGS, RAISES, TOO_LARGE, TOO_LARGE_IN_COMPANY, LONG_STEP = range(1000, 1007)
 
 
 def _plant_in_decoder():
@@ -20,6 +21,8 @@ def _plant_in_decoder():
             raise ValueError("planted")
         if TOO_LARGE in seeds or (TOO_LARGE_IN_COMPANY in seeds and len(seeds) > 1):
             raise MemoryError
+        if LONG_STEP in seeds:  # longer than the keepalives wait, and with the GIL held
+            ctypes.PyDLL(None).sleep(17)
         time.sleep(1000 if HANGS in seeds else 0.04 * (SLOW in seeds))
         return build_input(chunks, *rest)
 

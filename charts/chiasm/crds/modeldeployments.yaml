@@ -573,6 +573,12 @@ spec:
                     minimum: 0
                     type: integer
                     default: 1024
+                  maxEncodingRequests:
+                    exclusiveMinimum: true
+                    type: integer
+                    description: 'A decoder holds this many requests with media that have no first token yet. More get a 503.
+                      Default: as many as it holds with media.'
+                    minimum: 0
                   maxBufferedMib:
                     description: The most that the requests in a gateway or a decoder may hold. Beyond it, large ones get
                       a 503.

@@ -131,6 +131,9 @@ def assemble(settings: DecoderSettings) -> DecoderService:
         engine=Engine(runner, scheduler, block_size, Pulse(settings.stuck_timeout)),
         text_capacity=Capacity("decoder", requests, flags, settings.max_buffered_mib),
         media_capacity=Capacity("decoder", requests, flags, settings.max_buffered_mib),
+        encoding_capacity=Capacity(
+            "decoder", settings.max_encoding_requests or requests, "--max-encoding-requests", settings.max_buffered_mib
+        ),
     )
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
-from contextlib import aclosing, contextmanager
+from contextlib import ExitStack, aclosing, contextmanager
 from dataclasses import dataclass, field
 from datetime import date
 from functools import partial
@@ -34,6 +34,7 @@ class DecoderService(decoder_pb2_grpc.DecoderServicer):
     engine: Engine
     text_capacity: Capacity
     media_capacity: Capacity  # apart, so that requests that wait for encoders keep no text out
+    encoding_capacity: Capacity  # for those with media, until their first token
     stopping: asyncio.Event = field(default_factory=asyncio.Event)
 
     async def Describe(self, request: wire.DecoderDescribeRequest, context: Context) -> wire.DecoderDescribeResponse:
@@ -113,17 +114,21 @@ class DecoderService(decoder_pb2_grpc.DecoderServicer):
     ) -> AsyncGenerator[wire.GenerateResponse, None]:
         if self.stopping.is_set():  # gRPC refuses only new streams
             raise UnavailableError("The decoder is shutting down.", code=STOPPING)
-        with self._admitted("Generate", request, deadline) as caller:
+        with self._admitted("Generate", request, deadline) as caller, ExitStack() as until_first_token:
+            if has_media(request.chat):
+                until_first_token.enter_context(self.encoding_capacity.seat(request.HasField("so_far")))
             job, start = await self._begin(request, caller)
             generation = Generation(job, self.engine, self.encoders, self.vocabulary, caller)
             async with aclosing(generation.stream(start, request.so_far.usage.cached_tokens)) as responses:
                 async for response in responses:
+                    until_first_token.close()
                     yield response
 
     @contextmanager
     def _admitted(self, method: str, request: wire.GenerateRequest, deadline: float | None) -> Iterator[Caller]:
         capacity = self.media_capacity if has_media(request.chat) else self.text_capacity
-        with tracked(method, request.request_id, request.traceparent) as span, capacity.seat() as reserve:
+        seat = capacity.seat(request.HasField("so_far"))
+        with tracked(method, request.request_id, request.traceparent) as span, seat as reserve:
             reserve(request.ByteSize())
             origin = Origin(request_id=request.request_id, traceparent=span.traceparent, cache_salt=request.cache_salt)
             yield Caller(origin, deadline)
