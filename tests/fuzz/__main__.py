@@ -34,7 +34,9 @@ def describe_api():
     for shape in found["$defs"].values():
         shape["additionalProperties"] = False
         shape["properties"].pop("model", None)
-    found["$defs"]["Message"]["required"].append("content")
+    for shape in set(ROUTES.values()):  # with many options at once, one is always wrong
+        found["$defs"][shape.__name__]["maxProperties"] = 4
+    found["$defs"]["Message"] |= {"required": ["role", "content"], "maxProperties": 3}
     paths = {}
     for path, shape in ROUTES.items():
         body = {"required": True, "content": {"application/json": {"schema": references[shape, "validation"]}}}

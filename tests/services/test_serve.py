@@ -6,6 +6,8 @@ import signal
 import socket
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import openai
 import psutil
@@ -60,12 +62,13 @@ def test_a_dead_replica_is_restarted_and_a_dead_supervisor_leaves_nothing(tiny_v
 
 
 def test_sigterm_lets_answers_finish_and_ctrl_c_then_ends_them_with_an_error(tiny_vlm_folder):
-    with Stack(tiny_vlm_folder, "--limit-mm-per-prompt=image=0") as stack:
-        options = {"model": None, "messages": [user("Hi")], "stream": True, "extra_body": {"ignore_eos": True}}
-        brief, endless = (
-            stack.openai.chat.completions.create(**options, max_tokens=tokens, n=choices)
-            for tokens, choices in ((200, 1), (4000, 128))
+    with Stack(tiny_vlm_folder, "--limit-mm-per-prompt=image=0") as stack, ThreadPoolExecutor(1) as threads:
+        ask = partial(
+            stack.openai.chat.completions.create, model=None, messages=[user("Hi")], extra_body={"ignore_eos": True}
         )
+        endless = threads.submit(ask, max_tokens=4000, n=128)
+        wait_until(lambda: stack.metric("chiasm_requests_in_flight"))
+        brief = ask(max_tokens=100, stream=True)
         children, [decoder] = stack.children(), stack.children("decoder")
         decoder.suspend()  # so that the answers outlast the signal on any machine
         stack.process.terminate()
@@ -76,7 +79,7 @@ def test_sigterm_lets_answers_finish_and_ctrl_c_then_ends_them_with_an_error(tin
 
         stack.process.send_signal(signal.SIGINT)
         with pytest.raises(openai.APIError, match="interrupted"):
-            list(endless)
+            endless.result()
         assert stack.process.wait(10) == 0
         assert all_gone(children)
         assert "Traceback" not in stack.log
