@@ -1,4 +1,5 @@
 import fcntl
+import gc
 import os
 import shutil
 from pathlib import Path
@@ -9,11 +10,15 @@ from hypothesis import settings
 
 from chiasm.checkpoint import Checkpoint
 from chiasm.families import FAMILIES
+from chiasm.machine import reuse_freed_memory
 from chiasm.settings import DEFAULT_MODEL
 from tests.support import families, tiny
 from tests.support.cluster import sandbox
 from tests.support.processes import Service, Stack, wait_until
 from tests.support.reciter import save_reciter
+
+gc.set_threshold(50_000)  # torch and transformers bring a million objects, which each full scan visits
+reuse_freed_memory()
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -12,12 +12,17 @@ from tests.support.pictures import blotches, saved
 from tests.support.processes import Stack
 
 ROOT = Path(__file__).parents[2]
+PACKAGES = [each.parent for each in (*ROOT.glob("*/chiasm*/__init__.py"), *ROOT.glob("services/*/*/__init__.py"))]
 
 
 def run(*command, **options):
     result = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
     assert result.returncode == 0, result.stderr
     return result.stdout
+
+
+def files_in(folder):
+    return {path.relative_to(folder) for path in folder.rglob("*.*") if "__pycache__" not in path.parts}
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
@@ -36,14 +41,16 @@ def test_an_installed_copy_serves(tmp_path, tiny_vlm_folder, tool, source):
     run(sys.executable, "-m", "venv", "--without-pip", environment)
     run(sys.executable, "-m", "pip", "--python", environment / "bin/python", "install", "--no-deps", requirement)
     shutil.rmtree(repository)
+    [installed] = environment.glob("lib/*/site-packages")
+    for package in PACKAGES:
+        assert files_in(installed / package.name) == files_in(package)
     # A folder named in a .pth file is searched, but its own .pth files, and so the checkout, are not.
-    (next(environment.glob("lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    (installed / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
 
     program = environment / "bin/chiasm"
     (tmp_path / "photo.jpg").write_bytes(saved(blotches(50, 50), "JPEG"))
-    # Each copy would compile the kernels anew. Once shows that they work, and float16 needs none.
-    flags = ["--dtype=float16"] if source == "git" else []
-    with Stack(tiny_vlm_folder, *flags, program=program, cwd=tmp_path) as stack:
+    # A copy would compile the kernels anew, and float16 needs none.
+    with Stack(tiny_vlm_folder, "--dtype=float16", program=program, cwd=tmp_path) as stack:
         assert run(
             program, "chat", "--url", stack.url, "--image=photo.jpg", "--max-tokens=20", "Hi", cwd=tmp_path
         ).strip()

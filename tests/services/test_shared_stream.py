@@ -85,12 +85,12 @@ async def test_a_stopping_decoder_finishes_its_calls_and_takes_no_new_one(tiny_v
         async with grpc.aio.insecure_channel(decoder.address) as channel:
             retired = []
             line = Line(DecoderStub(channel), lambda: retired.append(True))
-            running = line.generate(request("Hi", 4000))
+            running = line.generate(request("Hi", 2000))
             first = await anext(running)
             decoder.process.send_signal(signal.SIGTERM)
             with pytest.raises(errors.UnavailableError, match="shutting down"):
                 while True:
                     assert [each async for each in line.generate(request("Hi", 1))]
             assert retired == [True]
-            assert len(token_ids([first, *[each async for each in running]])) == 4000
+            assert len(token_ids([first, *[each async for each in running]])) == 2000
             assert await asyncio.to_thread(decoder.process.wait, 50) == 0

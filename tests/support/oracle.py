@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 import transformers
 from PIL import Image
+from transformers.modeling_outputs import BaseModelOutput
 
 from chiasm.client import message
 from chiasm.v1.decoder_pb2 import Sampling, Stopping
@@ -45,6 +46,7 @@ class Oracle:
         self._model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
         self._image_options = image_options
         self._scores = {}
+        _remember_tiles(self._model.model.vision_model)
 
     def inputs(self, question):
         parts = question.parts
@@ -62,6 +64,21 @@ class Oracle:
             inputs = {name: value for name, value in self.inputs(question).items() if name != "attention_mask"}
             self._scores[key] = score(self._model, inputs.pop("input_ids")[0].tolist(), answer.token_ids, inputs)
         check_answer(self._scores[key], answer.token_ids, answer.logprobs, tolerance)
+
+
+def _remember_tiles(tower):
+    """A real tower takes seconds for a tile, and questions share their pictures."""
+    forward, known = tower.forward, {}
+
+    def embed(tile, mask):
+        if (key := tile.numpy().tobytes()) not in known:
+            known[key] = forward(pixel_values=tile, patch_attention_mask=mask).last_hidden_state
+        return known[key]
+
+    def embed_all(pixel_values, patch_attention_mask, **_):
+        return BaseModelOutput(torch.cat(list(map(embed, pixel_values.split(1), patch_attention_mask.split(1)))))
+
+    tower.forward = embed_all
 
 
 @torch.inference_mode()

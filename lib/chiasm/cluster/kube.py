@@ -58,7 +58,8 @@ class Kube:
             yield cls(session, configuration)
 
     async def authorization(self) -> str | None:
-        return await self.configuration.get_api_key_with_prefix("BearerToken")
+        header: str | None = await self.configuration.get_api_key_with_prefix("BearerToken")
+        return header
 
     async def call(self, method: str, path: str, body: Json | None = None, **query: str) -> Json:
         """APPLY is a forced server-side apply, and PATCH a merge patch."""

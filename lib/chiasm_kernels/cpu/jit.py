@@ -29,15 +29,16 @@ MOST_THREADS = os.cpu_count() or 1
 LANES = 16 if HAS_AVX512 else 8  # floats in a vector
 
 
-def _cache_directory() -> str:
+def _cache_directory() -> Path:
     """Named after all the kernels' sources: Numba itself misses a change to a helper in another file."""
     sources = sorted(Path(__file__).parents[1].rglob("*.py"))
     digest = hashlib.sha256(b"%d" % MOST_THREADS + b"".join(source.read_bytes() for source in sources)).hexdigest()[:16]
     user_caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-    return str(Path(numba.config.CACHE_DIR or user_caches / "chiasm" / "kernels") / digest)
+    return Path(numba.config.CACHE_DIR or user_caches / "chiasm" / "kernels") / digest
 
 
-numba.config.CACHE_DIR = _cache_directory()
+CACHE_DIRECTORY = _cache_directory()
+numba.config.CACHE_DIR = str(CACHE_DIRECTORY)
 
 
 def _compiler(**options: object) -> Callable[[_Function], _Function]:

@@ -10,6 +10,7 @@ import openai
 from chiasm.cluster import objects
 from chiasm.cluster.kube import Kube
 from chiasm.cluster.objects import Key, Kind
+from chiasm_kernels.cpu.jit import CACHE_DIRECTORY
 from tests.support.cluster import hub, sandbox
 from tests.support.cluster.container import ROOT, Image
 from tests.support.cluster.control_plane import ControlPlane, run
@@ -34,9 +35,9 @@ class Cluster:
         self.resources = {}
         self.on_change = None  # called at each version of any resource
         self.hub = hub.Hub()
-        kernels = folder / "kernels"  # compiled once for all pods, but for those of the default image
+        kernels = CACHE_DIRECTORY.parent  # this machine's, for all pods but those of the default image
         for each in (self.claim, self.downloads, kernels):
-            each.mkdir()
+            each.mkdir(parents=True, exist_ok=True)
         quick = Image({"NUMBA_CACHE_DIR": str(kernels), "OMP_NUM_THREADS": "1"}, [kernels])
         self.images = {"chiasm:0.1.0-cpu": Image(), "quick:1": quick, "quick:2": quick, HOLLOW: Image(is_hollow=True)}
         self.images["chiasm:0.1.0-control"] = Image(lacks=_MODEL_PACKAGES)

@@ -113,7 +113,8 @@ def _context(config: Any, given: dict[str, Any]) -> tuple[int, str]:
 def _rope(name: str, config: Any, head_dim: int) -> tuple[Tensor, float]:
     kind = config.rope_parameters["rope_type"]
     if kind in _ROPE_SCALINGS:
-        return ROPE_INIT_FUNCTIONS[kind](config, torch.device("cpu"))
+        frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config, torch.device("cpu"))
+        return frequencies, scale
     if kind != "default":
         raise StartupError(f"{name} uses the RoPE scaling {kind!r}, which is not supported.")
     rotated = int(head_dim * config.rope_parameters.get("partial_rotary_factor", 1))
