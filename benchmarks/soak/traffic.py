@@ -11,6 +11,8 @@ from tests.support.pictures import blotches, saved
 
 REFUSED, LEFT = "refused", "left"
 
+# Few, because the tokenizer remembers words: endless new ones would fill that cache for most of a run, like a leak.
+_WORDS = ["".join(random.Random(number).choices("abcdefgé🙂", k=1 + number % 7)) for number in range(1000)]
 _SCHEMA = {
     "type": "object",
     "properties": {
@@ -38,7 +40,7 @@ class Ask(NamedTuple):
 
 def deal(seed: int, number: int) -> Ask:
     dice = random.Random(f"{seed}/{number}")
-    words = "".join(dice.choices("abcdefg é🙂", k=dice.choice([5, 30, 30, 30, 100, 600])))
+    words = " ".join(dice.choices(_WORDS, k=dice.choice([1, 6, 6, 6, 20, 120])))
     pictures = [saved(blotches(90, 60, dice.randrange(2000))) for _ in range(dice.choice([0, 0, 0, 1, 1, 2]))]
     options = {"max_tokens": dice.choice([4, 16, 48, 96]), "temperature": dice.choice([0, 1]), "seed": number}
     options |= dice.choice(_OPTIONS)
