@@ -17,7 +17,7 @@ test: .venv/.dev
 # Tests start more threads than there are cores, so a thread that spins as it waits slows the others.
 test-local: export OMP_WAIT_POLICY := passive
 test-local: .venv/.dev
-	$(BIN)/pytest $(or $(ARGS),--numprocesses=2 --dist=loadfile)
+	$(BIN)/pytest $(or $(ARGS),--numprocesses=2 --dist=loadgroup -m 'not slow')
 
 test-cluster: .venv/.dev
 	$(SANDBOX) $(BIN)/pytest -o cache_dir=.pytest_cache/cluster $(or $(ARGS),tests/cluster)

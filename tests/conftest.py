@@ -31,6 +31,15 @@ ROOT = Path(__file__).parents[1]
 collect_ignore = [] if sandbox.is_inside() else ["cluster"]  # `make test-cluster` runs those
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A file stays on one of xdist's workers. So do all that share a costly stack, or each would start its own."""
+    usual = [item for item in items if not item.get_closest_marker("slow")]
+    sharing = {item.path for item in usual if {"reciter", "smolvlm"}.intersection(item.fixturenames)}
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("shared" if item.path in sharing else item.path.stem))
+
+
 @pytest.fixture(scope="session")
 def data():
     """Public photos and conformance suites, which are not ours to commit."""

@@ -200,6 +200,7 @@ def test_a_config_alone_is_served_with_random_weights(tmp_path):
         assert not any("libavcodec" in region.path for child in stack.children() for region in child.memory_maps())
 
 
+@pytest.mark.slow
 def test_the_real_smolvlm2_describes_a_video(data):
     video = video_part((data / "video/bottle-detection.mp4").read_bytes())
     with Stack("HuggingFaceTB/SmolVLM2-256M-Video-Instruct", "--max-video-frames=4") as stack:

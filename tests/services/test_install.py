@@ -25,7 +25,7 @@ def files_in(folder):
     return {path.relative_to(folder) for path in folder.rglob("*.*") if "__pycache__" not in path.parts}
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_an_installed_copy_serves(tmp_path, tiny_vlm_folder, tool, source):
     git, repository = tool("git"), tmp_path / "repository"
     shutil.copytree(ROOT, repository, ignore=shutil.ignore_patterns(".git", ".venv", ".tools", ".*_cache"))

@@ -16,6 +16,7 @@ QUESTIONS = {
 }
 
 
+@pytest.mark.slow
 def test_a_photo_at_full_detail(smolvlm, smolvlm_folder, data):
     photo, oracle = (data / "photos/coffee.png").read_bytes(), Oracle(smolvlm_folder)
     question = Question((photo, "Describe this image."))

@@ -29,7 +29,9 @@ def checkpoints(family_folders, tmp_path_factory):
     return family_folders | made
 
 
-@pytest.mark.parametrize("size", [2, 4], ids=["two ranks", "more ranks than KV heads"])
+@pytest.mark.parametrize(
+    "size", [2, pytest.param(4, marks=pytest.mark.slow)], ids=["two ranks", "more ranks than KV heads"]
+)
 def test_ranks_give_the_logprobs_of_one_for_every_family(checkpoints, tmp_path, size):
     shared = list(map(str, [size, tmp_path, *checkpoints.values()]))
     ranks = [subprocess.Popen([sys.executable, "-m", "tests.support.rank", str(rank), *shared]) for rank in range(size)]

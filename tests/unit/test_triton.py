@@ -82,7 +82,10 @@ def test_a_wrong_or_broken_kernel_gives_way_to_its_twin_with_a_warning(tmp_path,
 
 
 @pytest.mark.skipif(DEVICE.type == "cuda", reason="They are compiled for the GPU that is here")
-@pytest.mark.parametrize(("capability", "shared_kib"), [(80, 99), (90, 227)])  # sm_86 and sm_89 have 99
+@pytest.mark.parametrize(
+    ("capability", "shared_kib"),
+    [(80, 99), pytest.param(90, 227, marks=pytest.mark.slow)],  # sm_86 and sm_89 have 99
+)
 def test_every_kernel_compiles_and_fits_its_shared_memory(tmp_path, capability, shared_kib):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, "-m", "tests.support.compile_triton", str(capability)]
