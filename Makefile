@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PROTOC_BIN := .tools/protoc/bin
 SANDBOX := $(BIN)/python -m tests.support.cluster.sandbox
+INSTALL := $(BIN)/pip install
 STUBS ?= lib
 export PATH := $(CURDIR)/.tools/conda/bin:$(PATH)
 
@@ -74,7 +75,7 @@ $(BIN)/python:
 	touch $@
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/pip install -c constraints.txt -e '.[dev]'
+	$(INSTALL) -c constraints.txt -e '.[dev]'
 	touch $@ .venv/.run
 
 .tools/conda/.ready:
