@@ -1,9 +1,7 @@
 """How the CPU kernels are compiled, and what the processor offers them."""
 
-import hashlib
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, TypeAlias, TypeVar, cast
 
 import numba
@@ -11,6 +9,8 @@ import numpy as np
 import torch
 from llvmlite import binding
 from numpy.typing import NDArray
+
+from chiasm_kernels.cpu.kernel_cache import cached
 
 Floats: TypeAlias = NDArray[np.float32]
 Indices: TypeAlias = NDArray[np.int32]
@@ -29,18 +29,6 @@ MOST_THREADS = os.cpu_count() or 1
 LANES = 16 if HAS_AVX512 else 8  # floats in a vector
 
 
-def _cache_directory() -> Path:
-    """Named after all the kernels' sources: Numba itself misses a change to a helper in another file."""
-    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
-    digest = hashlib.sha256(b"%d" % MOST_THREADS + b"".join(source.read_bytes() for source in sources)).hexdigest()[:16]
-    user_caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-    return Path(numba.config.CACHE_DIR or user_caches / "chiasm" / "kernels") / digest
-
-
-CACHE_DIRECTORY = _cache_directory()
-numba.config.CACHE_DIR = str(CACHE_DIRECTORY)
-
-
 def _compiler(**options: object) -> Callable[[_Function], _Function]:
     # Without fastmath, a kernel gives the same bits however it is inlined, and so when fresh and when cached.
     # No kernel allocates, so array views need no reference counts (_nrt).
@@ -50,12 +38,12 @@ def _compiler(**options: object) -> Callable[[_Function], _Function]:
 
 def kernel(function: _Function) -> _Function:
     """Short work on one thread. It keeps the GIL, which would cost more to win back than the work takes."""
-    return _compiler(cache=True)(function)
+    return cached(_compiler()(function))
 
 
 def threaded_kernel(function: _Function) -> _Function:
     """Releases the GIL, and hands its work to `team.on_every_thread`."""
-    return _compiler(cache=True, nogil=True)(function)
+    return cached(_compiler(nogil=True)(function))
 
 
 def helper(function: _Function) -> _Function:

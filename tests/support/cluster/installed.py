@@ -10,7 +10,7 @@ import openai
 from chiasm.cluster import objects
 from chiasm.cluster.kube import Kube
 from chiasm.cluster.objects import Key, Kind
-from chiasm_kernels.cpu.jit import CACHE_DIRECTORY
+from chiasm_kernels.cpu.kernel_cache import CACHE_DIRECTORY
 from tests.support.cluster import hub, sandbox
 from tests.support.cluster.container import ROOT, Image
 from tests.support.cluster.control_plane import ControlPlane, run

@@ -1,0 +1,92 @@
+"""Keeps compiled kernels on disk. The cache only saves time, so nothing that is wrong with it may stop a start.
+
+Numba's own cache raises on a damaged file or a full disk, and does not read a folder that it cannot write. Here each
+kernel is one file with a checksum, which is compiled again if it cannot be read.
+"""
+
+import hashlib
+import logging
+import os
+import pickle
+import secrets
+import sys
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numba
+from numba.core import caching, compiler, serialize
+
+log = logging.getLogger(__name__)
+
+_Kernel = TypeVar("_Kernel")
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+
+def _cache_directory() -> Path:
+    """Named after all the kernels' sources, because a kernel has helpers from other files compiled into it."""
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    hashed = hashlib.sha256(f"{os.cpu_count()} {numba.__version__} {sys.implementation.cache_tag}".encode())
+    hashed.update(b"".join(source.read_bytes() for source in sources))
+    user_caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+    return Path(numba.config.CACHE_DIR or user_caches / "chiasm" / "kernels") / hashed.hexdigest()[:16]
+
+
+CACHE_DIRECTORY = _cache_directory()
+
+
+def cached(dispatcher: _Kernel) -> _Kernel:
+    """Does for a function from `numba.njit` what `cache=True` would."""
+    vars(dispatcher)["_cache"] = _KernelCache(vars(dispatcher)["py_func"])
+    return dispatcher
+
+
+class _KernelCache(caching.NullCache):  # type: ignore[misc]
+    def __init__(self, function: Any) -> None:
+        self._name = f"{function.__module__.rpartition('.')[2]}.{function.__name__}"
+        self._closure = serialize.dumps([cell.cell_contents for cell in function.__closure__ or ()])
+
+    def load_overload(self, signature: Any, target_context: Any) -> Any:
+        target_context.refresh()
+        path = self._path(signature, target_context.codegen())
+        try:
+            content = path.read_bytes()
+        except OSError:
+            return None
+        checksum, pickled = content[:_CHECKSUM_BYTES], content[_CHECKSUM_BYTES:]
+        if checksum != hashlib.sha256(pickled).digest():
+            _warn_once(f"The kernel cache in {CACHE_DIRECTORY} has damaged files, which are compiled again")
+            return None
+        return compiler.CompileResult._rebuild(target_context, *pickle.loads(pickled))
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        if compiled.library.has_dynamic_globals:  # it holds addresses of this process
+            return
+        pickled = serialize.dumps(compiled._reduce())
+        try:
+            _write_whole(self._path(signature, compiled.codegen), hashlib.sha256(pickled).digest() + pickled)
+        except OSError as error:
+            _warn_once(f"Kernels cannot be saved in {CACHE_DIRECTORY}, so every start compiles them: {error.strerror}")
+
+    def _path(self, signature: Any, codegen: Any) -> Path:
+        """The code generator's part names the processor and its features."""
+        key = hashlib.sha256(f"{signature} {codegen.magic_tuple()}".encode() + self._closure)
+        return CACHE_DIRECTORY / f"{self._name}-{key.hexdigest()[:16]}"
+
+
+def _write_whole(path: Path, content: bytes) -> None:
+    """Other processes may be reading or writing the same file."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f"{path.name}.{secrets.token_hex(8)}.tmp")
+    try:
+        partial.write_bytes(content)
+        partial.replace(path)
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+@cache
+def _warn_once(message: str) -> None:
+    log.warning("%s", message)
