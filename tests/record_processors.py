@@ -15,7 +15,8 @@ import transformers
 from PIL import Image
 from transformers.video_utils import VideoMetadata
 
-from tests.support.families import CHATS, CLIPS, VISION_FAMILIES, clip_frames, sample
+from tests.support.families import CHATS, CLIPS, VISION_FAMILIES, sample
+from tests.support.videos import clip_frames
 
 SAMPLING = {"qwen2_vl": {"fps": 2}, "qwen2_5_vl": {"fps": 2}, "glm4v": {}, "internvl": {"num_frames": 8}, "smolvlm": {}}
 

@@ -4,22 +4,22 @@ from array import array
 from collections.abc import Sequence as Series
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import AutoProcessor
 
 from benchmarks.side_by_side.run import Run, Table
 from chiasm.checkpoint import Checkpoint
-from chiasm.settings import DEFAULT_MODEL, EncoderOptions
-from chiasm.v1.common_pb2 import Media
+from chiasm.settings import DEFAULT_MODEL
 from chiasm_cli.workload import load_picture
 from chiasm_decoder.batch import build_input
 from chiasm_decoder.model.config import read_config
 from chiasm_decoder.model.language_model import LanguageModel
 from chiasm_decoder.scheduler import Chunk
 from chiasm_decoder.sequence import Options, Prompt, Request, Sequence
-from chiasm_encoder.families import Slots, load_vision_model
-from chiasm_encoder.sources import Sources
+from chiasm_encoder.families import load_vision_model
+from chiasm_encoder.media import pictures
 from chiasm_kernels.cpu import CpuKernels
 
 _QUESTION = "Describe this image in detail, with any text and numbers in it."
@@ -57,11 +57,9 @@ class Model:
         return torch.stack(rows)
 
     def _embed(self, picture: Path) -> Tensor:
-        source = Sources(self._tower, EncoderOptions()).open(picture.read_bytes(), Media())
-        units = range(sum(isinstance(each, Slots) for each in source.segments))
-        return torch.cat([self._tower.embed([source.cut(unit)], lambda: None)[0] for unit in units]).to(
-            self._kernels.dtype
-        )
+        image = pictures.decode(picture.read_bytes())
+        tiles = [np.asarray(tile)[None] for tile in self._tower.lay_out(*image.size, None).cut(image)]
+        return torch.cat([self._tower.embed([tile], lambda: None)[0] for tile in tiles]).to(self._kernels.dtype)
 
 
 async def measure(run: Run) -> Table:

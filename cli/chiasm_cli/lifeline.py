@@ -1,16 +1,17 @@
 """A service's end of its socket to `chiasm serve`.
 
-The service says one thing over it: that it is ready, or why it cannot start. It exits when the other end
-closes, so even a supervisor that is killed leaves no process behind.
+The service sends a heartbeat every second once it is ready, or else says why it cannot start. It exits when the other
+end closes, so even a supervisor that is killed leaves no process behind.
 """
 
+import asyncio
 import os
 import socket
 import threading
 from contextlib import suppress
 
 VARIABLE = "CHIASM_LIFELINE"  # "descriptor:name"
-READY = b"\n"
+HEARTBEAT = b"\n"
 
 
 class Lifeline:
@@ -24,8 +25,12 @@ class Lifeline:
         descriptor, _, name = os.environ.pop(VARIABLE, "").partition(":")
         return cls(int(descriptor), name) if descriptor else None
 
-    def report_ready(self) -> None:
-        self._socket.sendall(READY)
+    async def send_heartbeats(self) -> None:
+        """They come from the event loop, so they stop if that hangs."""
+        while True:
+            with suppress(OSError):  # the supervisor is stopped, or has gone
+                self._socket.send(HEARTBEAT, socket.MSG_DONTWAIT)
+            await asyncio.sleep(1)
 
     def report_failure(self, message: str) -> None:
         self._socket.sendall(message.strip().encode(errors="replace"))

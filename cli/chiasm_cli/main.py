@@ -14,6 +14,7 @@ from typing import Any, cast
 import uvloop
 
 from chiasm.errors import ChiasmError, StartupError, is_out_of_memory
+from chiasm.housekeeping import keep_house, raise_descriptor_limit
 from chiasm.machine import require_port, return_freed_memory
 from chiasm.settings import Process
 from chiasm.telemetry.logs import set_up_logging
@@ -78,6 +79,7 @@ async def _run_service(command: Command, settings: Any, lifeline: Lifeline | Non
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # loading blocks the event loop, and leaves nothing to clean up
     # What is made at start lives to the end. Scanning it again and again would slow the start, and pause streams.
     gc.disable()
+    raise_descriptor_limit()
     async with importlib.import_module(command.module).running(settings):
         gc.collect()
         gc.freeze()
@@ -87,6 +89,11 @@ async def _run_service(command: Command, settings: Any, lifeline: Lifeline | Non
         loop, task, stop = asyncio.get_running_loop(), cast(asyncio.Task[None], asyncio.current_task()), asyncio.Event()
         loop.add_signal_handler(signal.SIGTERM, stop.set)
         loop.add_signal_handler(signal.SIGINT, task.cancel)
+        chores = [asyncio.create_task(keep_house())]
         if lifeline:
-            lifeline.report_ready()
-        await stop.wait()
+            chores.append(asyncio.create_task(lifeline.send_heartbeats()))
+        try:
+            await stop.wait()
+        finally:
+            for chore in chores:
+                chore.cancel()

@@ -1,4 +1,4 @@
-"""The child processes of `chiasm serve` and `chiasm pair`, each restarted whenever it dies."""
+"""The child processes of `chiasm serve` and `chiasm pair`, each restarted whenever it dies or freezes."""
 
 import asyncio
 import logging
@@ -10,6 +10,8 @@ from contextlib import suppress
 from itertools import chain
 from typing import Any, TypeVar
 
+import psutil
+
 from chiasm.cores import SEAT_VARIABLE
 from chiasm.errors import StartupError
 from chiasm.settings import API_KEY_VARIABLE, Listener
@@ -20,6 +22,7 @@ log = logging.getLogger(__name__)
 
 _EXIT_SECONDS = 2
 _LONGEST_RESTART_DELAY = 30
+_FROZEN_SECONDS = 30  # with no heartbeat; half of --resume-timeout, so that its answers can still go on
 
 _Settings = TypeVar("_Settings", bound=Listener)
 
@@ -74,12 +77,21 @@ class Replica:
                 pass_fds=[theirs.fileno(), *(self._seat or ())[:1]],
                 start_new_session=True,
             )
-        became_ready = False
+        became_ready, said, silent_seconds = False, b"", 0
         try:
-            said = await reader.read(1)
-            if became_ready := said == lifeline.READY:
-                self.was_ready.set()
-            said += await reader.read()
+            while not reader.at_eof():
+                try:
+                    async with asyncio.timeout(1):
+                        said += await reader.read(2**16)
+                except TimeoutError:  # counted and not timed, so that a pause of the whole machine is nobody's fault
+                    silent_seconds = silent_seconds + 1 if became_ready or _is_stopped(process) else 0
+                    if silent_seconds < _FROZEN_SECONDS:
+                        continue
+                    process.kill()
+                    return became_ready, f"The {self._name} was frozen for {_FROZEN_SECONDS} seconds, and is killed."
+                if said.startswith(lifeline.HEARTBEAT):
+                    became_ready, said, silent_seconds = True, said.lstrip(lifeline.HEARTBEAT), 0
+                    self.was_ready.set()
             code = await process.wait()
             return became_ready, said.decode().strip() or f"The {self._name} {_describe_exit(code)}."
         finally:
@@ -125,6 +137,13 @@ async def _ask_to_stop(process: asyncio.subprocess.Process, patience: float, int
     if interrupted.done():
         process.send_signal(signal.SIGINT)
         await asyncio.wait([exited], timeout=_EXIT_SECONDS)
+
+
+def _is_stopped(process: asyncio.subprocess.Process) -> bool:
+    """While a service loads, it sends no heartbeat."""
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(process.pid).status() == psutil.STATUS_STOPPED
+    return False
 
 
 def _describe_exit(code: int) -> str:

@@ -1,48 +1,106 @@
-"""A bound on the requests that a process holds, and on their bytes. What is over it is refused at once."""
+"""Bounds on the requests that a process holds, and on their bytes. What is over a bound is refused at once."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TypeAlias
+from typing import Self
 
-from chiasm.errors import UnavailableError
+from chiasm.errors import InvalidRequestError, UnavailableError
 from chiasm.machine import MIB
 
 OVERLOADED = "overloaded"
-Reserve: TypeAlias = Callable[[int], None]
+REPLY_TOO_LARGE = "reply_too_large"
 
 _SMALL_BYTES = 64 * 1024  # large requests must not keep small ones out, which their number bounds anyway
+_ORDINARY_REPLY_BYTES = MIB
 
 
-class Capacity:
-    def __init__(self, owner: str, max_requests: int, flags: str, max_mib: int) -> None:
+class RequestLimit:
+    def __init__(self, owner: str, max_requests: int, flags: str) -> None:
         """`flags` are those that set `max_requests`."""
-        self.requests = self.bytes = 0
+        self.requests = 0
         self._max_requests = max_requests
-        self._max_bytes = max_mib * MIB
-        self._too_many = f"The {owner} is overloaded: it has {max_requests} requests already ({flags})."
-        self._too_large = f"The {owner} is overloaded: its requests would pass {max_mib} MiB (--max-buffered-mib)."
+        self._refusal = f"The {owner} is overloaded: it has {max_requests} requests already ({flags})."
 
     @contextmanager
-    def seat(self, is_resumed: bool = False) -> Iterator[Reserve]:
-        """Gives a function that takes more bytes for the request. One that is alone may take any number.
-
-        A resumed request was accepted elsewhere, and must not lose to new ones. So for it the bounds are doubled.
-        """
-        allowance = 2 if is_resumed else 1
-        if self.requests >= allowance * self._max_requests:
-            raise UnavailableError(self._too_many, code=OVERLOADED)
-        own = 0
-
-        def reserve(size: int) -> None:
-            nonlocal own
-            if self.bytes + size > allowance * self._max_bytes and own + size > _SMALL_BYTES and self.requests > 1:
-                raise UnavailableError(self._too_large, code=OVERLOADED)
-            own += size
-            self.bytes += size
-
+    def admit(self, is_resumed: bool = False) -> Iterator[None]:
+        """A resumed request was accepted elsewhere, and must not lose to new ones. So for it the bound is doubled."""
+        if self.requests >= self._max_requests * (2 if is_resumed else 1):
+            raise UnavailableError(self._refusal, code=OVERLOADED)
         self.requests += 1
         try:
-            yield reserve
+            yield
         finally:
             self.requests -= 1
-            self.bytes -= own
+
+
+class BufferLimit:
+    """The bytes that all of a process's requests hold, under --max-buffered-mib. It is used on the event loop only."""
+
+    def __init__(self, owner: str, max_mib: int) -> None:
+        self.bytes = self.accounts = 0
+        self.max_bytes = max_mib * MIB
+        self.refusal = f"The {owner} is overloaded: its requests would pass {max_mib} MiB (--max-buffered-mib)."
+
+
+class Account:
+    """One request's share of a `BufferLimit`. It is a context manager, and gives everything back at its end."""
+
+    def __init__(self, limit: BufferLimit) -> None:
+        self._limit = limit
+        self._bytes = 0
+        self._is_open = False
+
+    def __enter__(self) -> Self:
+        self._is_open = True
+        self._limit.accounts += 1
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.count(-self._bytes)
+        self._is_open = False
+        self._limit.accounts -= 1
+
+    def reserve(self, size: int) -> None:
+        """Takes more bytes, or refuses the request. One that is small, or alone, may always have them."""
+        limit = self._limit
+        if limit.bytes + size > limit.max_bytes and self._bytes + size > _SMALL_BYTES and limit.accounts > 1:
+            raise UnavailableError(limit.refusal, code=OVERLOADED)
+        self.count(size)
+
+    def count(self, size: int) -> None:
+        """Takes more bytes whether or not there is room. A negative size gives some back."""
+        if self._is_open:  # a callback may come after the request's end
+            self._bytes += size
+            self._limit.bytes += size
+
+
+class ReplyBuffer:
+    """Counts what is kept of one reply, against a limit of its own and in its request's account."""
+
+    def __init__(self, account: Account, max_bytes: int, refusal: str) -> None:
+        self._account = account
+        self.max_bytes = max_bytes
+        self._refusal = refusal
+        self._bytes = self._counted = self._expected = 0
+
+    def expect(self, size: int) -> None:
+        """Reserves room now for a reply that may grow to this size."""
+        self._account.reserve(size)
+        self._counted += size
+        self._expected += size
+
+    def add(self, size: int) -> None:
+        """The bytes count even if it raises."""
+        self._bytes += size
+        if self._bytes > self.max_bytes:
+            raise InvalidRequestError(self._refusal, code=REPLY_TOO_LARGE)
+        if (more := self._bytes - self._counted) > 0:
+            # An ordinary answer that has begun is not ended because others have filled the process's memory.
+            (self._account.reserve if self._bytes > _ORDINARY_REPLY_BYTES else self._account.count)(more)
+            self._counted += more
+
+    def remove(self, size: int) -> None:
+        self._bytes -= size
+        if (less := self._counted - max(self._bytes, self._expected)) > 0:
+            self._account.count(-less)
+            self._counted -= less

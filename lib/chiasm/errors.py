@@ -19,7 +19,7 @@ class NotFoundError(ChiasmError):
 
 
 class MismatchError(ChiasmError):
-    """An encoder and a decoder with different fingerprints."""
+    """Two parts that cannot work together: their fingerprints differ, or one is of a later release."""
 
 
 class UnavailableError(ChiasmError):

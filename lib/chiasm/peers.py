@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import logging
 import socket
+import time
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from typing import Generic, Self, TypeVar
@@ -33,6 +34,19 @@ class Peer(Generic[Stub, Report]):
     report: Report | None = None  # from the last probe that succeeded
     problem: ChiasmError | None = None
     in_flight: int = 0  # work that this process has given it
+    # On the `time.monotonic` clock: when a probe last succeeded, and when one first did after a start or a problem.
+    answered_at: float = 0
+    ready_since: float = 0
+
+    @property
+    def is_connected(self) -> bool:
+        """False once its process is known to be gone, so that a call made now cannot reach it."""
+        return self.channel.get_state() == grpc.ChannelConnectivity.READY
+
+    @property
+    def is_silent(self) -> bool:
+        """Whether its probes have gone unanswered for long. A frozen process or a cut link does that, and no crash."""
+        return time.monotonic() - self.answered_at > 2 * PROBE_TIMEOUT
 
 
 class PeerPool(Generic[Stub, Report]):
@@ -123,7 +137,11 @@ class PeerPool(Generic[Stub, Report]):
                     peer.channel = dial(peer.address, dialled_as)  # the old one closes with its last call
                     peer.stub = self._make_stub(peer.channel)
             try:
-                peer.report, peer.problem = await self._probe(peer.stub), None
+                report = await self._probe(peer.stub)
+                peer.answered_at = time.monotonic()
+                if peer.report is None or peer.problem:
+                    peer.ready_since = peer.answered_at
+                peer.report, peer.problem = report, None
             except grpc.RpcError as error:
                 self.set_problem(peer, _explain(error))
             except ChiasmError as error:

@@ -18,7 +18,12 @@ from chiasm.telemetry.metrics import exposing
 
 log = logging.getLogger(__name__)
 
-_OPTIONS = [*rpc.OPTIONS, ("grpc.so_reuseport", 0), ("grpc.http2.max_ping_strikes", 0)]
+_OPTIONS = [
+    *rpc.OPTIONS,
+    ("grpc.so_reuseport", 0),
+    ("grpc.http2.max_ping_strikes", 0),
+    ("grpc.server_handshake_timeout_ms", 30_000),  # for a connection that sends nothing
+]
 
 
 @asynccontextmanager

@@ -103,7 +103,8 @@ Namespace = Annotated[str | None, Field(description="The only namespace to follo
 BufferedMib = Annotated[
     PositiveInt,
     Field(
-        description="The most that the requests in a gateway or a decoder may hold. Beyond it, large ones get a 503."
+        description="Memory for the bodies, media, prompts and unsent replies of all requests in one gateway or "
+        "decoder. When it is full, requests that need more than 64 KiB get a 503."
     ),
 ]
 MediaLimits = Annotated[
@@ -193,6 +194,20 @@ class DecoderOptions(ModelOptions):
         "Default: as many as it holds with media.",
     )
     max_buffered_mib: BufferedMib = 1024
+    max_embedding_mib: PositiveInt = Field(
+        default=1024,
+        description="Memory for the image and video embeddings that a decoder holds. Requests wait their turn for it, "
+        "and one that needs more runs alone.",
+    )
+    grammar_memory_mib: int = Field(
+        default=1024,
+        ge=64,
+        description="Memory for the processes that enforce JSON schemas and tool calls. Half is for compiling and "
+        "caching grammars, and half for running requests.",
+    )
+    grammar_timeout: int = Field(
+        default=10, ge=1, description="Seconds allowed for compiling a request's grammar, and for each step of it."
+    )
     max_num_batched_tokens: PositiveInt | None = Field(
         default=None, description="The most tokens in one step. Default: 256 on a CPU, 8192 on a GPU."
     )
@@ -244,6 +259,13 @@ class EncoderOptions(ModelOptions):
         default=1024, description="The tower's working memory for one pass. A larger tile goes alone."
     )
     max_image_pixels: PositiveInt = Field(default=120_000_000, description="A larger image is refused from its header.")
+    media_memory_mib: int = Field(
+        default=1536,
+        ge=192,
+        description="Memory for the processes that decode images and videos. Files wait their turn for it, and one "
+        "that needs more than a third is the only large file to be decoded.",
+    )
+    media_decode_timeout: int = Field(default=120, ge=1, description="Seconds allowed for decoding one image or video.")
 
 
 class GatewayOptions(Listener):
@@ -263,6 +285,11 @@ class GatewayOptions(Listener):
     media_timeout: float = Field(default=10, gt=0, description="Seconds allowed for fetching one request's media.")
     max_requests: PositiveInt = Field(default=4096, description="The most requests in a gateway. More get a 503.")
     max_buffered_mib: BufferedMib = 1024
+    max_reply_mib: PositiveInt = Field(
+        default=256,
+        description="The most that a gateway keeps of one reply: all of it if it is not streamed, and else the part "
+        "that the client has not read.",
+    )
     key_requests_per_minute: PositiveInt | None = Field(
         default=None, description="Each API key's limit in a gateway. More get a 429. Default: none."
     )
@@ -270,7 +297,11 @@ class GatewayOptions(Listener):
         default=None, description="The same, for the tokens of prompts and answers together. Default: none."
     )
     client_timeout: int = Field(
-        default=30, ge=1, le=86400, description="Seconds that a client may go without sending its body, or reading."
+        default=30,
+        ge=1,
+        le=86400,
+        description="Seconds after which a connection is dropped if it is idle, has not finished its headers, has "
+        "stopped sending its body or has stopped reading.",
     )
     resume_timeout: float = Field(
         default=60, ge=0, description="Seconds that a request whose decoder is lost waits for another."

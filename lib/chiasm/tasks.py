@@ -1,10 +1,14 @@
-"""Work done side by side."""
+"""Work done side by side, and work done off the event loop."""
 
 import asyncio
-from collections.abc import Awaitable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 _Result = TypeVar("_Result")
+
+_LARGE_BYTES = 64 * 1024
+_LARGE_INPUT_THREAD = ThreadPoolExecutor(1, "large-input")
 
 
 async def gather_or_cancel(work: Iterable[Awaitable[_Result]]) -> list[_Result]:
@@ -15,3 +19,13 @@ async def gather_or_cancel(work: Iterable[Awaitable[_Result]]) -> list[_Result]:
     finally:
         for task in tasks:
             task.cancel()
+
+
+async def run_in_thread(input_bytes: int, work: Callable[[], _Result]) -> _Result:
+    """Runs work whose time grows with a client's input. If the caller is cancelled before it starts, it never does.
+
+    Large inputs queue for one thread of their own. So they never hold up a small one, and however many there are, only
+    one competes with running streams for the GIL.
+    """
+    threads = _LARGE_INPUT_THREAD if input_bytes > _LARGE_BYTES else None
+    return await asyncio.get_running_loop().run_in_executor(threads, work)

@@ -189,7 +189,13 @@ class Pods(Declaration):
 
 
 _ENCODER = _with_settings(
-    "embedding_cache_mib", "media_cache_mib", "max_batch_tiles", "max_batch_mib", "max_image_pixels"
+    "embedding_cache_mib",
+    "media_cache_mib",
+    "max_batch_tiles",
+    "max_batch_mib",
+    "max_image_pixels",
+    "media_memory_mib",
+    "media_decode_timeout",
 )
 _DECODER = _with_settings(
     "max_model_len",
@@ -197,6 +203,9 @@ _DECODER = _with_settings(
     "max_queued_requests",
     "max_encoding_requests",
     "max_buffered_mib",
+    "max_embedding_mib",
+    "grammar_memory_mib",
+    "grammar_timeout",
     "max_num_batched_tokens",
     "block_size",
     "kv_cache_tokens",

@@ -1,5 +1,6 @@
 """atheris on the parsers that read untrusted text: `python -m tests.fuzz.parsers TARGET [libFuzzer's flags]`."""
 
+import asyncio
 import base64
 import json
 import sys
@@ -26,6 +27,7 @@ OUTPUT_WORDS = [
     "city",
     *'{}[]":,\\\n é',
 ]
+RUN = asyncio.new_event_loop().run_until_complete
 URL_WORDS = ["data:", "image/png", ";base64", ",", "%", "%41", "=", "-_", "\n", "é", "AAAA"]
 SHAPES = [each for each in vars(schema).values() if isinstance(each, type) and issubclass(each, schema.Shape)]
 KEYS = sorted({field.alias or name for shape in SHAPES for name, field in shape.model_fields.items()})
@@ -58,9 +60,9 @@ def output(data):
 
 def data_urls(data):
     content = data.ConsumeBytes(data.ConsumeIntInRange(0, 8))
-    assert read_data_url("data:;base64," + base64.urlsafe_b64encode(content).decode().rstrip("="), "") == content
+    assert RUN(read_data_url("data:;base64," + base64.urlsafe_b64encode(content).decode().rstrip("="), "")) == content
     with suppress(InvalidRequestError):
-        read_data_url("".join(text(data, URL_WORDS)), "")
+        RUN(read_data_url("".join(text(data, URL_WORDS)), ""))
 
 
 def requests(data):

@@ -13,16 +13,16 @@ from PIL import Image
 
 from chiasm.checkpoint import Checkpoint
 from chiasm.client import message
-from chiasm.settings import EncoderOptions
-from chiasm.v1.common_pb2 import KIND_VIDEO, Media
-from chiasm_encoder.families import Slots, load_vision_model
-from chiasm_encoder.sources import Sources
+from chiasm_encoder.families import VideoLimits, load_vision_model
+from chiasm_encoder.media import videos
+from chiasm_encoder.media.tiles import cut_tiles
 from chiasm_kernels.cpu import CpuKernels
 from tests.support import families, tiny
-from tests.support.families import CHATS, CLIPS, VISION_FAMILIES, clip_frames, encode_video, video_part
+from tests.support.families import CHATS, CLIPS, VISION_FAMILIES
 from tests.support.oracle import check_answer, score
 from tests.support.pictures import image_part, user
 from tests.support.processes import Stack
+from tests.support.videos import clip_frames, encode_video, video_part
 
 RECORDED = json.loads((Path(__file__).parents[1] / "recorded_prompts.json").read_text())
 PRESSURE = ["--dtype=float32", "--max-num-batched-tokens=19", "--block-size=8", "--kv-cache-tokens=720"]
@@ -67,11 +67,11 @@ def picture_inputs(folder, turns):
 def video_inputs(folder, family, video):
     """Our own frames, arranged as transformers arranges them. Its resizer differs from Pillow's by a level or so."""
     checkpoint = Checkpoint.open(str(folder))
-    source = Sources(load_vision_model(checkpoint, CpuKernels(torch.float32)), EncoderOptions()).open(
-        video, Media(kind=KIND_VIDEO)
-    )
-    units = sum(isinstance(segment, Slots) for segment in source.segments)
-    frames = torch.from_numpy(np.concatenate([source.cut(unit) for unit in range(units)])) / 255
+    scan = videos.scan(video, 10**8)
+    layout = load_vision_model(checkpoint, CpuKernels(torch.float32)).lay_out_video(scan.clip, VideoLimits(256))
+    reader = videos.FrameReader(video, scan, 10**8)
+    images = [cut_tiles(reader.read(frame), [layout.frame])[0] for group in layout.groups for frame in group]
+    frames = torch.from_numpy(np.stack(images)) / 255
     processor = getattr(
         transformers, f"{checkpoint.preprocessing('image')['image_processor_type']}Pil"
     ).from_pretrained(folder)

@@ -9,6 +9,7 @@ import grpc
 import pytest
 
 from chiasm import errors
+from chiasm.capacity import Account, BufferLimit, ReplyBuffer
 from chiasm.client import message
 from chiasm.settings import GatewayOptions
 from chiasm.v1 import decoder_pb2 as wire
@@ -16,6 +17,7 @@ from chiasm.v1.decoder_pb2_grpc import DecoderStub
 from chiasm_gateway.decoders import Decoders
 from chiasm_gateway.directory import ListedDecoders
 from chiasm_gateway.line import Line
+from chiasm_gateway.tally import Tally
 from tests.support.processes import Service, wait_until
 
 
@@ -25,6 +27,10 @@ def request(text, tokens=12, **sampling):
         sampling=wire.Sampling(**{"temperature": 0} | sampling),
         stopping=wire.Stopping(max_tokens=tokens, ignore_eos=True),
     )
+
+
+def tally():
+    return Tally(ReplyBuffer(Account(BufferLimit("gateway", 1)), 2**20, "Too much is unread."))
 
 
 def token_ids(responses):
@@ -68,14 +74,14 @@ async def test_a_reader_that_is_late_leaves_or_times_out_harms_no_other(tiny_vlm
         async def read(responses):
             return token_ids([each async for each in responses])
 
-        late, leaving = (decoders.generate(model, request("Hi", tokens)) for tokens in (50, 4000))
+        late, leaving = (decoders.generate(model, request("Hi", tokens), tally()) for tokens in (50, 4000))
         first = await anext(late)
         async with aclosing(leaving):
             await anext(leaving)
-        expected = await read(decoders.generate(model, request("Hi", 50)))
+        expected = await read(decoders.generate(model, request("Hi", 50), tally()))
         assert token_ids([first]) + await read(late) == expected
         with pytest.raises(TimeoutError):
-            await asyncio.wait_for(read(decoders.generate(model, request("Hi", 4000))), 0.01)
+            await asyncio.wait_for(read(decoders.generate(model, request("Hi", 4000), tally())), 0.01)
         assert [peer.in_flight for peer in directory.pool.peers] == [0]
     wait_until(tiny_vlm.is_idle)
 
@@ -85,12 +91,12 @@ async def test_a_stopping_decoder_finishes_its_calls_and_takes_no_new_one(tiny_v
         async with grpc.aio.insecure_channel(decoder.address) as channel:
             retired = []
             line = Line(DecoderStub(channel), lambda: retired.append(True))
-            running = line.generate(request("Hi", 2000))
+            running = line.generate(request("Hi", 2000), tally())
             first = await anext(running)
             decoder.process.send_signal(signal.SIGTERM)
             with pytest.raises(errors.UnavailableError, match="shutting down"):
                 while True:
-                    assert [each async for each in line.generate(request("Hi", 1))]
+                    assert [each async for each in line.generate(request("Hi", 1), tally())]
             assert retired == [True]
             assert len(token_ids([first, *[each async for each in running]])) == 2000
             assert await asyncio.to_thread(decoder.process.wait, 50) == 0

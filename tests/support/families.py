@@ -1,11 +1,8 @@
 """A tiny checkpoint of each vision family, and the media and chats that it is tried on."""
 
-import base64
-import io
 import json
 import re
 
-import av
 import numpy as np
 import torch
 import transformers
@@ -33,40 +30,6 @@ _GLM_TOKENS = [
 _INTERNVL_TOKENS = ["<IMG_CONTEXT>", "<video>", "<img>", "</img>"]
 _IDS = {"image_token_id": tiny.IMAGE, "video_token_id": tiny.IMAGE + 1}
 _PATCHES = {"patch_size": 4, "merge_size": 2, "temporal_patch_size": 2}
-
-
-def clip_frames(count, size=(64, 48)):
-    return [blotches(*size, seed=100 + index) for index in range(count)]
-
-
-def encode_video(frames, rate, codec="ffv1", container="matroska", times=None, rotation=(), sound=False, skip=0, **how):
-    """Lossless by default. `times` are in frames, `skip` leaves out the first packets, and `how` is for the codec."""
-    file = io.BytesIO()
-    with av.open(file, "w", format=container) as output:
-        stream = output.add_stream(codec, rate, width=frames[0].width, height=frames[0].height)
-        for name, value in {"pix_fmt": "bgr0" if codec == "ffv1" else "yuv420p", **how}.items():
-            setattr(stream.codec_context, name, value)
-        if rotation:
-            stream.set_display_rotation(rotation[0], hflip=rotation[1])
-        if sound:
-            track = output.add_stream("aac", 8000, layout="mono")
-            silence = av.AudioFrame.from_ndarray(np.zeros((1, 8000 * len(frames) // rate), np.float32), "fltp", "mono")
-            silence.sample_rate, silence.pts = 8000, 0
-            output.mux([*track.encode(silence), *track.encode()])
-        packets = []
-        for index, image in enumerate(frames):
-            frame = av.VideoFrame.from_ndarray(np.asarray(image.convert("RGBA")), "rgba")
-            frame.pts = times[index] if times else index
-            packets += stream.encode(frame)
-        output.mux([*packets, *stream.encode()][skip:])
-    return file.getvalue()
-
-
-def video_part(data, **options):
-    return {
-        "type": "video_url",
-        "video_url": {"url": f"data:video/mp4;base64,{base64.b64encode(data).decode()}", **options},
-    }
 
 
 def _save(folder, config, tokens, image, video, **named_tokens):

@@ -30,9 +30,9 @@ def _plant_in_decoder():
 
 
 def _plant_in_encoder():
-    from chiasm_encoder.workers import Workers
+    from chiasm_encoder.tower import Tower
 
-    Workers._between_layers = lambda self: time.sleep(1000)
+    Tower._between_layers = lambda self: time.sleep(1000)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Characters, stop strings, thinking budgets and grammars, with the test in the model's place."""
 
 import json
+import pickle
 import random
 
 import jsonschema
@@ -16,8 +17,9 @@ from chiasm.output.formats import REASONING_FORMATS, TOOL_SYNTAXES
 from chiasm.output.thought import Phase
 from chiasm.v1.decoder_pb2 import FINISH_REASON_STOP, Chat, Structure, Tool
 from chiasm_decoder.choice import Choice
-from chiasm_decoder.constraints import Constraints
-from chiasm_decoder.grammar import write_grammar
+from chiasm_decoder.grammars.builder import specify_grammar, write_grammar
+from chiasm_decoder.grammars.constrained_choice import ConstrainedChoice, make_thought_masks, unpack_mask
+from chiasm_decoder.grammars.matcher import GrammarMatcher
 from chiasm_decoder.sequence import Options
 from chiasm_decoder.vocabulary import Vocabulary
 from tests.support import tiny
@@ -86,11 +88,27 @@ def test_reasoning_tokens_leave_out_the_markers(vocabulary, spell):
     assert (said, progress.reasoning_tokens) == (text, 4)
 
 
+class InProcess(ConstrainedChoice):
+    """Asks its matcher at once, where a decoder would ask a worker process."""
+
+    def add(self, token_id):
+        progress = super().add(token_id)
+        if not progress.needs_grammar:
+            return progress
+        return self.settle(progress, self.matcher.advance({0: self.take_input(progress)})[0])
+
+
 def constrained(vocabulary, syntax="hermes", phase=Phase.UNDECIDED, tools=(), strict=False, end=tiny.END, **structure):
     chat = Chat(tools=[Tool(name=name, parameters=json.dumps(TOOLS[name]), strict=strict) for name in tools])
-    grammar = write_grammar(Structure(**structure), chat, TOOL_SYNTAXES[syntax], THINK)
-    constraint = Constraints(vocabulary, frozenset([end]), THINK).compile(grammar, phase)
-    return Choice(options(thinking_budget=20), vocabulary, THINK, phase, constraint)
+    spec = specify_grammar(Structure(**structure), chat, TOOL_SYNTAXES[syntax], THINK, phase is Phase.UNDECIDED)
+    matcher = GrammarMatcher(pickle.dumps(vocabulary), frozenset([end]))
+    choice = InProcess(
+        Choice(options(thinking_budget=20), vocabulary, THINK, phase),
+        unpack_mask(matcher.compile(spec), len(vocabulary.pieces)),
+        make_thought_masks(vocabulary, frozenset([end]), THINK.end),
+    )
+    choice.matcher = matcher
+    return choice
 
 
 def wander(choice, seed):
@@ -171,6 +189,13 @@ def test_no_other_spelling_of_a_call_escapes_a_strict_tool(vocabulary, syntax, t
         ),
         ({"properties": {"format": {"type": "string", "format": "path"}}}, {"format": "/tmp"}),
         ({"properties": {"a": {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}}}, {"a": 12}),
+        (
+            {
+                "properties": {"a": {"$ref": "#/$defs/a~1b"}},
+                "$defs": {"a/b": {"items": {"$ref": "#"}, "type": "array"}},
+            },
+            {"a": [{"a": []}]},
+        ),
         ({"properties": {}, "required": ["unlisted"]}, {"unlisted": "x"}),
         ({"properties": {f"p{n}": {"type": "boolean"} for n in range(600)}}, {"p7": True}),
     ],
@@ -179,6 +204,21 @@ def test_schemas_as_people_write_them(vocabulary, monkeypatch, syntax, schema, a
     monkeypatch.setitem(TOOLS, "odd", schema)
     choice = constrained(vocabulary, syntax, tools=["odd"], tool_name="odd")
     assert accepts(choice, vocabulary, write_calls(TOOL_SYNTAXES[syntax], [("odd", arguments)]))
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_a_tools_grammar_grows_no_faster_than_its_schema(is_shared):
+    def size(count):
+        fields = {f"f{n}": {"type": "integer"} for n in range(count if is_shared else 1)}
+        schema = {
+            "properties": {f"p{n}": {"$ref": f"#/$defs/d{0 if is_shared else n}"} for n in range(count)},
+            "$defs": {f"d{n}": {"type": "array", "items": {"$ref": "#/$defs/item"}} for n in range(count)},
+        }
+        schema["$defs"]["item"] = {"type": "object", "properties": fields}
+        chat = Chat(tools=[Tool(name="f", parameters=json.dumps(schema), strict=True)])
+        return len(write_grammar(specify_grammar(Structure(), chat, TOOL_SYNTAXES["glm45"], None, False)).lark())
+
+    assert size(800) < 11 * size(80)
 
 
 def test_whitespace_cannot_run_away(vocabulary):

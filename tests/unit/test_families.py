@@ -23,7 +23,8 @@ from chiasm_decoder.main import assemble
 from chiasm_decoder.template_sources import load_template, read_source
 from chiasm_decoder.tokenizer_files import MOONLIGHT_SPLIT
 from chiasm_decoder.vocabulary import Vocabulary
-from chiasm_encoder.families import Clip, Slots, VideoLimits, load_vision_model
+from chiasm_encoder.families import Slots, VideoLimits, load_vision_model
+from chiasm_encoder.media.scan import Clip
 from chiasm_kernels.cpu import CpuKernels
 from tests.support import tiny
 from tests.support.pictures import blotches

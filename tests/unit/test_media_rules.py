@@ -1,3 +1,4 @@
+import asyncio
 import base64
 from urllib.parse import quote
 
@@ -18,17 +19,21 @@ SPELLINGS = [
 ]
 
 
+def read(url):
+    return asyncio.run(read_data_url(url, "here"))
+
+
 @given(st.binary(max_size=200), st.sampled_from(HEADERS), st.sampled_from(SPELLINGS))
 def test_a_data_url_gives_its_bytes_however_it_is_written(data, header, spell):
     url = f"{header},{spell(data)}"
     assert is_data_url(url)
-    assert read_data_url(url, "here") == read_data_url(f"data:image/png,{quote(data)}", "here") == data
+    assert read(url) == read(f"data:image/png,{quote(data)}") == data
 
 
 @pytest.mark.parametrize("spell", SPELLINGS)
 def test_a_data_url_of_several_slices(spell):
     data = bytes(range(251)) * 9001
-    assert read_data_url(f"data:;base64,{spell(data)}", "here") == data
+    assert read(f"data:;base64,{spell(data)}") == data
 
 
 @pytest.mark.parametrize(
@@ -36,7 +41,7 @@ def test_a_data_url_of_several_slices(spell):
 )
 def test_a_broken_data_url_is_refused(url):
     with pytest.raises(InvalidRequestError, match="here"):
-        read_data_url(url, "here")
+        read(url)
 
 
 NOT_PUBLIC = """127.0.0.1 0.0.0.0 10.1.2.3 172.16.0.1 192.168.1.1 169.254.1.1 100.64.0.1 192.0.0.200 224.0.0.1

@@ -11,8 +11,8 @@ from transformers import AutoProcessor
 
 from chiasm.checkpoint import Checkpoint
 from chiasm.errors import InvalidRequestError
-from chiasm_encoder import pictures
 from chiasm_encoder.families import Slots, load_vision_model
+from chiasm_encoder.media import pictures
 from chiasm_kernels.cpu import CpuKernels
 from tests.support import tiny
 from tests.support.pictures import blotches, saved

@@ -26,9 +26,11 @@ EVERYTHING = {
     "servedNames": ["-a", "$(HF_TOKEN)"],
     "media": {"limits": {"video": 0}, "maxTiles": 3, "maxVideoFrames": 4, "placement": "first"},
     "parsers": {"reasoning": "none", "toolCalls": "none", "reasoningStart": "<a>", "reasoningEnd": "</a>"},
-    "encoder": {"embeddingCacheMib": 0, "mediaCacheMib": 1, "maxBatchTiles": 2, "maxBatchMib": 9, "maxImagePixels": 9},
+    "encoder": {"embeddingCacheMib": 0, "mediaCacheMib": 1, "maxBatchTiles": 2, "maxBatchMib": 9, "maxImagePixels": 9}
+    | {"mediaMemoryMib": 999, "mediaDecodeTimeout": 9},
     "decoder": {"gpus": 2, "maxModelLen": 8, "maxNumSeqs": 2, "maxNumBatchedTokens": 4, "blockSize": 2}
     | {"maxQueuedRequests": 1, "maxEncodingRequests": 1, "maxBufferedMib": 1}
+    | {"maxEmbeddingMib": 1, "grammarMemoryMib": 99, "grammarTimeout": 1}
     | {"kvCacheTokens": 8, "gpuMemoryUtilization": 0.5, "enforceEager": True, "chatTemplate": "{{ x }} $$\n"},
 }
 

@@ -1,5 +1,6 @@
 """The scheduler against a pretend KV cache, which remembers what was written to every slot."""
 
+import cProfile
 import random
 from collections import Counter
 
@@ -32,17 +33,19 @@ def meanings(sequence):
 
 
 class Simulation:
-    def __init__(self, blocks=16, block_size=4, max_sequences=8, max_tokens=32):
-        self.scheduler = Scheduler(blocks, block_size, max_sequences, max_tokens)
+    def __init__(self, blocks=16, block_size=4, max_sequences=8, max_tokens=32, max_rows=1000):
+        self.scheduler = Scheduler(blocks, block_size, max_sequences, max_tokens, max_rows)
         self.limits = (max_sequences, max_tokens)
         self.block_size = block_size
         self.memory = {}
         self.live = []
         self.asked = []
+        self.requests = []
 
     def add(self, prompt, max_tokens=1, choices=1, **options):
         sequences = self.scheduler.add(Request(prompt, Options(max_tokens, **options), {i: [] for i in range(choices)}))
         self.live += sequences
+        self.requests.append(sequences[0].request)
         return sequences[0]
 
     def end(self, sequence):
@@ -50,11 +53,19 @@ class Simulation:
         self.scheduler.remove(sequence)
 
     def deliver(self, index=0):
-        request, unit = self.asked.pop(index)
-        request.embeddings[unit] = object()
+        self.scheduler.supply(*self.asked.pop(index), object())
 
-    def step(self, prefill=1000, fails=False):
+    def held_rows(self):
+        """By request, counting what has been asked of the encoders."""
+        sizes = [{span.unit: span.end - span.start for span in each.prompt.spans} for each in self.requests]
+        assert all(each.embeddings.keys() <= each.granted_units for each in self.requests)
+        return [sum(map(own.get, each.granted_units)) for each, own in zip(self.requests, sizes, strict=True)]
+
+    def step(self, prefill=1000, fails=False, late_masks=lambda: False):
         step = self.scheduler.schedule(prefill)
+        assert step.wanted.keys() <= {sequence.request for sequence in self.live}
+        assert not any(chunk.sequence.is_held for chunk in step.chunks)
+        assert sum(self.held_rows()) == self.scheduler.embeddings.bytes
         self.asked += [(request, unit) for request, units in step.wanted.items() for unit in units]
         assert len({chunk.sequence for chunk in step.chunks}) == len(step.chunks) <= self.limits[0]
         assert sum(chunk.end - chunk.start for chunk in step.chunks) == step.tokens <= self.limits[1]
@@ -71,14 +82,19 @@ class Simulation:
         if fails:
             self.scheduler.discard_cache()
         else:
-            self._finish(step)
+            self._finish(step, late_masks)
         held = Counter(block for sequence in self.live for block in sequence.blocks)
         pool = self.scheduler.pool
         assert pool.holders == [held[block] for block in range(pool.size)]
         assert pool.free == pool.size - len(held)
         return step
 
+    def release_held(self):
+        for sequence in self.live:
+            sequence.is_held = False
+
     def drain(self):
+        self.release_held()
         for _ in range(10_000):
             if not self.live:
                 return
@@ -87,10 +103,13 @@ class Simulation:
                 self.deliver()
         raise AssertionError("Sequences take each other's blocks for ever")
 
-    def _finish(self, step):
+    def _finish(self, step, late_masks):
         for sequence, _, end, _ in step.chunks:
             assert [self.memory[self._slot(sequence, i)] for i in range(end)] == meanings(sequence)[:end]
         for sequence in [chunk.sequence for chunk in step.chunks if chunk.samples]:
+            if sequence.generated and late_masks():
+                self.scheduler.hold(sequence)
+                continue
             sequence.tokens.append((sum(sequence.tokens) // 3 + sequence.choice) % 2)
             if sequence.generated == sequence.request.options.max_tokens:
                 self.end(sequence)
@@ -99,12 +118,13 @@ class Simulation:
         return sequence.blocks[position // self.block_size], position % self.block_size
 
 
-@pytest.mark.parametrize("seed", range(200))
+@pytest.mark.parametrize("seed", range(300))
 def test_random_arrivals_cancellations_and_pressure_keep_the_cache_right_and_end(seed):
     chance = random.Random(seed)
     block_size = chance.choice([1, 2, 4, 16])
     blocks = -(-48 // block_size) + chance.choice([0, 1, 5, 40])
-    simulation = Simulation(blocks, block_size, chance.choice([1, 3, 16]), chance.choice([1, 7, 64]))
+    max_rows = chance.choice([1, 12, 30, 1000])
+    simulation = Simulation(blocks, block_size, chance.choice([1, 3, 16]), chance.choice([1, 7, 64]), max_rows)
     # Few parts, so that prompts often share a start, or differ only in a picture.
     parts = [[1, 0, 1], [0] * 8, [SLOT] * 5, ("cat", 5), ("dog", 5), ("wide", 9)]
     for _ in range(80):
@@ -116,10 +136,78 @@ def test_random_arrivals_cancellations_and_pressure_keep_the_cache_right_and_end
             simulation.end(chance.choice(simulation.live))
         if simulation.asked and chance.random() < 0.4:
             simulation.deliver(chance.randrange(len(simulation.asked)))
-        simulation.step(chance.randint(1, 20), fails=chance.random() < 0.01)
+        if chance.random() < 0.3:
+            simulation.release_held()
+        simulation.step(chance.randint(1, 20), chance.random() < 0.01, lambda: chance.random() < 0.1)
+        assert sum(sorted(simulation.held_rows())[:-1]) <= max_rows  # one request may overdraw
     simulation.drain()
-    assert simulation.scheduler.pool.free == blocks
-    assert simulation.scheduler.running == simulation.scheduler.waiting == []
+    scheduler = simulation.scheduler
+    assert (scheduler.pool.free, scheduler.embeddings.bytes) == (blocks, 0)
+    assert (scheduler.running, scheduler.waiting_counts()) == ([], {})
+
+
+def test_a_request_that_leaves_before_its_first_step_asks_for_nothing():
+    simulation = Simulation()
+    simulation.end(simulation.add(prompt(("a", 6))))
+    assert simulation.step().wanted == {}
+
+
+def test_embeddings_are_granted_by_priority_then_to_the_oldest_and_the_smallest_in_turn():
+    simulation, order = Simulation(max_rows=10), []
+    for name, rows, priority in [("old", 10, 0), ("middle", 9, 0), ("small", 6, 0), ("urgent", 10, -1)]:
+        simulation.add(prompt((name, rows), [1]), max_tokens=20, priority=priority)
+    for _ in range(4):
+        simulation.step()
+        [(_, unit)] = simulation.asked
+        order.append(unit.digest)
+        simulation.deliver()
+        simulation.step()
+    assert order == ["urgent", "small", "old", "middle"]
+
+
+def test_embeddings_that_were_evicted_are_fetched_again_after_a_preemption():
+    simulation = Simulation(max_rows=8)
+    first, second = (simulation.add(prompt((name, 8)), max_tokens=9) for name in "ab")
+    for _ in range(2):
+        simulation.step()
+        simulation.deliver()
+        simulation.step()
+    assert first.generated and second.generated and simulation.held_rows() == [0, 8]
+    simulation.step(fails=True)
+    simulation.drain()
+    assert first.generated == second.generated == 9
+
+
+def test_a_cached_image_waits_for_no_grant():
+    simulation = Simulation(max_rows=8)
+    simulation.add(prompt(("a", 8), [1]))
+    simulation.drain()
+    simulation.add(prompt(("slow", 8)))
+    simulation.add(prompt(("next", 8)))
+    again = simulation.add(prompt(("a", 8), [2]))
+    simulation.step()
+    assert again.generated == 1
+
+
+@pytest.mark.parametrize("part", [[1] * 40, ("image", 40)], ids=["text", "images"])
+def test_the_work_of_a_step_and_of_a_cancellation_does_not_grow_with_the_queue(part):
+    def calls(queued):
+        scheduler = Scheduler(64, 4, 8, 32, 10**6)
+        choices = {choice: [] for choice in range(128)}
+        groups = [scheduler.add(Request(prompt([2, n], part), Options(99), choices)) for n in range(queued)]
+
+        def step():
+            for chunk in scheduler.schedule(12).chunks:
+                chunk.sequence.tokens.extend([0] * chunk.samples)
+
+        for _ in range(60):
+            step()
+        with cProfile.Profile() as profile:
+            step()
+            scheduler.remove(*groups[-1])
+        return sum(entry.callcount for entry in profile.getstats())
+
+    assert calls(300) < 1.1 * calls(10)
 
 
 def test_tiles_are_prefilled_as_they_arrive():
@@ -168,7 +256,7 @@ def test_the_youngest_is_preempted_when_blocks_run_out():
     older, younger = (simulation.add(prompt([token] * 4), max_tokens=3) for token in (1, 2))
     simulation.step()
     simulation.step()
-    assert (simulation.scheduler.running, simulation.scheduler.waiting) == ([older], [younger])
+    assert (simulation.scheduler.running, simulation.scheduler.waiting_counts()[younger.request]) == ([older], 1)
     simulation.drain()
     assert younger.generated == 3
 

@@ -1,10 +1,13 @@
 import asyncio
+from contextlib import suppress
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from chiasm_encoder.cache import ByteCache
+from chiasm_encoder.media.memory_budget import MemoryBudget
 from chiasm_encoder.tile_queue import TileQueue
 
 
@@ -17,13 +20,17 @@ class Tower:
 
     def __init__(self, min_batch=1, max_batch=2, max_pixels=1000):
         self.batches = []
-        self.cuts = 0
+        self.cuts = self.open_readers = self.aborted = 0
         self.leave = asyncio.Semaphore(0)
         self.queue = TileQueue(self.embed, ByteCache(10_000), min_batch, max_batch, max_pixels)
 
     async def embed(self, tiles):
         self.batches.append(tiles)
-        await self.leave.acquire()
+        try:
+            await self.leave.acquire()
+        except asyncio.CancelledError:
+            self.aborted += 1
+            raise
         if "huge0" in tiles:
             raise MemoryError
         return [tile.encode() for tile in tiles]
@@ -35,8 +42,15 @@ class Tower:
             self.cuts += 1
             return Named(f"{name}{number}")
 
+        def close():
+            self.open_readers -= 1
+
+        def new_reader():
+            self.open_readers += 1
+            return SimpleNamespace(cut=cut, close=close)
+
         async def collect():
-            return [rows async for _, rows in self.queue.encode(name, range(count), cut)]
+            return [rows async for _, rows in self.queue.encode(name, range(count), new_reader)]
 
         return asyncio.create_task(collect())
 
@@ -80,7 +94,7 @@ async def test_the_tiles_of_a_caller_that_left_are_dropped(tower):
     caller.cancel()
     await tower.allow(0)
     await tower.allow(9)
-    assert (len(tower.batches), tower.queue.queued_units) == (2, 0)
+    assert (len(tower.batches), tower.aborted, tower.queue.queued_units, tower.open_readers) == (2, 1, 0, 0)
 
 
 async def test_tiles_are_cut_only_just_ahead_of_the_tower(tower):
@@ -93,7 +107,7 @@ async def test_a_broken_image_fails_alone(tower):
     broken, sound = tower.start("broken", 2), tower.start("a", 1)
     await tower.allow(1)
     assert isinstance(broken.exception(), ValueError)
-    assert await sound == [b"a0"]
+    assert (await sound, tower.open_readers) == ([b"a0"], 0)
 
 
 async def test_a_tile_that_fails_in_the_tower_spares_its_batch(tower):
@@ -126,3 +140,33 @@ def test_the_cache_stays_within_its_bytes(sizes, capacity):
         cache.put(size, bytes(size))
         assert size + 256 > capacity or cache.get(size) == bytes(size)
     assert sum(len(cache.get(size) or b"") for size in set(sizes)) <= cache.size <= capacity
+
+
+@given(st.lists(st.tuples(st.integers(1, 15), st.integers(0, 8), st.none() | st.integers(0, 12)), max_size=12))
+def test_reservations_stay_within_the_budget_and_come_back_whenever_they_are_cancelled(files):
+    async def pass_turns(count):
+        for _ in range(count):
+            await asyncio.sleep(0)
+
+    async def decode(size, turns):
+        await budget.acquire(size)
+        try:
+            assert budget.used_bytes <= max(10, size)
+            await pass_turns(turns)
+        finally:
+            budget.release(size)
+
+    async def client(size, turns, leaves_after):
+        task = asyncio.create_task(decode(size, turns))
+        if leaves_after is not None:
+            await pass_turns(leaves_after)
+            task.cancel()
+        with suppress(asyncio.CancelledError):
+            await task
+
+    async def everyone():
+        await asyncio.wait_for(asyncio.gather(*(client(*file) for file in files)), 10)
+
+    budget = MemoryBudget(10)
+    asyncio.run(everyone())
+    assert budget.used_bytes == 0

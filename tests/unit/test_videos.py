@@ -1,13 +1,15 @@
+import io
 from fractions import Fraction
 
+import av
 import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
 from chiasm.errors import InvalidRequestError
-from chiasm_encoder import videos
-from tests.support.families import clip_frames, encode_video
-from tests.support.pictures import saved
+from chiasm_encoder.media import videos
+from tests.support.pictures import blotches, saved
+from tests.support.videos import clip_frames, encode_video, repeated
 
 FRAMES = clip_frames(30)
 
@@ -36,6 +38,58 @@ def test_the_frames_asked_for_are_the_frames_read(codec, container):
     file = encode_video(FRAMES, 10, codec, container)
     assert videos.scan(file, 10**6).clip == (64, 48, 30, 10)
     assert shown(file, [0, 7, 7, 29, 3]) == [0, 7, 7, 29, 3]
+
+
+PANORAMA = np.asarray(blotches(400, 48))
+PAN = [Image.fromarray(PANORAMA[:, 2 * n : 2 * n + 64]) for n in range(120)]
+
+
+def x264(parameters):
+    return {"options": {"x264-params": f"keyint=12:scenecut=0:{parameters}"}}
+
+
+@pytest.mark.parametrize(
+    ("codec", "container", "how", "can_seek"),
+    [
+        *(("libx264", each, x264("bframes=3"), True) for each in ("mp4", "matroska", "mpegts", "flv")),
+        *(("libx264", each, x264("bframes=3:open-gop=1"), True) for each in ("mp4", "mpegts")),
+        ("libx264", "avi", x264("bframes=0"), True),
+        ("libx265", "mp4", {"options": {"x265-params": "keyint=12:log-level=0"}}, True),
+        ("libvpx-vp9", "webm", {"gop_size": 12}, True),
+        ("mpeg4", "avi", {"gop_size": 12, "max_b_frames": 2}, True),
+        ("mpeg2video", "mpegts", {"gop_size": 12, "max_b_frames": 2}, True),
+        # Their timestamps are in decoding order, or their keyframes depend on earlier frames.
+        *(("libx264", each, x264("bframes=3:open-gop=1"), False) for each in ("avi", "asf")),
+        ("libx264", "mp4", x264("bframes=0:intra-refresh=1"), False),
+    ],
+)
+def test_seeking_gives_the_pixels_that_decoding_from_the_start_does(codec, container, how, can_seek):
+    file = encode_video(PAN, 25, codec, container, **how)
+    with av.open(io.BytesIO(file)) as opened:
+        expected = [frame.to_ndarray(format="rgb24") for frame in opened.decode(video=0)]
+    scan = videos.scan(file, 10**6)
+    for first in range(80, 120):
+        reader = videos.FrameReader(file, scan, 10**6)
+        for wanted in (first, first - 50):
+            assert np.array_equal(reader.read(wanted), expected[wanted])
+        assert (reader.decoded_frames < 50) == can_seek
+
+
+def test_eight_frames_of_an_hour_take_no_more_decoding_than_eight_keyframe_intervals():
+    file = repeated(encode_video(FRAMES, 10, "libx264", "mp4", options={"x264-params": "scenecut=0"}), 1200)
+    scan = videos.scan(file, 10**6)
+    reader, wanted = videos.FrameReader(file, scan, 10**6), range(29, 36_000, 4501)
+    assert scan.clip.seconds == 3600
+    assert shown(file, wanted) == [each % 30 for each in wanted]
+    for each in wanted:
+        reader.read(each)
+    assert reader.decoded_frames <= 8 * 30
+
+
+def test_sound_may_outlast_the_frames():
+    file = encode_video(FRAMES, 10, "libx264", "matroska", sound=True)
+    longer = encode_video(FRAMES * 3, 10, "libx264", "matroska", sound=True, keep=30, options={"bf": "0"})
+    assert videos.scan(longer, 10**6).clip == videos.scan(file, 10**6).clip
 
 
 def test_a_variable_frame_rate_is_sampled_by_time():

@@ -413,6 +413,17 @@ spec:
                     type: integer
                     minimum: 0
                     default: 120000000
+                  mediaMemoryMib:
+                    description: Memory for the processes that decode images and videos. Files wait their turn for it, and
+                      one that needs more than a third is the only large file to be decoded.
+                    minimum: 192
+                    type: integer
+                    default: 1536
+                  mediaDecodeTimeout:
+                    description: Seconds allowed for decoding one image or video.
+                    minimum: 1
+                    type: integer
+                    default: 120
                   gpus:
                     maximum: 1
                     minimum: 0
@@ -580,12 +591,30 @@ spec:
                       Default: as many as it holds with media.'
                     minimum: 0
                   maxBufferedMib:
-                    description: The most that the requests in a gateway or a decoder may hold. Beyond it, large ones get
-                      a 503.
+                    description: Memory for the bodies, media, prompts and unsent replies of all requests in one gateway or
+                      decoder. When it is full, requests that need more than 64 KiB get a 503.
                     exclusiveMinimum: true
                     type: integer
                     minimum: 0
                     default: 1024
+                  maxEmbeddingMib:
+                    description: Memory for the image and video embeddings that a decoder holds. Requests wait their turn
+                      for it, and one that needs more runs alone.
+                    exclusiveMinimum: true
+                    type: integer
+                    minimum: 0
+                    default: 1024
+                  grammarMemoryMib:
+                    description: Memory for the processes that enforce JSON schemas and tool calls. Half is for compiling
+                      and caching grammars, and half for running requests.
+                    minimum: 64
+                    type: integer
+                    default: 1024
+                  grammarTimeout:
+                    description: Seconds allowed for compiling a request's grammar, and for each step of it.
+                    minimum: 1
+                    type: integer
+                    default: 10
                   maxNumBatchedTokens:
                     exclusiveMinimum: true
                     type: integer

@@ -129,6 +129,7 @@ class DecoderDescribeResponse(google.protobuf.message.Message):
     OUTPUT_FORMAT_FIELD_NUMBER: builtins.int
     SYSTEM_FINGERPRINT_FIELD_NUMBER: builtins.int
     GENERATES_MANY_FIELD_NUMBER: builtins.int
+    FEATURES_FIELD_NUMBER: builtins.int
     max_model_len: builtins.int
     """The most tokens in a prompt and its answer together."""
     dtype: builtins.str
@@ -149,6 +150,12 @@ class DecoderDescribeResponse(google.protobuf.message.Message):
 
     @property
     def output_format(self) -> global___OutputFormat: ...
+    @property
+    def features(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Every request field and enum value that this decoder knows, such as "Sampling.min_p". It refuses any other with
+        INVALID_ARGUMENT. The first release leaves this empty, and ignores the fields that it does not know.
+        """
+
     def __init__(
         self,
         *,
@@ -161,9 +168,10 @@ class DecoderDescribeResponse(google.protobuf.message.Message):
         output_format: global___OutputFormat | None = ...,
         system_fingerprint: builtins.str = ...,
         generates_many: builtins.bool = ...,
+        features: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["fingerprint", b"fingerprint", "output_format", b"output_format"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["device", b"device", "dtype", b"dtype", "fingerprint", b"fingerprint", "generates_many", b"generates_many", "max_model_len", b"max_model_len", "media_limits", b"media_limits", "output_format", b"output_format", "served_names", b"served_names", "system_fingerprint", b"system_fingerprint"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["device", b"device", "dtype", b"dtype", "features", b"features", "fingerprint", b"fingerprint", "generates_many", b"generates_many", "max_model_len", b"max_model_len", "media_limits", b"media_limits", "output_format", b"output_format", "served_names", b"served_names", "system_fingerprint", b"system_fingerprint"]) -> None: ...
 
 global___DecoderDescribeResponse = DecoderDescribeResponse
 
@@ -243,6 +251,8 @@ class DecoderLoadResponse(google.protobuf.message.Message):
     PREEMPTIONS_FIELD_NUMBER: builtins.int
     QUEUED_FIELD_NUMBER: builtins.int
     BLOCKS_AWAITING_MEDIA_FIELD_NUMBER: builtins.int
+    EMBEDDING_BYTES_FIELD_NUMBER: builtins.int
+    BUFFERED_BYTES_FIELD_NUMBER: builtins.int
     running: builtins.int
     """Sequences with and without KV blocks. A request has one sequence for each choice."""
     waiting: builtins.int
@@ -258,6 +268,9 @@ class DecoderLoadResponse(google.protobuf.message.Message):
     """Of the waiting sequences, those that lack nothing from an encoder."""
     blocks_awaiting_media: builtins.int
     """Of the used blocks, those of sequences that still wait for embeddings."""
+    embedding_bytes: builtins.int
+    """What requests hold of --max-embedding-mib and of --max-buffered-mib."""
+    buffered_bytes: builtins.int
     def __init__(
         self,
         *,
@@ -270,8 +283,10 @@ class DecoderLoadResponse(google.protobuf.message.Message):
         preemptions: builtins.int = ...,
         queued: builtins.int = ...,
         blocks_awaiting_media: builtins.int = ...,
+        embedding_bytes: builtins.int = ...,
+        buffered_bytes: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["blocks_awaiting_media", b"blocks_awaiting_media", "encoder_problem", b"encoder_problem", "generated_tokens", b"generated_tokens", "preemptions", b"preemptions", "queued", b"queued", "running", b"running", "total_blocks", b"total_blocks", "used_blocks", b"used_blocks", "waiting", b"waiting"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["blocks_awaiting_media", b"blocks_awaiting_media", "buffered_bytes", b"buffered_bytes", "embedding_bytes", b"embedding_bytes", "encoder_problem", b"encoder_problem", "generated_tokens", b"generated_tokens", "preemptions", b"preemptions", "queued", b"queued", "running", b"running", "total_blocks", b"total_blocks", "used_blocks", b"used_blocks", "waiting", b"waiting"]) -> None: ...
 
 global___DecoderLoadResponse = DecoderLoadResponse
 
@@ -469,6 +484,7 @@ class GenerateRequest(google.protobuf.message.Message):
     PRIORITY_FIELD_NUMBER: builtins.int
     SO_FAR_FIELD_NUMBER: builtins.int
     TRACEPARENT_FIELD_NUMBER: builtins.int
+    EARLY_USAGE_FIELD_NUMBER: builtins.int
     n: builtins.int
     """The number of choices; 1 if left out."""
     top_logprobs: builtins.int
@@ -483,6 +499,10 @@ class GenerateRequest(google.protobuf.message.Message):
     """A lower number is scheduled sooner and preempted later."""
     traceparent: builtins.str
     """The parent of the request's span, in W3C's format."""
+    early_usage: builtins.bool
+    """Send a response with only `usage` as soon as the prompt is built, so that the caller can count a request that
+    ends before its first token.
+    """
     @property
     def chat(self) -> global___Chat: ...
     @property
@@ -519,9 +539,10 @@ class GenerateRequest(google.protobuf.message.Message):
         priority: builtins.int = ...,
         so_far: global___GenerateResponse | None = ...,
         traceparent: builtins.str = ...,
+        early_usage: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_n", b"_n", "_thinking_budget", b"_thinking_budget", "_top_logprobs", b"_top_logprobs", "chat", b"chat", "n", b"n", "prompt", b"prompt", "raw_text", b"raw_text", "sampling", b"sampling", "so_far", b"so_far", "stopping", b"stopping", "structure", b"structure", "thinking_budget", b"thinking_budget", "token_ids", b"token_ids", "top_logprobs", b"top_logprobs"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_n", b"_n", "_thinking_budget", b"_thinking_budget", "_top_logprobs", b"_top_logprobs", "cache_salt", b"cache_salt", "chat", b"chat", "n", b"n", "priority", b"priority", "prompt", b"prompt", "raw_text", b"raw_text", "request_id", b"request_id", "sampling", b"sampling", "so_far", b"so_far", "stopping", b"stopping", "structure", b"structure", "thinking_budget", b"thinking_budget", "token_ids", b"token_ids", "top_logprobs", b"top_logprobs", "traceparent", b"traceparent"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_n", b"_n", "_thinking_budget", b"_thinking_budget", "_top_logprobs", b"_top_logprobs", "cache_salt", b"cache_salt", "chat", b"chat", "early_usage", b"early_usage", "n", b"n", "priority", b"priority", "prompt", b"prompt", "raw_text", b"raw_text", "request_id", b"request_id", "sampling", b"sampling", "so_far", b"so_far", "stopping", b"stopping", "structure", b"structure", "thinking_budget", b"thinking_budget", "token_ids", b"token_ids", "top_logprobs", b"top_logprobs", "traceparent", b"traceparent"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_n", b"_n"]) -> typing.Literal["n"] | None: ...
     @typing.overload
@@ -693,7 +714,7 @@ class GenerateResponse(google.protobuf.message.Message):
 
     @property
     def start(self) -> global___Start:
-        """In the first message only."""
+        """In the first message that has choices."""
 
     def __init__(
         self,
@@ -1082,16 +1103,23 @@ class ScoreResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     LOGPROBS_FIELD_NUMBER: builtins.int
+    USAGE_FIELD_NUMBER: builtins.int
     @property
     def logprobs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Logprobs]:
         """One for each token of the answer."""
+
+    @property
+    def usage(self) -> global___Usage:
+        """The answer's tokens count as completion tokens."""
 
     def __init__(
         self,
         *,
         logprobs: collections.abc.Iterable[global___Logprobs] | None = ...,
+        usage: global___Usage | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["logprobs", b"logprobs"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["usage", b"usage"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["logprobs", b"logprobs", "usage", b"usage"]) -> None: ...
 
 global___ScoreResponse = ScoreResponse
 

@@ -32,6 +32,7 @@ class EncoderDescribeResponse(google.protobuf.message.Message):
     HIDDEN_SIZE_FIELD_NUMBER: builtins.int
     DTYPE_FIELD_NUMBER: builtins.int
     DEVICE_FIELD_NUMBER: builtins.int
+    FEATURES_FIELD_NUMBER: builtins.int
     model: builtins.str
     hidden_size: builtins.int
     """Columns of an embedding row."""
@@ -39,6 +40,10 @@ class EncoderDescribeResponse(google.protobuf.message.Message):
     device: builtins.str
     @property
     def fingerprint(self) -> chiasm.v1.common_pb2.Fingerprint: ...
+    @property
+    def features(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """As in DecoderDescribeResponse."""
+
     def __init__(
         self,
         *,
@@ -47,9 +52,10 @@ class EncoderDescribeResponse(google.protobuf.message.Message):
         hidden_size: builtins.int = ...,
         dtype: builtins.str = ...,
         device: builtins.str = ...,
+        features: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["fingerprint", b"fingerprint"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["device", b"device", "dtype", b"dtype", "fingerprint", b"fingerprint", "hidden_size", b"hidden_size", "model", b"model"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["device", b"device", "dtype", b"dtype", "features", b"features", "fingerprint", b"fingerprint", "hidden_size", b"hidden_size", "model", b"model"]) -> None: ...
 
 global___EncoderDescribeResponse = EncoderDescribeResponse
 
@@ -74,6 +80,7 @@ class EncoderLoadResponse(google.protobuf.message.Message):
     BATCHES_FIELD_NUMBER: builtins.int
     RECEIVED_MEDIA_BYTES_FIELD_NUMBER: builtins.int
     PLANS_FIELD_NUMBER: builtins.int
+    MEDIA_WORKERS_FIELD_NUMBER: builtins.int
     queued_units: builtins.int
     """Units that wait for the tower or are in it."""
     cache_bytes: builtins.int
@@ -83,6 +90,8 @@ class EncoderLoadResponse(google.protobuf.message.Message):
     batches: builtins.int
     received_media_bytes: builtins.int
     plans: builtins.int
+    media_workers: builtins.int
+    """Processes that are reading or decoding a file now."""
     def __init__(
         self,
         *,
@@ -93,8 +102,9 @@ class EncoderLoadResponse(google.protobuf.message.Message):
         batches: builtins.int = ...,
         received_media_bytes: builtins.int = ...,
         plans: builtins.int = ...,
+        media_workers: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["batches", b"batches", "cache_bytes", b"cache_bytes", "cached_units", b"cached_units", "encoded_units", b"encoded_units", "plans", b"plans", "queued_units", b"queued_units", "received_media_bytes", b"received_media_bytes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["batches", b"batches", "cache_bytes", b"cache_bytes", "cached_units", b"cached_units", "encoded_units", b"encoded_units", "media_workers", b"media_workers", "plans", b"plans", "queued_units", b"queued_units", "received_media_bytes", b"received_media_bytes"]) -> None: ...
 
 global___EncoderLoadResponse = EncoderLoadResponse
 

@@ -13,15 +13,21 @@ from chiasm.v1.common_pb2 import Media
 from chiasm.v1.decoder_pb2 import ENDING_CONTINUE, Chat, Ending
 
 _ROLES = ("system", "user", "assistant", "tool")
+_MESSAGE_BYTES = 64  # of text cost as much as an empty message or part does
+
+
+def require_few_parts(chat: Chat) -> None:
+    """Call it first, because every other look at a chat takes time for each of its parts."""
+    limits.require_within("tools", len(chat.tools), 0, limits.MAX_TOOLS, "The size of")
+    limits.require_within("messages", len(chat.messages), 0, limits.MAX_MESSAGES, "The size of")
+    parts = sum(len(message.content) + len(message.tool_calls) for message in chat.messages)
+    limits.require_within("messages", parts, 0, limits.MAX_PARTS, "The number of parts and tool calls in")
 
 
 def check_chat(chat: Chat) -> dict[str, Media]:
     """Returns the media by their place in the chat."""
     if not chat.messages:
         raise InvalidRequestError("There must be at least one message.", param="messages")
-    limits.require_within("messages", len(chat.messages), 1, limits.MAX_MESSAGES, "The size of")
-    parts = sum(len(message.content) + len(message.tool_calls) for message in chat.messages)
-    limits.require_within("messages", parts, 0, limits.MAX_PARTS, "The number of parts and tool calls in")
     media = {}
     for i, message in enumerate(chat.messages):
         if message.role not in _ROLES:
@@ -44,6 +50,16 @@ def check_chat(chat: Chat) -> dict[str, Media]:
     return media
 
 
+def text_bytes(chat: Chat) -> int:
+    """The size of a chat without its media, which is what rendering and tokenizing it cost."""
+    size = len(chat.template_variables) + sum(tool.ByteSize() for tool in chat.tools)
+    for message in chat.messages:
+        size += _MESSAGE_BYTES + len(message.reasoning) + len(message.name) + len(message.tool_call_id)
+        size += sum(_MESSAGE_BYTES + len(part.text) for part in message.content)
+        size += sum(_MESSAGE_BYTES + call.ByteSize() for call in message.tool_calls)
+    return size
+
+
 def begun_answer(chat: Chat, markers: ReasoningFormat | None) -> str:
     """The text that the model is to go on from, if any. Reasoning with no content is a thought that was cut off."""
     if chat.ending != ENDING_CONTINUE:
@@ -55,7 +71,6 @@ def begun_answer(chat: Chat, markers: ReasoningFormat | None) -> str:
 
 def read_tools(chat: Chat) -> dict[str, dict[str, Any]]:
     """Each tool's parameter schema, by name."""
-    limits.require_within("tools", len(chat.tools), 0, limits.MAX_TOOLS, "The size of")
     tools = {}
     for i, tool in enumerate(chat.tools):
         place = f"tools[{i}].function"

@@ -2,17 +2,19 @@
 
 import codecs
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from chiasm.output.formats import ReasoningFormat
 from chiasm.output.thought import Kind, Phase, Thought
 from chiasm.v1.decoder_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, FINISH_REASON_UNSPECIFIED, FinishReason
-from chiasm_decoder.constraints import Allowed, Constraint
 from chiasm_decoder.sequence import Options
 from chiasm_decoder.stop_strings import StopStrings
 from chiasm_decoder.vocabulary import Vocabulary
+
+Allowed: TypeAlias = NDArray[np.bool_]  # [vocabulary]
 
 
 class Progress(NamedTuple):
@@ -20,10 +22,12 @@ class Progress(NamedTuple):
     reasoning_tokens: int  # so far
     finish_reason: FinishReason.ValueType = FINISH_REASON_UNSPECIFIED
     stop_reason: int | str | None = None
+    needs_grammar: bool = False  # it is not final until a grammar has seen the token, and may yet end the choice
 
 
 class Writer(Protocol):
-    allowed: Allowed | None
+    @property
+    def allowed(self) -> Allowed | None: ...
 
     def add(self, token_id: int) -> Progress: ...
 
@@ -47,7 +51,6 @@ class Choice:
         vocabulary: Vocabulary,
         markers: ReasoningFormat | None,
         phase: Phase,
-        constraint: Constraint | None = None,
         *,
         drop_first_space: bool = False,
     ) -> None:
@@ -57,21 +60,28 @@ class Choice:
         self._end_marker = markers.end if markers else ""
         self._thought = Thought(markers, phase)
         self._stops = StopStrings(options.stop_strings, options.call_opener)
-        self._constraint = constraint
         self._drop_space = drop_first_space
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._generated = 0
         self._thought_tokens = 0  # chosen while a thought was open
         self._reasoning_tokens = 0  # of those, up to the last that was no marker
-        self._forced: list[int] = []
+        self._forced: list[int] = []  # the rest of a thought's end marker, once its budget is spent
         self._steer()
+
+    @property
+    def is_thinking(self) -> bool:
+        return self._thought.is_open
+
+    @property
+    def unfinished_marker(self) -> bytes:
+        """The end of the output so far, if it may be the start of a marker."""
+        return self._thought.unfinished_marker.encode() + self._utf8.getstate()[0]
 
     def add(self, token_id: int) -> Progress:
         self._generated += 1
         if token_id in self._options.stop_token_ids:
             return self._finish("", FINISH_REASON_STOP, token_id)
-        was_thinking = self._thought.is_open
-        self._thought_tokens += was_thinking and not self._forced
+        self._thought_tokens += self._thought.is_open and not self._forced
         del self._forced[:1]
 
         piece = b"" if token_id in self._vocabulary.hidden_ids else self._vocabulary.pieces[token_id]
@@ -80,16 +90,16 @@ class Choice:
         text = self._pass_on(self._thought.feed(self._utf8.decode(piece)))
         if self._stops.found is not None:
             return Progress(text, self._reasoning_tokens, FINISH_REASON_STOP, self._stops.found)
-
-        if self._constraint and not self._thought.is_open:
-            if was_thinking:
-                self._constraint.begin_answer()
-            elif self._constraint.accept(token_id):
-                return self._finish(text, FINISH_REASON_STOP)
         if self._generated == self._options.max_tokens:
             return self._finish(text, FINISH_REASON_LENGTH)
         self._steer()
         return Progress(text, self._reasoning_tokens)
+
+    def complete(self, last: Progress) -> Progress:
+        """Ends the choice with its last token, after which its grammar allows nothing more."""
+        if last.finish_reason:
+            return last._replace(finish_reason=FINISH_REASON_STOP)
+        return self._finish(last.text, FINISH_REASON_STOP)
 
     def _pass_on(self, pieces: list[tuple[Kind, str]]) -> str:
         """Stop strings apply to the answer alone."""
@@ -120,9 +130,4 @@ class Choice:
             self._utf8.reset()
             self._forced = self._vocabulary.spell(self._end_marker.removeprefix(thought.unfinished_marker))
 
-        if self._forced:
-            self.allowed = np.arange(len(self._vocabulary.pieces)) == self._forced[0]
-        elif self._constraint and thought.is_open:
-            self.allowed = self._constraint.in_thought(thought.unfinished_marker.encode() + self._utf8.getstate()[0])
-        else:
-            self.allowed = self._constraint.in_answer() if self._constraint else None
+        self.allowed = np.arange(len(self._vocabulary.pieces)) == self._forced[0] if self._forced else None

@@ -9,18 +9,22 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import grpc
 
+from chiasm import features
+from chiasm.capacity import Account
 from chiasm.errors import ChiasmError, InvalidRequestError, MismatchError, NotFoundError, UnavailableError
 from chiasm.fingerprint import require_match
 from chiasm.media import by_digest, digest_of, kind_of
 from chiasm.peers import PROBE_TIMEOUT, Peer, PeerPool, by_affinity
-from chiasm.rpc import error_from_status
+from chiasm.quarantine import QUARANTINE_SECONDS, TOO_MANY_TRIES, Crashes, Quarantine
+from chiasm.rpc import UNREACHABLE, error_from_status
 from chiasm.tasks import gather_or_cancel
 from chiasm.v1 import encoder_pb2 as wire
 from chiasm.v1.common_pb2 import Fingerprint, Media, Origin
 from chiasm.v1.encoder_pb2_grpc import EncoderStub
 from chiasm_decoder.sequence import Embedding, Unit
 
-_ATTEMPTS = 3  # a picture that kills encoders must not go on to kill them all
+_ATTEMPTS = 3
+_MAX_LOSSES = 2  # of encoders at work on one file, with no unit in between; it must not go on to kill them all
 
 _Encoder: TypeAlias = Peer[Any, wire.EncoderDescribeResponse]
 _Result = TypeVar("_Result")
@@ -30,6 +34,7 @@ Deliver: TypeAlias = Callable[[Unit, Embedding], None]
 class Caller(NamedTuple):
     origin: Origin
     deadline: float | None  # on the `time.monotonic` clock
+    account: Account  # for the memory that the request holds
 
     def seconds_left(self) -> float | None:
         return None if self.deadline is None else self.deadline - time.monotonic()
@@ -42,6 +47,7 @@ class Item:
     place: str  # in the request, for errors
     media: Media  # with its bytes, so that any encoder can be asked until the request ends
     plan: wire.PlanResponse
+    row_bytes: int  # of one slot's embedding
 
     @cached_property
     def slots(self) -> dict[Unit, int]:
@@ -53,6 +59,7 @@ class Item:
 class Encoders:
     def __init__(self, addresses: list[str], fingerprint: Fingerprint, tls_dir: str | None) -> None:
         self._fingerprint = fingerprint
+        self._quarantine = Quarantine()
         self.pool = PeerPool("encoder", addresses, EncoderStub, self._probe, tls_dir)
 
     def problem(self) -> str:
@@ -80,6 +87,7 @@ class Encoders:
         if not (data := media.data):  # each read of the field copies the file
             raise InvalidRequestError(f"The {kind_of(media)} is empty.", param=place)
         media.digest = await digest_of(data, media.digest)
+        del data
 
         async def ask(stub: Any, sent: Media) -> wire.PlanResponse:
             request = wire.PlanRequest(media=sent, fingerprint=self._fingerprint, origin=caller.origin)
@@ -90,7 +98,7 @@ class Encoders:
         while True:
             encoder = by_affinity(_key(media.digest, 0), self.pool.ready())[0]
             try:
-                return Item(place, media, await self._call(encoder, place, media, ask))
+                return Item(place, media, await self._call(encoder, place, media, ask, caller), _row_bytes(encoder))
             except (UnavailableError, MismatchError):
                 if not (attempts := attempts - 1):
                     raise
@@ -107,6 +115,7 @@ class Encoders:
                     data += chunk.data
                     if chunk.first_row + chunk.rows == item.slots[missing[chunk.unit]]:
                         deliver(missing.pop(chunk.unit), Embedding(chunk.dtype, data))
+                        self._quarantine.clear(_file_key(item.media, caller))
                         data = bytearray()
             finally:
                 call.cancel()
@@ -116,8 +125,10 @@ class Encoders:
         async def pull(encoder: _Encoder, share: list[Unit]) -> None:
             missing = {unit.number: unit for unit in share}
             try:
-                await self._call(encoder, item.place, item.media, partial(ask, missing))
+                await self._call(encoder, item.place, item.media, partial(ask, missing), caller)
             except (UnavailableError, MismatchError):
+                if not missing:  # it was lost after its last unit
+                    return
                 if attempts == 1:
                     raise
                 await self._encode(item, list(missing.values()), deliver, caller, attempts - 1)
@@ -129,12 +140,28 @@ class Encoders:
         await gather_or_cancel(pull(encoder, share) for encoder, share in shares.items())
 
     async def _call(
-        self, encoder: _Encoder, place: str, media: Media, ask: Callable[[Any, Media], Awaitable[_Result]]
+        self,
+        encoder: _Encoder,
+        place: str,
+        media: Media,
+        ask: Callable[[Any, Media], Awaitable[_Result]],
+        caller: Caller,
     ) -> _Result:
         """Names the file by its digest, and sends its bytes only if the encoder lacks them."""
+        named, key = by_digest(media), _file_key(media, caller)
+        features.ENCODER.require_supported(named, features.ENCODER.missing_from(_description(encoder).features))
+        crashes = self._quarantine.get(key, time.monotonic())
+        if crashes.losses >= _MAX_LOSSES:
+            raise ChiasmError(
+                f"{place}: {crashes.losses} encoders in a row were lost while they worked on this file. It may be the "
+                f"cause, and is refused for {QUARANTINE_SECONDS // 60} minutes.",
+                param=place,
+                code=TOO_MANY_TRIES,
+            )
+        was_connected = encoder.is_connected
         encoder.in_flight += 1
         try:
-            for sent in (by_digest(media), media):
+            for sent in (named, media):
                 try:
                     return await ask(encoder.stub, sent)
                 except grpc.RpcError as status:
@@ -143,11 +170,28 @@ class Encoders:
                     break
         finally:
             encoder.in_flight -= 1
-        if isinstance(error, UnavailableError | MismatchError):
+        if error.code == UNREACHABLE or isinstance(error, MismatchError):
             self.pool.set_problem(encoder, error)
-        if isinstance(error, InvalidRequestError):
+        if error.code == UNREACHABLE:
+            if was_connected and not encoder.is_silent:
+                self._quarantine.put(key, Crashes(crashes.losses + 1), time.monotonic())
+            raise UnavailableError(str(error))  # with that code, the gateway would take this decoder for lost
+        if isinstance(error, InvalidRequestError) and error.code != features.UNSUPPORTED:
             raise InvalidRequestError(f"{place}: {error}", param=place, code=f"invalid_{kind_of(media)}")
         raise error
+
+
+def _description(encoder: _Encoder) -> wire.EncoderDescribeResponse:
+    return encoder.report or wire.EncoderDescribeResponse()
+
+
+def _row_bytes(encoder: _Encoder) -> int:
+    description = _description(encoder)
+    return description.hidden_size * (4 if description.dtype == "float32" else 2)
+
+
+def _file_key(media: Media, caller: Caller) -> tuple[str, str]:
+    return caller.origin.cache_salt, media.digest
 
 
 def _spread(item: Item, encoders: list[_Encoder]) -> dict[Unit, _Encoder]:

@@ -8,7 +8,8 @@ import asyncio
 import logging
 import queue
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from typing import NamedTuple, Protocol
@@ -19,8 +20,7 @@ from torch import Tensor
 from chiasm.cores import CoreShare
 from chiasm.pulse import Pulse
 from chiasm_decoder.batch import build_input
-from chiasm_decoder.choice import Progress, Writer
-from chiasm_decoder.constraints import Allowed
+from chiasm_decoder.choice import Allowed, Progress, Writer
 from chiasm_decoder.runner import LateTokens, Runner
 from chiasm_decoder.sampler import Sampled, Sampling
 from chiasm_decoder.scheduler import Chunk, Scheduler, Step
@@ -32,6 +32,9 @@ log = logging.getLogger(__name__)
 # What prompts may add to a step while other streams are decoding, and so to the pause between their tokens.
 _PREFILL_SECONDS = 0.045
 _MIN_PREFILL_TOKENS = 12
+# A grammar's masks are computed in another process while the layers run. A step then waits this long for late ones.
+_MASK_SECONDS = 0.005
+_COMMAND_SECONDS = 0.01  # between two steps, so that a burst of arrivals or cancellations pauses no stream
 
 
 class Listener(Protocol):
@@ -48,8 +51,8 @@ class Listener(Protocol):
 
 class _Entry(NamedTuple):
     listener: Listener
-    choices: list[Writer]
-    sequences: list[Sequence]
+    choices: Mapping[int, Writer]
+    sequences: dict[int, Sequence]  # by choice
 
 
 class _Flight(NamedTuple):
@@ -72,6 +75,8 @@ class Engine:
         self._loop = asyncio.get_running_loop()
         self._cores = CoreShare.join(torch.set_num_threads)
         self._commands: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._settled: queue.SimpleQueue[tuple[Request, Mapping[int, Progress]]] = queue.SimpleQueue()
+        self._unsettled: set[Sequence] = set()  # their grammar has yet to see their last token
         self._events: list[Callable[[], None]] = []
         self._requests: dict[Request, _Entry] = {}
         self._prefill_budget = _MIN_PREFILL_TOKENS
@@ -79,17 +84,30 @@ class Engine:
         self._flight: _Flight | None = None
         self._landed_ns = 0
 
-    def add(self, request: Request, choices: list[Writer], listener: Listener) -> None:
-        self._commands.put(
-            lambda: self._requests.update({request: _Entry(listener, choices, self.scheduler.add(request))})
-        )
+    def add(self, request: Request, choices: Mapping[int, Writer], listener: Listener) -> None:
+        def add() -> None:
+            sequences = {sequence.choice: sequence for sequence in self.scheduler.add(request)}
+            self._requests[request] = _Entry(listener, choices, sequences)
+
+        self._commands.put(add)
 
     def supply(self, request: Request, unit: Unit, embedding: Embedding) -> None:
-        self._commands.put(lambda: request.embeddings.update({unit: embedding}))
+        self._commands.put(partial(self.scheduler.supply, request, unit, embedding))
+
+    def resume(self, request: Request, settled: Mapping[int, Progress]) -> None:
+        """Gives the final progress of choices whose last token needed the grammar. A step may be waiting for it."""
+        self._settled.put((request, settled))
+        self._commands.put(self._take_settled)
 
     def remove(self, request: Request) -> None:
-        """Must be the last call for every request that was added."""
-        self._commands.put(lambda: self.scheduler.remove(*self._requests.pop(request).sequences))
+        """Must be called for every request that was added, and may be at any time. Later calls for it do nothing."""
+
+        def remove() -> None:
+            if entry := self._requests.pop(request, None):
+                self.scheduler.remove(*entry.sequences.values())
+                self._unsettled.difference_update(entry.sequences.values())
+
+        self._commands.put(remove)
 
     def stop(self) -> None:
         self._commands.put(partial(setattr, self, "_is_stopping", True))
@@ -113,7 +131,8 @@ class Engine:
                     pass
 
     def _take_step(self) -> bool:
-        while not self._commands.empty():
+        deadline = time.monotonic() + _COMMAND_SECONDS
+        while not self._commands.empty() and time.monotonic() < deadline:
             self._commands.get()()
         step = self.scheduler.schedule(self._prefill_budget)
         for request, units in step.wanted.items():
@@ -156,12 +175,42 @@ class Engine:
     def _launch(self, step: Step, started_ns: int) -> None:
         logits = self._forward(step.chunks)
         self._land()  # penalties and grammars need the last tokens
+        late = self._await_masks(_sampling(step.chunks))
+        if late:
+            logits = logits[[row for row, each in enumerate(_sampling(step.chunks)) if each not in late]]
+            chunks = [chunk._replace(samples=False) if chunk.sequence in late else chunk for chunk in step.chunks]
+            step = replace(step, chunks=chunks)
         sequences = _sampling(step.chunks)
         sampling = Sampling(self._runner.kernels, logits, sequences, self._masks(sequences)) if sequences else None
         self._flight = _Flight(step, started_ns, sampling)
+        for sequence in late:
+            self.scheduler.hold(sequence)
         for sequence in sequences:
             sequence.tokens.append(0)
             sequence.awaits_token = True
+
+    def _await_masks(self, sequences: list[Sequence]) -> set[Sequence]:
+        """Returns the sequences whose masks have not come in time. The step goes on without them."""
+        deadline = time.monotonic() + _MASK_SECONDS
+        self._take_settled()
+        while self._unsettled and not self._unsettled.isdisjoint(sequences):
+            try:
+                self._settle(*self._settled.get(timeout=max(0, deadline - time.monotonic())))
+            except queue.Empty:
+                return self._unsettled.intersection(sequences)
+        return set()
+
+    def _take_settled(self) -> None:
+        while not self._settled.empty():
+            self._settle(*self._settled.get())
+
+    def _settle(self, request: Request, settled: Mapping[int, Progress]) -> None:
+        for choice, progress in settled.items() if request in self._requests else ():
+            sequence = self._requests[request].sequences[choice]
+            sequence.is_held = False
+            self._unsettled.discard(sequence)
+            if progress.finish_reason:
+                self.scheduler.remove(sequence)
 
     def _forward(self, chunks: list[Chunk]) -> Tensor:
         step, late = build_input(chunks, self._block_size), None
@@ -212,16 +261,18 @@ class Engine:
         listener, choices, _ = self._requests[sequence.request]
         try:
             progress = choices[sequence.choice].add(sampled.token_id)
-        except Exception as error:  # such as a grammar that has run into a limit
+        except Exception as error:
             self._fail(sequence.request, error)
             return
         self._events.append(partial(listener.receive, sequence.choice, sampled, progress, sequence.cached_tokens))
         if progress.finish_reason:
             self.scheduler.remove(sequence)
+        elif progress.needs_grammar:
+            self._unsettled.add(sequence)
 
     def _fail(self, request: Request, error: Exception) -> None:
         self._events.append(partial(self._requests[request].listener.fail, error))
-        self.scheduler.remove(*self._requests[request].sequences)
+        self.scheduler.remove(*self._requests[request].sequences.values())
 
     def _hand_over(self) -> None:
         events, self._events = self._events, []

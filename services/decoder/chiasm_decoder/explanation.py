@@ -9,7 +9,7 @@ _SAMPLING_FIELDS = {field.name for field in wire.Sampling.DESCRIPTOR.fields} - {
 
 
 def explain(job: Job, vocabulary: Vocabulary, start: wire.Start, seed: int | None) -> wire.ExplainResponse:
-    prompt, options = job.request.prompt, job.request.options
+    prompt, options = job.built.prompt, job.options
     images = [
         wire.ExplainedImage(
             place=item.place,
@@ -34,7 +34,7 @@ def explain(job: Job, vocabulary: Vocabulary, start: wire.Start, seed: int | Non
         stop_strings=options.stop_strings,
         start=start,
         thinking_budget=options.thinking_budget,
-        is_constrained=job.is_constrained,
+        is_constrained=job.grammar is not None,
     )
 
 

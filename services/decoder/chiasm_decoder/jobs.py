@@ -1,34 +1,69 @@
 """Checks a request and works out all that follows from it. Generate runs the result, and Explain describes it."""
 
-import asyncio
 import secrets
-from dataclasses import dataclass, replace
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import TypeVar
 
 from chiasm.errors import InvalidRequestError
 from chiasm.limits import require_within
 from chiasm.output.formats import ReasoningFormat, ToolSyntax
 from chiasm.output.thought import Phase, phase_after
-from chiasm.v1.decoder_pb2 import Chat, GenerateRequest, ScoreRequest
-from chiasm_decoder.chats import begun_answer, read_object
-from chiasm_decoder.choice import Choice, Recital, Writer
-from chiasm_decoder.constraints import Constraint, Constraints
+from chiasm.tasks import run_in_thread
+from chiasm.v1.decoder_pb2 import Chat, GenerateRequest, GenerateResponse, ScoreRequest
+from chiasm_decoder.chats import begun_answer, read_object, text_bytes
+from chiasm_decoder.choice import Choice, Progress, Recital, Writer
 from chiasm_decoder.encoders import Caller
-from chiasm_decoder.grammar import write_grammar
+from chiasm_decoder.grammars.builder import GrammarSpec, specify_grammar
+from chiasm_decoder.grammars.constrained_choice import ConstrainedChoice, ThoughtMasks, unpack_mask
+from chiasm_decoder.grammars.pool import GrammarPool, RequestGrammar
 from chiasm_decoder.options import OptionReader, read_choices
 from chiasm_decoder.prompts import BuiltPrompt, PromptBuilder
-from chiasm_decoder.resumption import Replayed, replay
-from chiasm_decoder.sequence import Options, Prompt, Request
+from chiasm_decoder.resumption import Replayed, replay, require_consistent
+from chiasm_decoder.sequence import Options, Request
 from chiasm_decoder.vocabulary import Vocabulary
+
+_Writer = TypeVar("_Writer", bound=Writer)
 
 
 @dataclass(frozen=True)
 class Job:
-    request: Request
     built: BuiltPrompt
+    options: Options
+    choice_count: int
     phase: Phase
-    is_constrained: bool
-    choices: list[Writer]
-    replayed: Replayed
+    grammar: GrammarSpec | None
+    new_choice: Callable[[], Choice]
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What the engine runs for a job, and the state of its choices."""
+
+    request: Request
+    choices: Mapping[int, Writer]
+    replayed: Mapping[int, Replayed] = field(default_factory=dict)
+    grammar: RequestGrammar | None = None
+
+    async def settle(self, lasts: Mapping[int, Progress]) -> dict[int, Progress]:
+        """Asks the grammar about each of these choices' last token, and returns its final progress."""
+        choices = {index: each for index in lasts if isinstance(each := self.choices[index], ConstrainedChoice)}
+        if not (self.grammar and choices):
+            return dict(lasts)
+        states = await self.grammar.advance({index: each.take_input(lasts[index]) for index, each in choices.items()})
+        return {index: each.settle(lasts[index], states[index]) for index, each in choices.items()}
+
+
+class _MadeAtFirstUse(dict[int, _Writer]):
+    """Choices by index. A queued request has none yet, whatever its `n`."""
+
+    def __init__(self, make: Callable[[], _Writer]) -> None:
+        self._make = make
+
+    def __missing__(self, index: int) -> _Writer:
+        return self.setdefault(index, self._make())
 
 
 @dataclass(frozen=True)
@@ -36,7 +71,8 @@ class Jobs:
     vocabulary: Vocabulary
     prompts: PromptBuilder
     options: OptionReader
-    constraints: Constraints
+    grammars: GrammarPool
+    thought_masks: ThoughtMasks
     markers: ReasoningFormat | None
     syntax: ToolSyntax | None
 
@@ -47,25 +83,54 @@ class Jobs:
         elif request.HasField("raw_text"):
             built = await self.prompts.from_text(request.raw_text)
         elif request.HasField("token_ids"):
-            self.options.check_tokens("prompt", request.token_ids.ids)
-            built = BuiltPrompt(Prompt(list(request.token_ids.ids)))
+            built = await self.prompts.from_token_ids(request.token_ids.ids)
         else:
             raise InvalidRequestError("The request needs chat, raw_text or token_ids.")
-        return await asyncio.to_thread(self._assemble, request, built)
+        size = text_bytes(request.chat) + request.structure.ByteSize()
+        return await run_in_thread(size, partial(self._assemble, request, built))
 
-    async def prepare_scoring(self, scoring: ScoreRequest, caller: Caller) -> Job:
-        job, answer = await self.prepare(scoring.request, caller), scoring.answer_token_ids
-        require_within("answer_token_ids", len(answer), 1, job.request.options.max_tokens, "The size of")
-        self.options.check_tokens("answer_token_ids", answer)
+    @asynccontextmanager
+    async def answering(self, job: Job, so_far: GenerateResponse) -> AsyncIterator[Answer]:
+        """Holds the job's grammar, if it has one, and brings its choices to where `so_far` left them."""
+        async with AsyncExitStack() as stack:
+            choices: Mapping[int, Writer] = _MadeAtFirstUse(job.new_choice)
+            grammar = None
+            if job.grammar:
+                grammar = await stack.enter_async_context(self.grammars.open(job.grammar, job.options.cache_salt))
+                first_mask = unpack_mask(grammar.first_bitmask, len(self.vocabulary.pieces))
+                choices = _MadeAtFirstUse(lambda: ConstrainedChoice(job.new_choice(), first_mask, self.thought_masks))
+            request = Request(job.built.prompt, job.options, {index: [] for index in range(job.choice_count)})
+            answer = Answer(request, choices, grammar=grammar)
+            yield await self._resume(answer, so_far) if so_far.choices else answer
+
+    def scoring(self, job: Job, scoring: ScoreRequest) -> Answer:
+        token_ids = scoring.answer_token_ids
+        require_within("answer_token_ids", len(token_ids), 1, job.options.max_tokens, "The size of")
+        self.options.check_tokens("answer_token_ids", token_ids)
         options = Options(
-            max_tokens=len(answer),
+            max_tokens=len(token_ids),
             temperature=0,
             top_logprobs=scoring.request.top_logprobs,
             priority=scoring.request.priority,
             cache_salt=secrets.token_hex(),  # which no cached block has
         )
-        recital: list[Writer] = [Recital(answer, self.vocabulary)]
-        return replace(job, request=Request(job.request.prompt, options), choices=recital, replayed=replay([], recital))
+        return Answer(Request(job.built.prompt, options), {0: Recital(token_ids, self.vocabulary)})
+
+    async def _resume(self, answer: Answer, so_far: GenerateResponse) -> Answer:
+        request, count = answer.request, len(answer.request.choices)
+
+        def feed() -> dict[int, Replayed]:
+            self.options.check_tokens("so_far", (token for delta in so_far.choices for token in delta.token_ids))
+            return replay(so_far.choices, answer.choices, count)
+
+        replayed = await run_in_thread(so_far.ByteSize(), feed)
+        lasts = await answer.settle({index: own.last for index, own in replayed.items() if own.token_ids})
+        for index, last in lasts.items():
+            replayed[index].last = last
+        require_consistent(replayed, count)
+        everyone = {index: replayed.get(index) or Replayed() for index in range(count)}
+        unfinished = {index: own.token_ids for index, own in everyone.items() if not own.last.finish_reason}
+        return replace(answer, request=Request(request.prompt, request.options, unfinished), replayed=replayed)
 
     def _assemble(self, request: GenerateRequest, built: BuiltPrompt) -> Job:
         chat, is_chat = request.chat, request.HasField("chat")
@@ -75,18 +140,10 @@ class Jobs:
         opener = self.syntax.opener if self.syntax and chat.tools else ""
         options = self.options.read(request, built.prompt)
         options = replace(options, thinking_budget=self._budget(request, markers), call_opener=opener)
-        constraint = self._constrain(request, markers, phase, begun)
+        grammar = self._specify_grammar(request, markers, phase, begun)
         drop_space = self.vocabulary.drops_first_space and is_chat and not begun
-        choices: list[Writer] = [
-            Choice(
-                options, self.vocabulary, markers, phase, constraint and constraint.copy(), drop_first_space=drop_space
-            )
-            for _ in range(read_choices(request))
-        ]
-        self.options.check_tokens("so_far", (token for delta in request.so_far.choices for token in delta.token_ids))
-        replayed = replay(request.so_far.choices, choices)
-        request_now = Request(built.prompt, options, replayed.unfinished)
-        return Job(request_now, built, phase, bool(constraint), choices, replayed)
+        new_choice = partial(Choice, options, self.vocabulary, markers, phase, drop_first_space=drop_space)
+        return Job(built, options, read_choices(request), phase, grammar, new_choice)
 
     def _budget(self, request: GenerateRequest, markers: ReasoningFormat | None) -> int | None:
         budget = request.thinking_budget if request.HasField("thinking_budget") else None
@@ -114,10 +171,10 @@ class Jobs:
             )
         return wish is False
 
-    def _constrain(
+    def _specify_grammar(
         self, request: GenerateRequest, markers: ReasoningFormat | None, phase: Phase, begun: str
-    ) -> Constraint | None:
-        grammar = write_grammar(request.structure, request.chat, self.syntax, markers)
+    ) -> GrammarSpec | None:
+        grammar = specify_grammar(request.structure, request.chat, self.syntax, markers, phase is Phase.UNDECIDED)
         if grammar is None:
             return None
         conflicts = {
@@ -127,4 +184,4 @@ class Jobs:
         }
         for param in filter(conflicts.get, conflicts):
             raise InvalidRequestError(f"{param} cannot be combined with enforced {grammar.param}.", param=param)
-        return self.constraints.compile(grammar, phase)
+        return grammar

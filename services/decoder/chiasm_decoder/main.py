@@ -12,10 +12,12 @@ from importlib.metadata import version
 
 import torch
 
-from chiasm.capacity import Capacity
+from chiasm import features
+from chiasm.capacity import BufferLimit, RequestLimit
 from chiasm.checkpoint import Checkpoint
 from chiasm.documents import short_digest
 from chiasm.fingerprint import take_fingerprint
+from chiasm.machine import MIB
 from chiasm.output.wire import format_to_wire
 from chiasm.pulse import Pulse
 from chiasm.server import serving
@@ -24,9 +26,10 @@ from chiasm.v1.decoder_pb2 import DecoderDescribeResponse
 from chiasm.v1.decoder_pb2_grpc import add_DecoderServicer_to_server
 from chiasm_decoder import metrics
 from chiasm_decoder.budget import Budget, choose_context, plan_budget
-from chiasm_decoder.constraints import Constraints
 from chiasm_decoder.encoders import Encoders
 from chiasm_decoder.engine import Engine
+from chiasm_decoder.grammars.constrained_choice import make_thought_masks
+from chiasm_decoder.grammars.pool import GrammarPool
 from chiasm_decoder.jobs import Jobs
 from chiasm_decoder.model.config import ModelConfig, read_config, require_divisible
 from chiasm_decoder.model.language_model import LanguageModel
@@ -65,6 +68,7 @@ async def running(settings: DecoderSettings) -> AsyncIterator[None]:
         async with service.encoders.pool, server:
             yield
     finally:
+        service.jobs.grammars.close()
         service.engine.stop()
         await asyncio.wrap_future(engine)  # its last step still reports to the event loop
 
@@ -99,7 +103,8 @@ def assemble(settings: DecoderSettings) -> DecoderService:
     encoders = Encoders(settings.encoder_address if media_limits else [], fingerprint, settings.tls_dir)
     prompts = PromptBuilder(vocabulary, template, encoders, media_limits, context, markers)
     options = OptionReader(checkpoint, [vocabulary.eos_token_id, template.end_of_turn()], config.vocabulary, context)
-    constraints = Constraints(vocabulary, options.end_tokens, markers)
+    grammars = GrammarPool(vocabulary, options.end_tokens, settings)
+    thought_masks = make_thought_masks(vocabulary, options.end_tokens, markers.end) if markers else {}
     output_format = format_to_wire(markers, syntax)
     what_decides_answers = [
         dict(fingerprint.parts),
@@ -111,7 +116,7 @@ def assemble(settings: DecoderSettings) -> DecoderService:
         kernels.dtype_name,
         version("chiasm"),
     ]
-    scheduler = Scheduler(blocks, block_size, settings.max_num_seqs, step_tokens)
+    scheduler = Scheduler(blocks, block_size, settings.max_num_seqs, step_tokens, settings.max_embedding_mib * MIB)
     requests, flags = settings.max_num_seqs + settings.max_queued_requests, "--max-num-seqs, --max-queued-requests"
     return DecoderService(
         description=DecoderDescribeResponse(
@@ -123,17 +128,19 @@ def assemble(settings: DecoderSettings) -> DecoderService:
             device=str(kernels.device),
             output_format=output_format,
             generates_many=True,
+            features=features.DECODER.names,
             system_fingerprint=f"fp_{short_digest(what_decides_answers)}",
         ),
         vocabulary=vocabulary,
-        jobs=Jobs(vocabulary, prompts, options, constraints, markers, syntax),
+        jobs=Jobs(vocabulary, prompts, options, grammars, thought_masks, markers, syntax),
         encoders=encoders,
         engine=Engine(runner, scheduler, block_size, Pulse(settings.stuck_timeout)),
-        text_capacity=Capacity("decoder", requests, flags, settings.max_buffered_mib),
-        media_capacity=Capacity("decoder", requests, flags, settings.max_buffered_mib),
-        encoding_capacity=Capacity(
-            "decoder", settings.max_encoding_requests or requests, "--max-encoding-requests", settings.max_buffered_mib
+        text_requests=RequestLimit("decoder", requests, flags),
+        media_requests=RequestLimit("decoder", requests, flags),
+        encoding_requests=RequestLimit(
+            "decoder", settings.max_encoding_requests or requests, "--max-encoding-requests"
         ),
+        buffers=BufferLimit("decoder", settings.max_buffered_mib),
     )
 
 

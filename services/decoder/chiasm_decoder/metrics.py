@@ -14,6 +14,7 @@ EMBEDDING_WAIT = Histogram(
 INTER_TOKEN = Histogram("chiasm_decoder_inter_token_seconds", "Between two tokens of a choice.", buckets=BRIEF_SECONDS)
 PROMPT_TOKENS = Counter("chiasm_decoder_prompt_tokens", "Of prompts that got an answer.")
 CACHED_TOKENS = Counter("chiasm_decoder_cached_tokens", "Of those, the tokens that the prefix cache supplied.")
+GRAMMAR_COMPILES = Counter("chiasm_decoder_grammar_compiles", "Grammars that were not cached, and so were compiled.")
 
 _LOAD = {
     "running": ("chiasm_decoder_sequences_running", "Sequences with KV blocks."),
@@ -22,6 +23,8 @@ _LOAD = {
     "total_blocks": ("chiasm_decoder_kv_blocks", "All KV blocks."),
     "generated_tokens": ("chiasm_decoder_generated_tokens_total", "Sampled tokens."),
     "preemptions": ("chiasm_decoder_preemptions_total", "Sequences that lost their blocks."),
+    "embedding_bytes": ("chiasm_decoder_embedding_bytes", "Memory in use under --max-embedding-mib."),
+    "buffered_bytes": ("chiasm_decoder_buffered_bytes", "Memory in use under --max-buffered-mib."),
 }
 
 

@@ -1,17 +1,19 @@
 """From a chat or a text to the tokens and embedding slots that the model sees."""
 
-import asyncio
 import hashlib
+import sys
 from array import array
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from chiasm.errors import InvalidRequestError
-from chiasm.limits import require_media_counts
+from chiasm.limits import require_media_counts, require_within
 from chiasm.output.formats import ReasoningFormat
+from chiasm.tasks import run_in_thread
 from chiasm.v1.decoder_pb2 import Chat, RawText
 from chiasm_decoder import slots
-from chiasm_decoder.chats import check_chat
+from chiasm_decoder.chats import check_chat, text_bytes
 from chiasm_decoder.encoders import Caller, Encoders, Item
 from chiasm_decoder.sequence import Prompt
 from chiasm_decoder.template import ChatTemplate
@@ -28,6 +30,11 @@ class BuiltPrompt:
     prompt: Prompt
     text: str | None = None  # with each run of slots collapsed; None if the prompt came as tokens
     items: list[Item] = field(default_factory=list)
+
+    @property
+    def size(self) -> int:
+        """The bytes that it holds, with a queued sequence's copy of the tokens."""
+        return 8 * len(self.prompt.token_ids) + 4 * len(self.prompt.positions or ()) + sys.getsizeof(self.text)
 
     def fingerprint(self) -> str:
         hashed = hashlib.sha256(array("i", self.prompt.token_ids))
@@ -53,10 +60,11 @@ class PromptBuilder:
         media = check_chat(chat)
         require_media_counts(media.values(), self.media_limits)
         items = await self.encoders.plan(media, caller)
-        text = await asyncio.to_thread(self._render, chat, room or self.context)
+        text = await run_in_thread(text_bytes(chat), partial(self._render, chat, room or self.context))
         most = self.context - (answer or min(_DEFAULT_ANSWER_TOKENS, self.context // 4))
         while True:
-            built = await asyncio.to_thread(self._assemble, text, items)
+            positions = len(text) + sum(count for item in items for count in item.slots.values())
+            built = await run_in_thread(positions, partial(self._assemble, text, items))
             excess = len(built.prompt.token_ids) - most
             if excess <= 0 or not (videos := shrink_videos(items, excess)):
                 return built
@@ -66,11 +74,21 @@ class PromptBuilder:
     async def from_text(self, raw: RawText, room: int = 0) -> BuiltPrompt:
         def assemble(text: str) -> BuiltPrompt:
             self._require_room([text], room or self.context, "prompt")
-            return BuiltPrompt(
-                Prompt(self.vocabulary.encode(text, add_special_tokens=not raw.omit_special_tokens)), text
-            )
+            token_ids = self.vocabulary.encode(text, add_special_tokens=not raw.omit_special_tokens)
+            return BuiltPrompt(Prompt(array("i", token_ids)), text)
 
-        return await asyncio.to_thread(assemble, raw.text)
+        text = raw.text
+        return await run_in_thread(len(text), partial(assemble, text))
+
+    async def from_token_ids(self, token_ids: Sequence[int]) -> BuiltPrompt:
+        def assemble() -> BuiltPrompt:
+            require_within("prompt", max(token_ids, default=0), 0, len(self.vocabulary.pieces) - 1, "Each token id in")
+            return BuiltPrompt(Prompt(array("i", token_ids)))
+
+        if len(token_ids) > self.context:
+            problem = f"This model's maximum context length is {self.context} tokens. The prompt has {len(token_ids)}."
+            raise InvalidRequestError(problem, param="prompt", code="context_length_exceeded")
+        return await run_in_thread(len(token_ids), assemble)
 
     def _render(self, chat: Chat, room: int) -> str:
         self._require_room(_texts(chat), room, "messages")
@@ -80,7 +98,7 @@ class PromptBuilder:
 
     def _assemble(self, text: str, items: list[Item]) -> BuiltPrompt:
         if not items or not (vision := self.template.vision):
-            return BuiltPrompt(Prompt(self.vocabulary.encode(text)), text.replace(self.vocabulary.seam, ""))
+            return BuiltPrompt(Prompt(array("i", self.vocabulary.encode(text))), text.replace(self.vocabulary.seam, ""))
         token_ids = self.vocabulary.encode(slots.lay_out(text, vision, items))
         shown = slots.lay_out(text, vision, items, for_people=True).replace(self.vocabulary.seam, "")
         return BuiltPrompt(slots.fill(token_ids, self.vocabulary.slot_ids, items), shown, items)

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from chiasm_decoder.constraints import Allowed
-from chiasm_decoder.sequence import Options, Sequence
+from chiasm_decoder.choice import Allowed
+from chiasm_decoder.sequence import Options, Request, Sequence
 from chiasm_kernels.plain import Draws, Kernels
 from chiasm_kernels.transfers import Download, upload
 
@@ -73,15 +74,22 @@ def _draw_key(sequence: Sequence) -> int:
 
 
 def _bias(logits: Tensor, sequences: list[Sequence]) -> None:
-    entries = []
+    rows, tokens, biases = [], [], []
+    columns: dict[tuple[Request, bool], tuple[NDArray[np.int64], NDArray[np.float32]]] = {}  # which choices share
     for row, sequence in enumerate(sequences):
         options = sequence.request.options
-        entries += [(row, token, bias) for token, bias in options.logit_bias.items()]
-        if sequence.generated < options.min_tokens:
-            entries += [(row, token, -math.inf) for token in options.stop_token_ids]
-    if entries:
-        rows, tokens, biases = (_beside(logits, values) for values in zip(*entries, strict=True))
-        logits.index_put_((rows, tokens), biases.float(), accumulate=True)
+        is_too_short = sequence.generated < options.min_tokens
+        if not (options.logit_bias or is_too_short):
+            continue
+        if (key := (sequence.request, is_too_short)) not in columns:
+            own = {**options.logit_bias, **dict.fromkeys(options.stop_token_ids if is_too_short else (), -math.inf)}
+            columns[key] = np.array(list(own), np.int64), np.array(list(own.values()), np.float32)
+        rows.append(np.full(len(columns[key][0]), row))
+        tokens.append(columns[key][0])
+        biases.append(columns[key][1])
+    if rows:
+        row_index, token_index, amounts = (_beside(logits, np.concatenate(each)) for each in (rows, tokens, biases))
+        logits.index_put_((row_index, token_index), amounts, accumulate=True)
 
 
 def _penalize(logits: Tensor, sequences: list[Sequence]) -> None:

@@ -3,17 +3,22 @@
 Decoding goes first, then chunks of prompts by priority. Within one priority, steps take the oldest prompt first and
 the shortest first in turn, so neither long nor short ones starve. A sequence is admitted with blocks for all its
 tokens so far, so only decoding can run out of them. A sequence that waits for embeddings holds up no other:
-it is passed over in the queue, and is the first to lose its blocks.
+its request leaves the queue until the next unit arrives, and it is the first to lose its blocks.
+
+A step looks only at the running sequences and at the head of the queue, so its cost does not grow with the queue.
 """
 
 from bisect import insort
-from collections import Counter
+from collections import Counter, deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import count
 from typing import NamedTuple
 
 from chiasm_decoder.block_pool import BlockPool
-from chiasm_decoder.sequence import Request, Sequence, Unit
+from chiasm_decoder.embedding_store import EmbeddingStore
+from chiasm_decoder.request_queue import RequestQueue
+from chiasm_decoder.sequence import Embedding, Request, Sequence, Span, Unit
 
 
 class Chunk(NamedTuple):
@@ -31,39 +36,73 @@ class Step:
     wanted: dict[Request, list[Unit]] = field(default_factory=dict)  # to ask of the encoders now
 
 
+@dataclass
+class _Group:
+    """The unfinished sequences of one request."""
+
+    sequences: set[Sequence]
+    waiting: deque[Sequence]  # those with no blocks, by choice
+    unprefilled: set[Sequence]  # those that have not got past the prompt, and so may need its embeddings
+
+
 class Scheduler:
     """Every request must fit in the pool alone: the first in rank can then always go on."""
 
-    def __init__(self, blocks: int, block_size: int, max_sequences: int, max_tokens: int) -> None:
+    def __init__(
+        self, blocks: int, block_size: int, max_sequences: int, max_tokens: int, max_embedding_bytes: int
+    ) -> None:
         self.pool = BlockPool(blocks)
-        self.running: list[Sequence] = []  # both in order of rank
-        self.waiting: list[Sequence] = []
+        self.embeddings = EmbeddingStore(max_embedding_bytes)
+        self.running: list[Sequence] = []  # in order of rank
         self.preemptions = 0
         self._block_size = block_size
         self._max_sequences = max_sequences
         self._max_tokens = max_tokens
-        self._rank: dict[Sequence, tuple[int, int]] = {}  # priority, then arrival
+        self._groups: dict[Request, _Group] = {}
+        self._queue = RequestQueue()  # requests with a waiting sequence, unless that waits for an embedding
         self._arrivals = count()
         self._step = Step()
         self._is_turn_of_shortest = False
 
     def __contains__(self, sequence: Sequence) -> bool:
-        return sequence in self._rank
+        return sequence.request in self._groups and sequence in self._groups[sequence.request].sequences
+
+    def waiting_counts(self) -> dict[Request, int]:
+        """How many sequences of each request have no blocks. Any thread may call it."""
+        return {request: len(group.waiting) for request, group in self._groups.copy().items()}
 
     def add(self, request: Request) -> list[Sequence]:
-        sequences = [Sequence(request, choice, self._block_size) for choice in request.choices]
-        for sequence in sequences:
-            self._rank[sequence] = (request.options.priority, next(self._arrivals))
-            insort(self.waiting, sequence, key=self._rank.__getitem__)
-        self._want_units(request, len(self._cached_blocks(sequences[0])) * self._block_size)
+        request.arrival = next(self._arrivals)
+        sequences = [Sequence(request, choice, self._block_size) for choice in sorted(request.choices)]
+        self._groups[request] = _Group(set(sequences), deque(sequences), set(sequences))
+        # Asked for now, so that encoding overlaps the wait for blocks.
+        if not (request.prompt.spans and self.embeddings.enqueue(request, self._needed_spans(request))):
+            self._enqueue(request)
         return sequences
 
     def remove(self, *sequences: Sequence) -> None:
         """For sequences that have finished or are cancelled. A second call does nothing."""
-        for sequence in sequences:
-            if self._rank.pop(sequence, None) is not None:
-                (self.running if sequence.blocks else self.waiting).remove(sequence)
-                self._release(sequence)
+        for sequence in filter(self.__contains__, sequences):
+            request, group = sequence.request, self._groups[sequence.request]
+            group.sequences.remove(sequence)
+            (self.running if sequence.blocks else group.waiting).remove(sequence)
+            self._release(sequence)
+            self._mark_prefilled(sequence)
+            if not group.waiting:
+                self._queue.discard(request)
+            if not group.sequences:
+                self.embeddings.release(request)
+                del self._groups[request]
+
+    def supply(self, request: Request, unit: Unit, embedding: Embedding) -> None:
+        if request in self._groups:
+            self.embeddings.put(request, unit, embedding)
+            self._enqueue(request)
+
+    def hold(self, sequence: Sequence) -> None:
+        """For a sequence whose token mask came too late to sample. Its last token is computed again with the mask."""
+        sequence.is_held = True
+        sequence.computed = min(sequence.computed, len(sequence.tokens) - 1)
 
     def discard_cache(self) -> None:
         """After a step that failed, whose blocks were published but perhaps never written."""
@@ -74,33 +113,58 @@ class Scheduler:
     def schedule(self, prefill_beside_decoding: int) -> Step:
         """The caller must run the steps in order, and append each sampled token, or a stand-in, before the next."""
         step = self._step
+        self._grant_embeddings()
         for sequence in list(self.running):
-            if sequence.is_decoding and self._has_room(self._max_tokens) and self._grow(sequence):
-                self._compute(sequence, sequence.computed + 1)
-        decoding = {chunk.sequence for chunk in step.chunks}
-        limit = min(self._max_tokens, step.tokens + prefill_beside_decoding) if decoding else self._max_tokens
-
-        self._take_prompts([each for each in (*self.running, *self.waiting) if each not in decoding], limit)
+            if sequence.is_decoding and not sequence.is_held and self._has_room(self._max_tokens):
+                self._decode(sequence)
+        limit = min(self._max_tokens, step.tokens + prefill_beside_decoding) if step.chunks else self._max_tokens
+        self._take_prompts(limit)
+        if not step.chunks:  # the engine is about to rest, and a request may just have lost its cached prefix
+            self._grant_embeddings()
         self._step = Step()
         return step
 
-    def _take_prompts(self, sequences: list[Sequence], limit: int) -> None:
-        sequences.sort(key=self._rank.__getitem__)
-        if is_by_length := self._is_turn_of_shortest:
-            sequences.sort(key=lambda each: (each.request.options.priority, len(each.tokens) - each.computed))
+    def _grant_embeddings(self) -> None:
+        for request, units in self.embeddings.grant(self._needed_spans):
+            if units:
+                self._step.wanted.setdefault(request, []).extend(units)
+            self._enqueue(request)
+
+    def _needed_spans(self, request: Request) -> Iterator[Span]:
+        """Those that the prefix cache does not cover for the request's next sequence."""
+        waiting, end = self._groups[request].waiting, len(request.prompt.token_ids)
+        start = len(self._cached_blocks(waiting[0])) * self._block_size if waiting else end
+        return request.prompt.spans_within(start, end)
+
+    def _enqueue(self, request: Request) -> None:
+        if self._groups[request].waiting:
+            self._queue.add(request, len(request.prompt.token_ids))
+
+    def _take_prompts(self, limit: int) -> None:
+        """Merges the running sequences that have tokens left with the queue, in the order whose turn it is."""
+        by_length = self._is_turn_of_shortest
+        order = _by_length if by_length else _by_rank
+        served = {chunk.sequence for chunk in self._step.chunks}
+        running = deque(sorted((each for each in self.running if each not in served), key=order))
+        places = self._max_sequences - sum(each.is_held for each in running)
         is_admitting = True
-        for sequence in sequences:
-            if not self._has_room(limit):
-                break
-            if not sequence.blocks and is_admitting:
+        while self._has_room(limit):
+            head = self._queue.first(by_size=by_length) if is_admitting and len(self._step.chunks) < places else None
+            if head and not (running and order(running[0]) < order(self._groups[head].waiting[0])):
+                sequence = self._groups[head].waiting[0]
                 is_admitting = self._offer_blocks(sequence)
-            if sequence.blocks:
+            elif running:
+                sequence = running.popleft()
+            else:
+                break
+            if sequence.blocks and not sequence.is_held and sequence not in served:
+                served.add(sequence)
                 self._prefill(sequence, limit)
         # While an older sequence waits for blocks, shorter ones must not take each that comes free.
-        if is_by_length or self._step.prefill_tokens:
-            self._is_turn_of_shortest = not is_by_length and is_admitting
-        if is_by_length and not self._step.prefill_tokens:  # an empty step would let the engine rest
-            self._take_prompts(sequences, limit)
+        if by_length or self._step.prefill_tokens:
+            self._is_turn_of_shortest = not by_length and is_admitting
+        if by_length and not self._step.prefill_tokens:  # an empty step would let the engine rest
+            self._take_prompts(limit)
 
     def _has_room(self, limit: int) -> bool:
         return self._step.tokens < limit and len(self._step.chunks) < self._max_sequences
@@ -110,20 +174,24 @@ class Scheduler:
         indices = range(sequence.computed // self._block_size, (len(sequence.tokens) - 1) // self._block_size)
         return self.pool.find(map(sequence.block_hash, indices))
 
-    def _want_units(self, request: Request, start: int) -> None:
-        for span in request.prompt.spans_within(start, len(request.prompt.token_ids)):
-            if span.unit not in request.asked:
-                request.asked.add(span.unit)
-                self._step.wanted.setdefault(request, []).append(span.unit)
-
     def _offer_blocks(self, sequence: Sequence) -> bool:
-        """Whether those behind it may be admitted. Passing one that lacks only room could starve it."""
+        """Admits a sequence, or takes its request out of the queue until an embedding arrives.
+
+        Returns False if it lacks only blocks. Nobody behind it may then be admitted, or it could starve.
+        """
+        request, group = sequence.request, self._groups[sequence.request]
         cached = self._cached_blocks(sequence)
         start = len(cached) * self._block_size
-        self._want_units(sequence.request, start)  # more than at first, if its prefix was evicted since
         end = sequence.ready_until(start)
-        is_complete = end == len(sequence.tokens)
-        return end == start or self._admit(sequence, cached, may_evict=is_complete) or not is_complete
+        if end == len(sequence.tokens):
+            return self._admit(sequence, cached, may_evict=True)
+        lacks_grant = self.embeddings.enqueue(request, request.prompt.spans_within(start, len(sequence.tokens)))
+        # One choice prefills what has arrived, and the others find that in the cache.
+        may_begin = end > start and len(group.waiting) == len(group.sequences) and not lacks_grant
+        if may_begin and len(self.running) < self._max_sequences:
+            self._admit(sequence, cached, may_evict=False)
+        self._queue.discard(request)
+        return True
 
     def _admit(self, sequence: Sequence, cached: list[int], may_evict: bool) -> bool:
         fresh = -(-len(sequence.tokens) // self._block_size) - len(cached)
@@ -141,8 +209,11 @@ class Scheduler:
         sequence.blocks = [self.pool.share(block) for block in cached]
         sequence.blocks += [self.pool.take() for _ in range(fresh)]
         self._skip_to(sequence, len(cached) * self._block_size)
-        self.waiting.remove(sequence)
-        insort(self.running, sequence, key=self._rank.__getitem__)
+        waiting = self._groups[sequence.request].waiting
+        waiting.remove(sequence)
+        if not waiting:
+            self._queue.discard(sequence.request)
+        insort(self.running, sequence, key=_by_rank)
         return True
 
     def _prefill(self, sequence: Sequence, limit: int) -> None:
@@ -155,11 +226,22 @@ class Scheduler:
         if end > sequence.computed:
             self._step.prefill_tokens += end - sequence.computed
             self._compute(sequence, end)
+            if end >= sequence.prompt_length:
+                self._mark_prefilled(sequence)
+
+    def _mark_prefilled(self, sequence: Sequence) -> None:
+        """Embeddings are evicted only as a step is scheduled, so the one that is being scheduled can still use them."""
+        unprefilled = self._groups[sequence.request].unprefilled
+        unprefilled.discard(sequence)
+        if not unprefilled:
+            self.embeddings.unpin(sequence.request)
 
     def _skip_to(self, sequence: Sequence, position: int) -> None:
         if not sequence.generated:  # its own work, found again after a preemption, is no hit
             sequence.cached_tokens += max(0, position - max(sequence.computed, sequence.furthest))
         sequence.computed = position
+        if position >= sequence.prompt_length:
+            self._mark_prefilled(sequence)
 
     def _compute(self, sequence: Sequence, end: int) -> None:
         start, sequence.computed = sequence.computed, end
@@ -171,16 +253,16 @@ class Scheduler:
         for index in range(max(0, start - 1) // self._block_size, known // self._block_size):
             self.pool.publish(sequence.blocks[index], sequence.block_hash(index))
 
-    def _grow(self, sequence: Sequence) -> bool:
-        """Find a block for the next token, unless the sequence itself has to give way."""
+    def _decode(self, sequence: Sequence) -> None:
+        """Finds a block for the next token and schedules it, unless the sequence itself has to give way."""
         while len(sequence.tokens) > len(sequence.blocks) * self._block_size:
             if self.pool.free:
                 sequence.blocks.append(self.pool.take())
             else:
                 self._preempt((self._stalled() or self.running)[-1])
                 if not sequence.blocks:
-                    return False
-        return True
+                    return
+        self._compute(sequence, sequence.computed + 1)
 
     def _stalled(self) -> list[Sequence]:
         computing = {chunk.sequence for chunk in self._step.chunks}
@@ -191,10 +273,23 @@ class Scheduler:
     def _preempt(self, sequence: Sequence) -> None:
         self.preemptions += 1
         self.running.remove(sequence)
-        insort(self.waiting, sequence, key=self._rank.__getitem__)
+        group = self._groups[sequence.request]
+        insort(group.waiting, sequence, key=_by_rank)
+        group.unprefilled.add(sequence)
+        self.embeddings.pin(sequence.request)
+        self._enqueue(sequence.request)
         sequence.furthest = max(sequence.furthest, sequence.computed)
         self._release(sequence)
 
     def _release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.blocks)
         sequence.blocks, sequence.computed = [], 0
+
+
+def _by_rank(sequence: Sequence) -> tuple[int, ...]:
+    return sequence.request.options.priority, sequence.request.arrival, sequence.choice
+
+
+def _by_length(sequence: Sequence) -> tuple[int, ...]:
+    priority, *age = _by_rank(sequence)
+    return priority, len(sequence.tokens) - sequence.computed, *age

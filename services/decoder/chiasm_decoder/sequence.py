@@ -5,6 +5,7 @@ from array import array
 from bisect import bisect_right
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 
@@ -31,17 +32,18 @@ class Embedding(NamedTuple):
 
 @dataclass(frozen=True)
 class Prompt:
-    token_ids: list[int]
+    token_ids: "list[int] | array[int]"
     spans: list[Span] = field(default_factory=list)  # in order
     # With M-RoPE: time, row and column for each token, and what the answer's positions are ahead of its indices.
     positions: "array[int] | None" = None
     position_shift: int = 0
+    row_bytes: int = 1  # of one position's embedding
 
     def spans_within(self, start: int, end: int) -> Iterator[Span]:
-        for span in self.spans[bisect_right(self.spans, start, key=lambda span: span.end) :]:
-            if span.start >= end:
+        for index in range(bisect_right(self.spans, start, key=lambda span: span.end), len(self.spans)):
+            if self.spans[index].start >= end:
                 return
-            yield span
+            yield self.spans[index]
 
 
 @dataclass(frozen=True)
@@ -74,12 +76,16 @@ class Request:
         self.prompt = prompt
         self.options = options
         self.choices = choices or {0: []}
-        self.asked: set[Unit] = set()
-        self.embeddings: dict[Unit, Embedding] = {}  # kept to the end, for recomputation
+        self.arrival = 0  # counts up in the scheduler
+        self.prompt_hashes: list[bytes] = []  # of the blocks that all choices have in common
+        # The embedding store changes these three.
+        self.awaits_grant = False
+        self.granted_units: set[Unit] = set()
+        self.embeddings: dict[Unit, Embedding] = {}
 
     @property
     def awaits_media(self) -> bool:
-        return len(self.embeddings) < len(self.asked)
+        return self.awaits_grant or len(self.embeddings) < len(self.granted_units)
 
 
 class Sequence:
@@ -88,17 +94,22 @@ class Sequence:
     def __init__(self, request: Request, choice: int, block_size: int) -> None:
         self.request = request
         self.choice = choice
-        self.tokens = array("i", request.prompt.token_ids)
-        self.prompt_length = len(self.tokens)
-        self.tokens.extend(request.choices[choice])
+        self.prompt_length = len(request.prompt.token_ids)
         self.blocks: list[int] = []
         self.computed = 0
         self.awaits_token = False  # the last of `tokens` stands in for one that is still being sampled
+        self.is_held = False  # it is not scheduled until its token mask has come
         self.furthest = 0  # how far it had got when it was last preempted
         self.cached_tokens = 0  # of the prompt, on the way to the first token
         self._block_size = block_size
-        self._hashes: list[bytes] = []
-        self._salt = hashlib.sha256(request.options.cache_salt.encode()).digest()
+        self._own_hashes: list[bytes] = []  # of the blocks after the request's `prompt_hashes`
+
+    @cached_property
+    def tokens(self) -> "array[int]":
+        """Made at first use, so that the choices of a queued request do not each hold a copy of its prompt."""
+        tokens = array("i", self.request.prompt.token_ids)
+        tokens.extend(self.request.choices[self.choice])
+        return tokens
 
     @property
     def generated(self) -> int:
@@ -117,12 +128,14 @@ class Sequence:
 
     def block_hash(self, index: int) -> bytes:
         """Names everything up to the end of a full block: the tokens, and the units behind the slots."""
-        while len(self._hashes) <= index:
-            start = len(self._hashes) * self._block_size
+        common, own = self.request.prompt_hashes, self._own_hashes
+        while (known := len(common) + len(own)) <= index:
+            start = known * self._block_size
             end = start + self._block_size
-            hashed = hashlib.sha256(self._hashes[-1] if self._hashes else self._salt)
+            parent = (own or common)[-1] if known else hashlib.sha256(self.request.options.cache_salt.encode()).digest()
+            hashed = hashlib.sha256(parent)
             hashed.update(self.tokens[start:end])
             for span in self.request.prompt.spans_within(start, end):
                 hashed.update(repr(span).encode())
-            self._hashes.append(hashed.digest())
-        return self._hashes[index]
+            (common if end <= self.prompt_length else own).append(hashed.digest())
+        return common[index] if index < len(common) else own[index - len(common)]

@@ -36,8 +36,7 @@ def fill(token_ids: list[int], slot_ids: Collection[int], items: list[Item]) -> 
     """Expand each unit's one token to all its slots."""
     segments = (segment for item in items for segment in item.plan.layout if segment.slots)
     units = zip((unit for item in items for unit in item.slots), segments, strict=True)
-    filled: list[int] = []
-    spans, positions = [], array("i")
+    filled, spans, positions = array("i"), [], array("i")
     origin = free = 0  # where the current grid began, and the next position that nothing has used
     for token_id in token_ids:
         count, grid = 1, None
@@ -45,7 +44,7 @@ def fill(token_ids: list[int], slot_ids: Collection[int], items: list[Item]) -> 
             unit, segment = next(units)
             count, grid = segment.slots, segment.grid if segment.HasField("grid") else None
             spans.append(Span(len(filled), len(filled) + count, unit))
-        filled += [token_id] * count
+        filled += array("i", [token_id]) * count
         if grid is None:
             positions.extend(position for position in range(free, free + count) for _ in range(3))
             free += count
@@ -53,4 +52,4 @@ def fill(token_ids: list[int], slot_ids: Collection[int], items: list[Item]) -> 
             origin = origin if grid.shares_origin else free
             positions.extend(origin + step for i in range(count) for step in (grid.time, *divmod(i, grid.columns)))
             free = max(free, max(positions[-3:]) + 1)
-    return Prompt(filled, spans, positions, free - len(filled))
+    return Prompt(filled, spans, positions, free - len(filled), max(item.row_bytes for item in items))

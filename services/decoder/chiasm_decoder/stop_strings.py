@@ -1,15 +1,14 @@
 """Watches an answer for stop strings, and lets nothing of one through."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
-
-from chiasm.output.reader import start_of_overlap
 
 
 class StopStrings:
     def __init__(self, stops: Sequence[str], last_word: str = "") -> None:
         """After `last_word`, which opens a tool call, nothing is a stop string."""
         self.found: str | None = None  # once it is set, nothing more may be added
-        self._stops = [*stops, last_word] if stops and last_word else stops
+        self._stops = sorted([*stops, last_word] if stops and last_word else stops)
         self._last_word = last_word
         self._held = ""  # the start of what may become a stop string
 
@@ -34,10 +33,15 @@ class StopStrings:
                 return text
             self.found = first
             return text[:start]
-        certain = min(start_of_overlap(text, stop) for stop in self._stops)
+        # Each start that is passed over is released, so this costs one search for each character of the answer.
+        certain = next((start for start in range(len(text)) if self._may_grow_into_stop(text[start:])), len(text))
         self._held = text[certain:]
         return text[:certain]
 
     def release(self) -> str:
         held, self._held = self._held, ""
         return held
+
+    def _may_grow_into_stop(self, ending: str) -> bool:
+        index = bisect_right(self._stops, ending)
+        return index < len(self._stops) and self._stops[index].startswith(ending)

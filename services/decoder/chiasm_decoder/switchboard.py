@@ -6,10 +6,11 @@ from contextlib import aclosing
 from functools import partial
 
 from chiasm.errors import InvalidRequestError
+from chiasm.machine import MIB
 from chiasm.rpc import Context, end_from_error
 from chiasm.v1 import decoder_pb2 as wire
 
-_MOST_UNSENT = 4096  # events; beyond that calls wait, and so their deltas are merged
+_MAX_UNSENT_BYTES = MIB  # beyond that calls wait, and so their deltas are merged
 
 
 class Switchboard:
@@ -17,6 +18,7 @@ class Switchboard:
         self._generate = generate
         self._calls: dict[int, asyncio.Task[None]] = {}
         self._unsent = wire.GenerateManyResponse()
+        self._unsent_bytes = 0
         self._has_news = asyncio.Event()
         self._has_room = asyncio.Event()
 
@@ -29,7 +31,7 @@ class Switchboard:
                 self._has_news.clear()
                 if listening.done():
                     listening.result()
-                batch, self._unsent = self._unsent, wire.GenerateManyResponse()
+                batch, self._unsent, self._unsent_bytes = self._unsent, wire.GenerateManyResponse(), 0
                 self._has_room.set()
                 if batch.events:
                     await context.write(batch)
@@ -54,8 +56,9 @@ class Switchboard:
             async with aclosing(self._generate(request)) as responses:
                 async for response in responses:
                     self._unsent.events.add(call=call, response=response)
+                    self._unsent_bytes += response.ByteSize()
                     self._has_news.set()
-                    if len(self._unsent.events) >= _MOST_UNSENT:
+                    while self._unsent_bytes >= _MAX_UNSENT_BYTES:
                         self._has_room.clear()
                         await self._has_room.wait()
         except Exception as error:

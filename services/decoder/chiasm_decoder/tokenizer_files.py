@@ -10,11 +10,8 @@ from transformers.convert_slow_tokenizer import import_protobuf
 
 from chiasm.checkpoint import Checkpoint
 from chiasm.errors import StartupError
+from chiasm_decoder.vocabulary import BYTE_OF
 
-# Byte-level vocabularies write printable bytes as themselves, and the others as the code points from 256 on.
-_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
-BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + i): byte for i, byte in enumerate(_OTHERS)}
 _LETTER_OF = {byte: letter for letter, byte in BYTE_OF.items()}
 
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"

@@ -6,20 +6,30 @@ import re
 import secrets
 from collections.abc import Iterable
 from itertools import groupby
+from typing import TYPE_CHECKING
 
 from tokenizers import AddedToken, normalizers
 
-from chiasm.checkpoint import Checkpoint
 from chiasm.errors import StartupError
 from chiasm.output.formats import ALL_MARKERS
-from chiasm_decoder.tokenizer_files import BYTE_OF, load_tokenizer
+
+if TYPE_CHECKING:
+    from chiasm.checkpoint import Checkpoint
+
+# Byte-level vocabularies write printable bytes as themselves, and the others as the code points from 256 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
+BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + i): byte for i, byte in enumerate(_OTHERS)}
 
 _CONTROL_TOKEN = re.compile("<[|｜].+[|｜]>")
 
 
 class Vocabulary:
-    def __init__(self, checkpoint: Checkpoint, size: int, custom_markers: Iterable[str] = ()) -> None:
+    def __init__(self, checkpoint: "Checkpoint", size: int, custom_markers: Iterable[str] = ()) -> None:
         """`size` is the model's, which may have more rows than there are tokens."""
+        # Here, because grammar workers unpickle a vocabulary, and should not load transformers for that.
+        from chiasm_decoder.tokenizer_files import load_tokenizer
+
         loaded = load_tokenizer(checkpoint, size)
         self._tokenizer = tokenizer = loaded.backend_tokenizer
         added = tokenizer.get_added_tokens_decoder()
@@ -103,7 +113,8 @@ class Vocabulary:
         return token_ids
 
     def decode(self, token_ids: Iterable[int]) -> str:
-        return str(self._tokenizer.decode(list(token_ids), skip_special_tokens=False))
+        # The batch form is the one that releases the GIL.
+        return str(self._tokenizer.decode_batch([list(token_ids)], skip_special_tokens=False)[0])
 
 
 def _first_characters(tokens: Iterable[str]) -> dict[str, re.Pattern[str]]:

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
 
+from chiasm import features
 from chiasm.checkpoint import Checkpoint
 from chiasm.fingerprint import take_fingerprint
 from chiasm.machine import MIB
@@ -17,10 +18,11 @@ from chiasm.v1.encoder_pb2_grpc import add_EncoderServicer_to_server
 from chiasm_encoder import metrics
 from chiasm_encoder.cache import ByteCache
 from chiasm_encoder.families import load_vision_model
+from chiasm_encoder.media.pool import MediaPool
 from chiasm_encoder.service import EncoderService
 from chiasm_encoder.sources import Sources
 from chiasm_encoder.tile_queue import TileQueue
-from chiasm_encoder.workers import Workers
+from chiasm_encoder.tower import Tower
 from chiasm_kernels.select import prepare_kernels
 
 log = logging.getLogger(__name__)
@@ -33,25 +35,26 @@ async def running(settings: EncoderSettings) -> AsyncIterator[None]:
     log.info("Loading the vision tower at %s on %s", kernels.dtype_name, kernels.device)
     model = load_vision_model(checkpoint, kernels)
     pulse = Pulse(settings.stuck_timeout)
-    workers = Workers(model, kernels, pulse)
+    tower, pool = Tower(model, kernels, pulse), MediaPool(settings)
     log.info("Warming the kernels")
-    await workers.warm_up(settings.max_batch_mib * MIB)
+    await asyncio.gather(tower.warm_up(settings.max_batch_mib * MIB), pool.image_server.connect())
 
     # One tile already fills a CPU, where a larger batch would only delay the first.
     on_cpu = kernels.device.type == "cpu"
     max_batch = settings.max_batch_tiles or (4 if on_cpu else 16)
     cache = ByteCache(settings.embedding_cache_mib * MIB)
     max_pixels = settings.max_batch_mib * MIB / model.pixel_bytes
-    queue = TileQueue(workers.embed, cache, 1 if on_cpu else max_batch, max_batch, max_pixels)
+    queue = TileQueue(tower.embed, cache, 1 if on_cpu else max_batch, max_batch, max_pixels)
     description = EncoderDescribeResponse(
         model=settings.model,
         fingerprint=take_fingerprint(checkpoint, settings),
         hidden_size=model.hidden_size,
         dtype=kernels.dtype_name,
         device=str(kernels.device),
+        features=features.ENCODER.names,
     )
     kinds = checkpoint.family.vision.placeholders if checkpoint.family.vision else {}
-    service = EncoderService(settings, description, Sources(model, settings), kinds, workers, queue)
+    service = EncoderService(settings, description, Sources(model, pool, settings), kinds, pool, queue)
     register = partial(add_EncoderServicer_to_server, service)
     metrics.show_load(service.load)
     lanes = [asyncio.create_task(queue.run()) for _ in range(1 if on_cpu else 2)]  # a second waits on the GPU
@@ -61,3 +64,4 @@ async def running(settings: EncoderSettings) -> AsyncIterator[None]:
     finally:
         for lane in lanes:
             lane.cancel()
+        pool.close()

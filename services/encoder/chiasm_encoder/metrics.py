@@ -17,6 +17,7 @@ _LOAD = {
     "encoded_units": ("chiasm_encoder_units_encoded_total", "Units that the tower computed."),
     "cached_units": ("chiasm_encoder_units_cached_total", "Units that the embedding cache supplied."),
     "cache_bytes": ("chiasm_encoder_cache_bytes", "The size of the embedding cache."),
+    "media_workers": ("chiasm_encoder_media_workers", "Processes that are reading or decoding a file."),
 }
 
 

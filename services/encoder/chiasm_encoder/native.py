@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from PIL import Image
 from torch import Tensor
 
 from chiasm_encoder import vit
-from chiasm_encoder.families import PictureLayout, Slots, Tile
+from chiasm_encoder.families import PictureLayout, Slots
+from chiasm_encoder.media.tiles import Tile, TileSpec
 from chiasm_kernels.plain import Kernels
 from chiasm_kernels.transfers import upload
 from chiasm_kernels.weights import Weights
@@ -25,13 +25,10 @@ class Canvas:
 
     def __init__(self, columns: int, rows: int, slot_pixels: int) -> None:
         self.slots = Slots(columns * rows, columns)
-        self._size = (columns * slot_pixels, rows * slot_pixels)
-
-    def resize(self, image: Image.Image) -> Image.Image:
-        return image.resize(self._size, Image.Resampling.BICUBIC)
+        self.tile = TileSpec(((columns * slot_pixels, rows * slot_pixels),))
 
     def as_picture(self) -> PictureLayout:
-        return PictureLayout([self.slots], lambda image: [self.resize(image)])
+        return PictureLayout([self.slots], [self.tile])
 
 
 class Patches:

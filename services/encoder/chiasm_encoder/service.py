@@ -1,13 +1,12 @@
 """The `chiasm.v1.Encoder` service."""
 
-import asyncio
 import time
 from collections.abc import Collection, Iterator
 from contextlib import aclosing
-from functools import partial
 
 import torch
 
+from chiasm import features
 from chiasm.errors import InvalidRequestError, NotFoundError
 from chiasm.fingerprint import require_match
 from chiasm.machine import MIB
@@ -21,9 +20,9 @@ from chiasm.v1.common_pb2 import Detail, Kind, Media
 from chiasm_encoder import metrics
 from chiasm_encoder.cache import ByteCache
 from chiasm_encoder.families import Slots
+from chiasm_encoder.media.pool import MediaPool
 from chiasm_encoder.sources import Source, Sources
 from chiasm_encoder.tile_queue import TileQueue
-from chiasm_encoder.workers import Workers
 
 _CHUNK_BYTES = MIB
 
@@ -35,13 +34,13 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer):
         description: wire.EncoderDescribeResponse,
         sources: Sources,
         kinds: Collection[str],
-        workers: Workers,
+        pool: MediaPool,
         queue: TileQueue,
     ) -> None:
         self._description = description
         self._sources = sources
         self._kinds = kinds
-        self._workers = workers
+        self._pool = pool
         self._queue = queue
         self._files = ByteCache(options.media_cache_mib * MIB)
         self._received_bytes = 0
@@ -62,6 +61,7 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer):
             batches=self._queue.batches,
             received_media_bytes=self._received_bytes,
             plans=self._plans,
+            media_workers=len(self._pool.group.workers),
         )
 
     async def Plan(self, request: wire.PlanRequest, context: Context) -> wire.PlanResponse:
@@ -91,13 +91,14 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer):
             raise InvalidRequestError(f"There is no unit {max(numbers)}: the file has {count}, numbered from 0.")
         key, since = (request.origin.cache_salt, named.SerializeToString()), time.time_ns()
         with metrics.ENCODE.time():
-            async with aclosing(self._queue.encode(key, numbers, partial(self._workers.cut, source))) as units:
+            async with aclosing(self._queue.encode(key, numbers, source.new_reader)) as units:
                 async for number, rows in units:
                     Span("unit", traceparent, since).note({"chiasm.unit": number}).end(since := time.time_ns())
                     for chunk in self._chunks(number, rows):
                         await context.write(chunk)
 
     async def _open(self, request: wire.PlanRequest | wire.EncodeRequest) -> tuple[Media, Source]:
+        features.ENCODER.require_known(request)
         if request.HasField("fingerprint"):
             require_match(request.fingerprint, self._description.fingerprint)
         media = request.media
@@ -113,7 +114,7 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer):
             raise NotFoundError(f"This encoder does not hold the file {digest}. Send its bytes.")
         named = by_digest(media)
         named.digest = digest
-        source = await asyncio.to_thread(self._sources.open, data, named, salt)
+        source = await self._sources.open(data, named, salt)
         self._files.put((salt, digest), data)
         return named, source
 

@@ -1,21 +1,22 @@
-"""One file laid out for the model, and the pixels of each of its units."""
+"""One file laid out for the model, and a way to get the pixels of each of its units."""
 
-from collections.abc import Callable, Hashable
+import pickle
+from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass
-from functools import cache
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TypeVar, cast
 
-import numpy as np
-
+from chiasm.machine import MIB
 from chiasm.settings import EncoderOptions
 from chiasm.v1.common_pb2 import DETAIL_LOW, KIND_VIDEO, Media
-from chiasm_encoder import pictures
-from chiasm_encoder.families import Slots, Tile, VideoLimits, VisionModel
+from chiasm_encoder.cache import ByteCache
+from chiasm_encoder.families import Slots, VideoLimits, VisionModel
+from chiasm_encoder.media.pool import ImageReader, MediaPool, VideoReader
+from chiasm_encoder.tile_queue import TileReader
 
-if TYPE_CHECKING:
-    from chiasm_encoder.videos import Scan
+_Header = TypeVar("_Header")
 
-_REMEMBERED_SCANS = 32
+_HEADER_CACHE_BYTES = 32 * MIB  # an hour of video takes one or two
 
 
 @dataclass(frozen=True)
@@ -23,37 +24,37 @@ class Source:
     size: tuple[int, int]  # upright
     corrections: list[str]
     segments: list[str | Slots]
-    cut: Callable[[int], Tile]  # decodes when first called; for one thread at a time
+    new_reader: Callable[[], TileReader]
     frames: int = 0
 
 
 class Sources:
-    def __init__(self, model: VisionModel, options: EncoderOptions) -> None:
+    def __init__(self, model: VisionModel, pool: MediaPool, options: EncoderOptions) -> None:
         self._model = model
+        self._pool = pool
         self._options = options
-        self._scans: dict[Hashable, Scan] = {}  # a decoder may plan a video again and again to fit it
+        self._headers = ByteCache(_HEADER_CACHE_BYTES)  # a file is opened for its plan, and again for its units
 
-    def open(self, data: bytes, named: Media, salt: str = "") -> Source:
+    async def open(self, data: bytes, named: Media, salt: str = "") -> Source:
+        """`named` has the file's digest. No pixels are decoded, but for a video's first frame."""
         max_tiles = 1 if named.detail == DETAIL_LOW else self._options.max_tiles
-        if named.kind == KIND_VIDEO:
-            return self._open_video(data, named, (salt, named.digest), max_tiles)
-        header = pictures.measure(data, self._options.max_image_pixels)
-        layout = self._model.lay_out(*header.size, max_tiles)
-        tiles = cache(lambda: [np.asarray(tile)[None] for tile in layout.cut(pictures.decode(data))])
-        return Source(header.size, header.corrections, layout.segments, lambda unit: tiles()[unit])
+        key = (salt, named.digest, named.kind)
+        if named.kind != KIND_VIDEO:
+            header = await self._cached(key, self._pool.measure_image, data)
+            layout = self._model.lay_out(*header.size, max_tiles)
+            new_reader = partial(ImageReader, self._pool, data, header.size, layout.tiles)
+            return Source(header.size, header.corrections, layout.segments, new_reader)
 
-    def _open_video(self, data: bytes, named: Media, key: Hashable, max_tiles: int | None) -> Source:
-        from chiasm_encoder import videos  # here, so that a server with no video never loads FFmpeg
-
-        max_pixels, limit = self._options.max_image_pixels, self._options.max_video_frames
-        scan = self._scans.get(key) or videos.scan(data, max_pixels)
-        self._scans = dict([*self._scans.items(), (key, scan)][-_REMEMBERED_SCANS:])
+        scan, limit = await self._cached(key, self._pool.scan_video, data), self._options.max_video_frames
         limits = VideoLimits(min(named.max_frames or limit, limit), max_tiles, named.max_unit_slots or None)
-        layout = self._model.lay_out_video(scan.clip, limits)
-        reader = videos.FrameReader(data, scan, max_pixels)
+        video = self._model.lay_out_video(scan.clip, limits)
+        frames = len({frame for group in video.groups for frame in group})
+        new_video_reader = partial(VideoReader, self._pool, data, scan, video.groups, video.frame)
+        return Source(scan.clip[:2], scan.corrections, video.segments, new_video_reader, frames)
 
-        def cut(unit: int) -> Tile:
-            return np.stack([np.asarray(layout.resize(reader.read(frame))) for frame in layout.groups[unit]])
-
-        frames = len({frame for group in layout.groups for frame in group})
-        return Source(scan.clip[:2], scan.corrections, layout.segments, cut, frames)
+    async def _cached(self, key: Hashable, read: Callable[[bytes], Awaitable[_Header]], data: bytes) -> _Header:
+        if pickled := self._headers.get(key):
+            return cast(_Header, pickle.loads(pickled))
+        header = await read(data)
+        self._headers.put(key, pickle.dumps(header))
+        return header

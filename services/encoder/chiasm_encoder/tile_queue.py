@@ -5,12 +5,18 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Hashable, Itera
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
-from typing import TypeAlias
+from typing import Protocol
 
 from chiasm_encoder.cache import ByteCache
-from chiasm_encoder.families import Tile
+from chiasm_encoder.media.tiles import Tile
 
-Cut: TypeAlias = Callable[[int], Awaitable[Tile]]
+
+class TileReader(Protocol):
+    """Gives the pixels of one file's units, one at a time. It is closed when no more are wanted."""
+
+    async def cut(self, unit: int) -> Tile: ...
+
+    def close(self) -> None: ...
 
 
 @dataclass
@@ -23,7 +29,7 @@ class _Unit:
 
 @dataclass
 class _File:
-    cut: Cut
+    reader: TileReader
     units: dict[int, _Unit] = field(default_factory=dict)  # wanted and not yet done, in the order asked
     cutting: asyncio.Future[Tile] | None = None
 
@@ -58,17 +64,20 @@ class TileQueue:
         self._max_batch = max_batch
         self._max_pixels = max_pixels
         self._files: dict[Hashable, _File] = {}  # in order of turn
+        self._batches: dict[asyncio.Task[Sequence[bytes | Exception]], list[_Unit]] = {}  # in the tower now
         self._changed = asyncio.Event()
 
     @property
     def queued_units(self) -> int:
         return sum(len(file.units) for file in self._files.values())
 
-    async def encode(self, key: Hashable, numbers: Sequence[int], cut: Cut) -> AsyncGenerator[tuple[int, bytes], None]:
+    async def encode(
+        self, key: Hashable, numbers: Sequence[int], new_reader: Callable[[], TileReader]
+    ) -> AsyncGenerator[tuple[int, bytes], None]:
         """Yield the units in order. `key` names the file and its options."""
         cached = {number: rows for number in numbers if (rows := self.cache.get((key, number))) is not None}
         self.cached_units += len(cached)
-        wanted = {number: self._want(key, number, cut) for number in numbers if number not in cached}
+        wanted = {number: self._want(key, number, new_reader) for number in numbers if number not in cached}
         try:
             for number in numbers:
                 outcome = cached.pop(number) if number in cached else await asyncio.shield(wanted[number].outcome)
@@ -81,17 +90,32 @@ class TileQueue:
                 unit.waiters -= 1
                 if not unit.waiters and not unit.outcome.done():
                     self._forget(key, number)
+            for running, units in self._batches.items():
+                if not any(unit.waiters for unit in units):
+                    running.cancel()
 
     async def run(self) -> None:
         """Each call keeps one batch going."""
         while True:
             self._changed.clear()
-            if not (batch := self._next_batch()):
+            if not await self._run_next_batch():
                 await self._changed.wait()
-                continue
-            outcomes = await self._outcomes([tile for _, _, tile in batch])
-            for index, (key, number, _) in enumerate(batch):
-                self._finish(key, number, outcomes[index])
+
+    async def _run_next_batch(self) -> bool:
+        """Says whether there was one. It is dropped if all its callers leave."""
+        if not (batch := self._next_batch()):
+            return False
+        units = [self._files[key].units[number] for key, number, _ in batch]
+        self._batches[running := asyncio.create_task(self._outcomes([tile for _, _, tile in batch]))] = units
+        try:
+            await asyncio.wait([running])
+        finally:
+            del self._batches[running]
+            running.cancel()
+        if not running.cancelled():
+            for (key, number, _), outcome in zip(batch, running.result(), strict=True):
+                self._finish(key, number, outcome)
+        return True
 
     async def _outcomes(self, tiles: list[Tile]) -> Sequence[bytes | Exception]:
         """The tiles of a batch that fails are tried one by one, so that only a guilty one fails."""
@@ -106,8 +130,10 @@ class TileQueue:
             return outcomes
         return [outcome for tile in tiles for outcome in await self._outcomes([tile])]
 
-    def _want(self, key: Hashable, number: int, cut: Cut) -> _Unit:
-        unit = self._files.setdefault(key, _File(cut)).units.setdefault(number, _Unit())
+    def _want(self, key: Hashable, number: int, new_reader: Callable[[], TileReader]) -> _Unit:
+        if key not in self._files:
+            self._files[key] = _File(new_reader())
+        unit = self._files[key].units.setdefault(number, _Unit())
         unit.waiters += 1
         self._cut_ahead(key)
         return unit
@@ -117,7 +143,7 @@ class TileQueue:
             return
         for number, unit in islice(file.units.items(), 2 * self._min_batch):
             if unit.tile is None:
-                file.cutting = asyncio.ensure_future(file.cut(number))
+                file.cutting = asyncio.ensure_future(file.reader.cut(number))
                 file.cutting.add_done_callback(partial(self._was_cut, key, file, unit))
                 return
 
@@ -126,12 +152,18 @@ class TileQueue:
         if cutting.cancelled():
             return
         if isinstance(error := cutting.exception(), Exception):
-            for number in list(file.units):
-                self._finish(key, number, error)
+            self._fail(key, file, error)
         else:
             unit.tile = cutting.result()
             self._cut_ahead(key)
             self._changed.set()
+
+    def _fail(self, key: Hashable, file: _File, error: Exception) -> None:
+        if file.units:
+            del self._files[key]
+            file.reader.close()
+        while file.units:
+            file.units.popitem()[1].outcome.set_result(error)
 
     def _next_batch(self) -> list[tuple[Hashable, int, Tile]]:
         turns = [(turn, key, *ready) for key, file in self._files.items() for turn, ready in enumerate(file.ready())]
@@ -163,4 +195,5 @@ class TileQueue:
             del self._files[key]
             if file.cutting:
                 file.cutting.cancel()
+            file.reader.close()
         return unit

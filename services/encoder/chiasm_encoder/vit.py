@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from chiasm.errors import StartupError
-from chiasm_encoder.families import Tile
+from chiasm_encoder.media.tiles import Tile
 from chiasm_kernels.modules import Mlp, load_gated_mlp, load_layer_norm, load_linear, load_rms_norm
 from chiasm_kernels.plain import ACTIVATIONS, Kernels, Linear, Norm
 from chiasm_kernels.transfers import upload

@@ -9,8 +9,9 @@ from contextlib import asynccontextmanager, suppress
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from chiasm.capacity import Capacity
+from chiasm.capacity import Account, BufferLimit, ReplyBuffer, RequestLimit
 from chiasm.errors import DeadlineError, UnavailableError
+from chiasm.machine import MIB
 from chiasm.rpc import STOPPING
 from chiasm.settings import GatewayOptions
 from chiasm_gateway.rates import Rate
@@ -19,7 +20,12 @@ from chiasm_gateway.visit import visit_of
 
 class Admission:
     def __init__(self, options: GatewayOptions) -> None:
-        self.capacity = Capacity("gateway", options.max_requests, "--max-requests", options.max_buffered_mib)
+        self.in_flight = RequestLimit("gateway", options.max_requests, "--max-requests")
+        self.buffers = BufferLimit("gateway", options.max_buffered_mib)
+        self._reply_too_large = (
+            f"More than {options.max_reply_mib} MiB of the reply has not been sent (--max-reply-mib). Stream it and "
+            "read it as it comes, or lower n, max_tokens or top_logprobs."
+        )
         self._options = options
         self._requests = Rate(options.key_requests_per_minute, "requests")
         self._tokens = Rate(options.key_tokens_per_minute, "tokens")
@@ -31,7 +37,8 @@ class Admission:
         if request.method != "POST":  # health and metrics must answer under any load
             return await handler(request)
         visit, now = visit_of(request), time.monotonic()
-        with self.capacity.seat() as visit.reserve:
+        with self.in_flight.admit(), Account(self.buffers) as visit.account:
+            visit.reply_buffer = ReplyBuffer(visit.account, self._options.max_reply_mib * MIB, self._reply_too_large)
             self._requests.require_one(visit.tenant, now)
             self._tokens.require_one(visit.tenant, now)
             self._requests.spend(visit.tenant, 1, now)
@@ -40,7 +47,7 @@ class Admission:
                 async with self._time_limit():
                     return await handler(request)
             finally:
-                tokens = visit.usage.prompt_tokens + visit.usage.completion_tokens
+                tokens = sum(tally.charged_tokens for tally in visit.tallies)
                 self._tokens.spend(visit.tenant, tokens, time.monotonic())
 
     def close(self) -> None:

@@ -1,48 +1,79 @@
 """Chat replies. A whole one is its own stream's deltas, joined."""
 
 import secrets
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
+from chiasm.capacity import ReplyBuffer
 from chiasm.documents import Json
 from chiasm.output.calls import Call, Content
 from chiasm.output.parser import OutputParser, Reasoning
 from chiasm.output.wire import parser_for
 from chiasm.v1 import decoder_pb2 as wire
+from chiasm_gateway.json_parts import GrowingArray, GrowingString
 from chiasm_gateway.replies import Reply, ending, logprob, token_text
 from chiasm_gateway.schema import ChatRequest
+
+_CALL_BYTES = 1024  # as Python objects
+
+
+class _WholeChoice:
+    def __init__(self, buffer: ReplyBuffer) -> None:
+        self._buffer = buffer
+        self._content, self._reasoning = GrowingString(buffer), GrowingString(buffer)
+        self._logprobs, self._token_ids = GrowingArray(buffer), GrowingArray(buffer)
+        self._calls: list[Json] = []
+        self._closing: Json = {}
+
+    def add(self, pieces: list[Json], closing: Json) -> None:
+        """Takes what a stream would send for one delta."""
+        for piece in pieces:
+            self._content.add(piece.get("content", ""))
+            self._reasoning.add(piece.get("reasoning", ""))
+            for call in piece.get("tool_calls", ()):
+                if "id" in call:
+                    self._buffer.add(_CALL_BYTES)
+                    function = call["function"] | {"arguments": GrowingString(self._buffer)}
+                    self._calls.append({"id": call["id"], "type": call["type"], "function": function})
+                self._calls[-1]["function"]["arguments"].add(call["function"]["arguments"])
+        if closing["logprobs"]:
+            self._logprobs.add(closing["logprobs"]["content"])
+            closing["logprobs"]["content"] = self._logprobs
+        if "token_ids" in closing:
+            self._token_ids.add(closing["token_ids"])
+            closing["token_ids"] = self._token_ids
+        self._closing = closing
+
+    def to_json(self) -> Json:
+        message: Json = {
+            "role": "assistant",
+            "content": self._content or (None if self._calls or self._reasoning else ""),
+            "refusal": None,
+            "reasoning_content": self._reasoning or None,
+            "reasoning": self._reasoning or None,
+        }
+        return {"message": {**message, "tool_calls": self._calls} if self._calls else message, **self._closing}
 
 
 class ChatReply(Reply):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, chat: ChatRequest, request_id: str, model: str) -> None:
-        super().__init__(chat, f"chatcmpl-{request_id}", model)
+    def __init__(self, chat: ChatRequest, request_id: str, model: str, buffer: ReplyBuffer) -> None:
+        super().__init__(chat, f"chatcmpl-{request_id}", model, buffer)
         self._wants_logprobs = chat.logprobs
         self._wants_token_ids = chat.return_token_ids
         offered = [] if chat.tool_choice.type == "none" else chat.tools
         self._tools = {tool.function.name: tool.function.parameters for tool in offered}
         self._parsers: dict[int, OutputParser] = {}
         self._call_counts = [0] * chat.n
+        self._whole = defaultdict[int, _WholeChoice](lambda: _WholeChoice(buffer))
 
-    def _whole_choice(self, delta: wire.ChoiceDelta) -> Json:
-        texts, calls = {"content": "", "reasoning": ""}, []
-        for piece in self._parse(delta):
-            for key in texts.keys() & piece.keys():
-                texts[key] += piece[key]
-            for call in piece.get("tool_calls", ()):
-                if "id" in call:
-                    calls.append({key: call[key] for key in ("id", "type", "function")})
-                else:
-                    calls[-1]["function"]["arguments"] += call["function"]["arguments"]
-        content, reasoning = texts.values()
-        message: Json = {
-            "role": "assistant",
-            "content": content or (None if calls or reasoning else ""),
-            "refusal": None,
-        }
-        message |= {"reasoning_content": reasoning or None, "reasoning": reasoning or None}
-        return {"message": {**message, "tool_calls": calls} if calls else message, **self._closing(delta)}
+    def _keep(self, delta: wire.ChoiceDelta) -> None:
+        self._whole[delta.index].add(self._parse(delta), self._closing(delta))
+
+    def _whole_choices(self) -> list[Json]:
+        return [self._whole[index].to_json() for index in sorted(self._whole)]
 
     def _streamed_choices(self, delta: wire.ChoiceDelta) -> Iterator[Json]:
         opening = [] if delta.index in self._parsers else [{"role": "assistant", "content": ""}]

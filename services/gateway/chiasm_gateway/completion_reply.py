@@ -6,34 +6,52 @@ from collections import defaultdict
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 
+from chiasm.capacity import ReplyBuffer
 from chiasm.documents import Json
 from chiasm.tasks import gather_or_cancel
 from chiasm.v1 import decoder_pb2 as wire
+from chiasm_gateway.json_parts import GrowingArray, GrowingString
 from chiasm_gateway.line import Responses
 from chiasm_gateway.replies import Reply, ending, logprob, token_text
 from chiasm_gateway.schema import CompletionRequest
+from chiasm_gateway.tally import total_usage
 
 
 class CompletionReply(Reply):
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, completion: CompletionRequest, request_id: str, model: str) -> None:
-        super().__init__(completion, f"cmpl-{request_id}", model)
+    def __init__(self, completion: CompletionRequest, request_id: str, model: str, buffer: ReplyBuffer) -> None:
+        super().__init__(completion, f"cmpl-{request_id}", model, buffer)
         self._wants_logprobs = completion.logprobs is not None
         prompts = [prompt for prompt in completion.prompt for _ in range(completion.n)]
         self._echoes = dict(enumerate(prompts)) if completion.echo else {}
+        self._whole: dict[int, Json] = {}
         self._offsets: dict[int, int] = defaultdict(int)
         self._utf8 = defaultdict[int, codecs.IncrementalDecoder](
             lambda: codecs.getincrementaldecoder("utf-8")("replace")
         )
 
-    def _whole_choice(self, delta: wire.ChoiceDelta) -> Json:
+    def _keep(self, delta: wire.ChoiceDelta) -> None:
+        new = self._choice(delta)
+        if delta.index not in self._whole:
+            logprobs = new["logprobs"] and {name: GrowingArray(self._buffer) for name in new["logprobs"]}
+            self._whole[delta.index] = new | {"text": GrowingString(self._buffer), "logprobs": logprobs}
+        whole = self._whole[delta.index]
+        whole["text"].add(new["text"])
+        for name, items in (new["logprobs"] or {}).items():
+            whole["logprobs"][name].add(items)
+        whole |= ending(delta)
+
+    def _whole_choices(self) -> list[Json]:
+        return [self._whole[index] for index in sorted(self._whole)]
+
+    def _choice(self, delta: wire.ChoiceDelta) -> Json:
         text = f"{self._echoes.pop(delta.index, '')}{delta.text}"
         logprobs = self._logprobs(delta) if self._wants_logprobs else None
         return {"index": delta.index, "text": text, "logprobs": logprobs, **ending(delta)}
 
     def _streamed_choices(self, delta: wire.ChoiceDelta) -> Iterator[Json]:
-        yield self._whole_choice(delta)
+        yield self._choice(delta)
 
     def _logprobs(self, delta: wire.ChoiceDelta) -> Json:
         offsets = []
@@ -56,6 +74,7 @@ async def merge(streams: list[Responses], choices_each: int) -> AsyncGenerator[w
     pending: asyncio.Queue[wire.GenerateResponse | None] = asyncio.Queue()
     usages: dict[int, wire.Usage] = {}
     may_begin = asyncio.Event()
+    places = asyncio.Semaphore(len(streams))  # beyond these, a slow reader's backlog stays where it is counted
 
     async def pump(number: int, stream: Responses) -> None:
         async with aclosing(stream):
@@ -63,9 +82,10 @@ async def merge(streams: list[Responses], choices_each: int) -> AsyncGenerator[w
                 for delta in response.choices:
                     delta.index += number * choices_each
                 usages[number] = response.usage
-                pending.put_nowait(response)
                 if len(usages) == len(streams):
                     may_begin.set()
+                await places.acquire()
+                pending.put_nowait(response)
 
     def end(_: object) -> None:
         may_begin.set()
@@ -76,12 +96,10 @@ async def merge(streams: list[Responses], choices_each: int) -> AsyncGenerator[w
     try:
         await may_begin.wait()
         while len(usages) == len(streams) and (response := await pending.get()):
-            totals = {
-                field.name: sum(getattr(usage, field.name) for usage in usages.values())
-                for field in wire.Usage.DESCRIPTOR.fields
-            }
+            places.release()
             start = response.start if response.HasField("start") else None
-            yield wire.GenerateResponse(choices=response.choices, usage=wire.Usage(**totals), start=start)
+            yield wire.GenerateResponse(choices=response.choices, usage=total_usage(usages.values()), start=start)
+            await asyncio.sleep(0)
         await pumps
     finally:
         pumps.cancel()

@@ -3,35 +3,49 @@
 import asyncio
 import hashlib
 import logging
-import math
 import time
-from collections.abc import Hashable
-from contextlib import aclosing, suppress
+from collections.abc import Hashable, Iterator
+from contextlib import aclosing, contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import grpc
+from google.protobuf.message import Message
 
 from chiasm.errors import ChiasmError, UnavailableError
 from chiasm.machine import MIB
-from chiasm.media import has_media
-from chiasm.peers import by_affinity
-from chiasm.rpc import UNREACHABLE, error_from_status
+from chiasm.quarantine import Crashes, Quarantine
+from chiasm.rpc import STOPPING, UNREACHABLE, error_from_status
 from chiasm.settings import GatewayOptions
 from chiasm.v1 import decoder_pb2 as wire
 from chiasm_gateway import metrics
+from chiasm_gateway.answer_so_far import AnswerSoFar
 from chiasm_gateway.directory import Decoder, Directory, Model, serving
 from chiasm_gateway.line import Line, Responses
-from chiasm_gateway.tries import Tries
+from chiasm_gateway.ranking import EARLY_USAGE, Request, needs_encoder, rank
+from chiasm_gateway.tally import Tally, estimate_tokens
+from chiasm_gateway.tries import Failure, Tries
 
 log = logging.getLogger(__name__)
 
-_LOAD_TOLERANCE = 1.25  # of the mean, before a conversation leaves the decoder that has its prefix
 _SHARED_BYTES = 4 * MIB  # a larger request would hold up those behind it on a line
-_OPENING = 256  # characters or tokens of a prompt that is no chat
 _POLL_SECONDS = 0.2
+_DIFFERENT_IN_A_RETRY = {"request_id", "traceparent", "so_far", "early_usage"}
 
-_Request: TypeAlias = wire.GenerateRequest | wire.ScoreRequest | wire.TokenizeRequest | wire.DetokenizeRequest
+
+@dataclass
+class _Call:
+    """One request on its way from decoder to decoder."""
+
+    model: Model
+    request: Request
+    tries: Tries
+    waits_for_restart: bool
+    answer: AnswerSoFar = field(default_factory=AnswerSoFar)
+    revision: Hashable = None  # of the last decoder
+    passed: set[Decoder] = field(default_factory=set)  # they are asked again only after a wait
+    error: UnavailableError | None = None  # of the last try
 
 
 class Decoders:
@@ -39,119 +53,165 @@ class Decoders:
         self._directory = directory
         self._options = options
         self._lines: dict[Decoder, Line] = {}
+        self._quarantine = Quarantine()
+        # A decoder takes one suspect at a time, until its first token, so that another crash points at the right one.
+        self._probations: dict[Decoder, Tries] = {}
 
-    async def generate(self, model: Model, request: wire.GenerateRequest) -> Responses:
-        """One unbroken answer, however many decoders it takes."""
-        tries, passed = Tries(request, self._options.max_tries, self._options.resume_timeout), set[Decoder]()
-        decoder = (await self._rank(model, request))[0]
-        while True:
-            is_resuming, revision = bool(tries.received), self._directory.revision_of(decoder)
-            decoder.in_flight += 1
-            try:
-                async with aclosing(self._open(decoder, request)) as responses:
-                    async for response in responses:
-                        if is_resuming:
-                            tries.require_continuation(response)
-                            metrics.RESUMPTIONS.labels(model.name).inc()
-                            log.info("The answer is resumed on the decoder at %s", decoder.address)
-                            is_resuming = False
-                        tries.received += response.SerializeToString()
-                        yield response
-                return
-            except grpc.RpcError as status:
-                error = self._failure(decoder, status)
-            except UnavailableError as refusal:
-                error = refusal
-            finally:
-                decoder.in_flight -= 1
+    async def generate(self, model: Model, request: wire.GenerateRequest, tally: Tally) -> Responses:
+        """One unbroken answer, however many decoders it takes. Every response has choices."""
+        with self._calling(model, request, tally, waits_for_restart=True) as call:
+            while not call.answer.is_whole(request):
+                decoder = await self._choose(call)
+                call.answer.put_into(request)
+                with self._trying(call, decoder):
+                    async with aclosing(self._open(decoder, request, tally)) as responses:
+                        is_first = True
+                        async for response in responses:
+                            if not response.choices:  # it has only the prompt's usage
+                                continue
+                            if is_first:
+                                self._note_first_response(call, decoder, response)
+                                is_first = False
+                            tally.buffer.add(call.answer.add(response))
+                            yield response
+                    return
+
+    async def ask(self, model: Model, method: str, request: Request, tally: Tally | None = None) -> Any:
+        """A call with one reply. It is tried on the other decoders too, but only a suspect waits for a restart."""
+        with self._calling(model, request, tally, waits_for_restart=False) as call:
+            while True:
+                decoder = await self._choose(call)
+                with self._trying(call, decoder):
+                    reply = await getattr(decoder.stub, method)(request)
+                    self._note_progress(call, decoder)
+                    return reply
+
+    @contextmanager
+    def _calling(self, model: Model, request: Request, tally: Tally | None, waits_for_restart: bool) -> Iterator[_Call]:
+        """A request that ends as a suspect goes into the quarantine, where its client's retry finds it."""
+        now = time.monotonic()
+        earlier = Crashes() if self._quarantine.is_empty(now) else self._quarantine.get(_digest(request), now)
+        tries = Tries(self._options.max_tries, self._options.resume_timeout, earlier, now)
+        if tally and isinstance(request, wire.GenerateRequest | wire.ScoreRequest):
+            tally.estimate = estimate_tokens(request)
+        try:
+            yield _Call(model, request, tries, waits_for_restart)
+        except ChiasmError:
+            if tally:
+                tally.estimate = 0  # a refusal is free
+            raise
+        finally:
+            if tries.crashes.losses and tries.crashes != earlier:
+                self._quarantine.put(_digest(request), tries.crashes, time.monotonic())
+            elif earlier.losses and not tries.crashes.losses:
+                self._quarantine.clear(_digest(request))
+
+    @contextmanager
+    def _trying(self, call: _Call, decoder: Decoder) -> Iterator[None]:
+        """Swallows a failure that another decoder might not have, and notes it in the call."""
+        call.revision, was_connected = self._directory.revision_of(decoder), decoder.is_connected
+        if call.tries.crashes.losses:
+            self._probations.setdefault(decoder, call.tries)
+        decoder.in_flight += 1
+        try:
+            yield
+        except (grpc.RpcError, UnavailableError) as failure:
+            error = error_from_status(failure, "decoder") if isinstance(failure, grpc.RpcError) else failure
             if not isinstance(error, UnavailableError):
-                raise error
-            if not tries.prepare_next():
-                return
-            tries.note(error, time.monotonic())
-            passed.add(decoder)
-            decoder = await self._next(model, request, revision, tries, passed, error)
+                raise error from failure
+            if error.code == UNREACHABLE and isinstance(failure, grpc.RpcError):
+                self._directory.pool.set_problem(decoder, error)
+                kind = Failure.MISSED if not was_connected else Failure.LOST if decoder.is_silent else Failure.CRASHED
+            else:  # an older decoder passes on the code of an encoder that it has lost
+                kind = {STOPPING: Failure.MISSED, UNREACHABLE: Failure.LOST}.get(error.code or "", Failure.REFUSED)
+            call.tries.note(kind, bool(call.answer.tokens), time.monotonic())
+            call.passed.add(decoder)
+            call.error = error
+        finally:
+            decoder.in_flight -= 1
+            self._end_probation(call, decoder)
 
-    async def ask(self, model: Model, method: str, request: _Request) -> Any:
-        """A call with one reply. It is tried on the other decoders too, but waits for no restart."""
-        for decoder in (await self._rank(model, request))[: self._options.max_tries]:
-            decoder.in_flight += 1
-            try:
-                return await getattr(decoder.stub, method)(request)
-            except grpc.RpcError as status:
-                if not isinstance(error := self._failure(decoder, status), UnavailableError):
-                    break
-            finally:
-                decoder.in_flight -= 1
-        raise error
+    def _note_first_response(self, call: _Call, decoder: Decoder, response: wire.GenerateResponse) -> None:
+        if call.answer.tokens:
+            call.answer.require_continuation(response)
+            metrics.RESUMPTIONS.labels(call.model.name).inc()
+            log.info("The answer is resumed on the decoder at %s", decoder.address)
+        self._note_progress(call, decoder)
 
-    async def _next(
-        self,
-        model: Model,
-        request: wire.GenerateRequest,
-        revision: Hashable,
-        tries: Tries,
-        passed: set[Decoder],
-        error: UnavailableError,
-    ) -> Decoder:
-        """An answer that has begun stays with its revision. The decoders in `passed` are asked again after a wait."""
-        await asyncio.sleep(tries.delay)
+    def _note_progress(self, call: _Call, decoder: Decoder) -> None:
+        call.tries.note_progress()
+        self._end_probation(call, decoder)
+
+    def _end_probation(self, call: _Call, decoder: Decoder) -> None:
+        if self._probations.get(decoder) is call.tries:
+            del self._probations[decoder]
+
+    async def _choose(self, call: _Call) -> Decoder:
+        """The decoder for the next try. If there is none, it waits as long as the call may, and then raises."""
+        tries = call.tries
+        tries.require_another()
+        if not (call.error or tries.crashes.losses):
+            return (await self._ready(call))[0]
         while True:
             ready: list[Decoder] = []
-            if tries.received:
-                peers = serving(model, self._directory.pool.peers)
-                ready = _ranked(request, [each for each in peers if self._directory.revision_of(each) == revision])
-            else:
-                with suppress(UnavailableError):
-                    ready = await self._rank(model, request)
-            if others := [each for each in ready if each not in passed]:
+            with suppress(UnavailableError):
+                ready = await self._ready(call)
+            if tries.is_confined(now := time.monotonic()):
+                ready = [each for each in ready if each.ready_since > tries.crashes.since]
+                ready = [each for each in ready if each not in self._probations]
+            if others := [each for each in ready if each not in call.passed]:
                 return others[0]
-            if not tries.may_wait(time.monotonic()):
-                if error.code != UNREACHABLE:
-                    raise error
-                waited = f"{self._options.resume_timeout:g} seconds (--resume-timeout)"
-                raise UnavailableError(f"{error} No other could go on with it within {waited}.", code=error.code)
-            passed.clear()
+            if not (tries.may_wait(now) and (call.waits_for_restart or tries.crashes.losses)):
+                raise self._giving_up(call)
+            call.passed.clear()
             await asyncio.sleep(_POLL_SECONDS)
 
-    def _open(self, decoder: Decoder, request: wire.GenerateRequest) -> Responses:
+    async def _ready(self, call: _Call) -> list[Decoder]:
+        """The best first. An answer that has begun stays with its revision."""
+        if not call.answer.tokens:
+            return rank(call.request, await self._directory.decoders(call.model, needs_encoder(call.request)))
+        peers = serving(call.model, self._directory.pool.peers)
+        return rank(call.request, [each for each in peers if self._directory.revision_of(each) == call.revision])
+
+    def _giving_up(self, call: _Call) -> UnavailableError:
+        waited = f"{self._options.resume_timeout:g} seconds (--resume-timeout)"
+        if call.tries.crashes.losses:
+            problem = f"The decoder crashed during this request, and no restarted one could take it within {waited}."
+        elif call.error and not (call.error.code == UNREACHABLE and call.waits_for_restart):
+            return call.error
+        else:
+            problem = f"{call.error} No other could go on with it within {waited}."
+        return UnavailableError(problem, code=UNREACHABLE)
+
+    def _open(self, decoder: Decoder, request: wire.GenerateRequest, tally: Tally) -> Responses:
+        request.early_usage = bool(decoder.report and EARLY_USAGE not in decoder.report.missing_features)
         if not (decoder.report and decoder.report.description.generates_many) or request.ByteSize() > _SHARED_BYTES:
-            return self._alone(decoder, request)
+            return self._alone(decoder, request, tally)
         if decoder not in self._lines:
             self._lines[decoder] = Line(decoder.stub, partial(self._lines.pop, decoder))
-        return self._lines[decoder].generate(request)
+        return self._lines[decoder].generate(request, tally)
 
-    async def _alone(self, decoder: Decoder, request: wire.GenerateRequest) -> Responses:
+    async def _alone(self, decoder: Decoder, request: wire.GenerateRequest, tally: Tally) -> Responses:
         call = decoder.stub.Generate(request)
         try:
             while (response := await call.read()) is not grpc.aio.EOF:
+                tally.usage.MergeFrom(response.usage)
                 yield response
         finally:
             call.cancel()
 
-    def _failure(self, decoder: Decoder, status: grpc.RpcError) -> ChiasmError:
-        if (error := error_from_status(status, "decoder")).code == UNREACHABLE:
-            self._directory.pool.set_problem(decoder, error)
-        return error
 
-    async def _rank(self, model: Model, request: _Request) -> list[Decoder]:
-        request = request.request if isinstance(request, wire.ScoreRequest) else request
-        needs_encoder = not isinstance(request, wire.DetokenizeRequest) and has_media(request.chat)
-        return _ranked(request, await self._directory.decoders(model, needs_encoder))
-
-
-def _ranked(request: _Request, ready: list[Decoder]) -> list[Decoder]:
-    if len(ready) <= 1:
-        return ready
-    most = math.ceil(_LOAD_TOLERANCE * (sum(peer.in_flight for peer in ready) + 1) / len(ready))
-    return sorted(by_affinity(_conversation_key(request), ready), key=lambda peer: peer.in_flight >= most)
-
-
-def _conversation_key(request: _Request) -> bytes:
-    """What later turns and new questions have in common: the first question's picture, or else its text."""
-    if not isinstance(request, wire.GenerateRequest):
-        return b""
-    parts = next((message.content for message in request.chat.messages if message.role == "user"), ())
-    picture = next((part.media.data for part in parts if part.HasField("media")), None)
-    opening = f"{request.raw_text.text[:_OPENING]}{request.token_ids.ids[:_OPENING]}"
-    return hashlib.sha256(picture or "".join([opening, *(part.text for part in parts)]).encode()).digest()
+def _digest(request: Message) -> bytes:
+    """Equal for a request and its client's retry."""
+    hashed = hashlib.sha256(request.DESCRIPTOR.name.encode())
+    for descriptor, value in request.ListFields():
+        if descriptor.name in _DIFFERENT_IN_A_RETRY:
+            continue
+        hashed.update(descriptor.name.encode())
+        if isinstance(value, wire.GenerateRequest):
+            hashed.update(_digest(value))
+        else:
+            hashed.update(
+                value.SerializeToString(deterministic=True) if isinstance(value, Message) else repr(value).encode()
+            )
+    return hashed.digest()

@@ -7,6 +7,7 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
+from chiasm import features
 from chiasm.api import REVISION_HEADER
 from chiasm.errors import InvalidRequestError, NotFoundError, UnavailableError
 from chiasm.peers import PROBE_TIMEOUT, Peer, PeerPool
@@ -19,6 +20,7 @@ _NAMES_SHOWN = 20
 class Report(NamedTuple):
     description: wire.DecoderDescribeResponse
     load: wire.DecoderLoadResponse
+    missing_features: frozenset[str]  # this release's, which the decoder's lacks
 
 
 Decoder: TypeAlias = Peer[Any, Report]
@@ -121,4 +123,5 @@ def serving(model: Model, decoders: list[Decoder]) -> list[Decoder]:
 
 async def probe(stub: Any) -> Report:
     description = await stub.Describe(wire.DecoderDescribeRequest(), timeout=PROBE_TIMEOUT)
-    return Report(description, await stub.Load(wire.DecoderLoadRequest(), timeout=PROBE_TIMEOUT))
+    load = await stub.Load(wire.DecoderLoadRequest(), timeout=PROBE_TIMEOUT)
+    return Report(description, load, features.DECODER.missing_from(description.features))

@@ -2,6 +2,7 @@
 
 from chiasm.documents import Json
 from chiasm.output.thought import Phase
+from chiasm.output.wire import phase_from_wire
 from chiasm.v1 import decoder_pb2 as wire
 from chiasm_gateway.replies import token_text
 
@@ -35,7 +36,7 @@ def describe(explained: wire.ExplainResponse, model: str) -> Json:
         "reasoning": {
             "parser": markers.name or None,
             "markers": [markers.start, markers.end] if markers.name else None,
-            "state": _STATES[Phase(start.phase)],
+            "state": _STATES[phase_from_wire(start)],
             "budget": explained.thinking_budget if explained.HasField("thinking_budget") else None,
         },
         "tool_call_parser": start.output_format.tool_syntax or None,

@@ -9,6 +9,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from chiasm import errors
+from chiasm.quarantine import TOO_MANY_TRIES
 from chiasm_gateway.visit import visit_of
 
 log = logging.getLogger(__name__)
@@ -82,8 +83,15 @@ async def errors_as_json(request: web.Request, handler: Handler) -> web.StreamRe
             with suppress(ConnectionError):
                 await stream.write_eof(b"data: %b\n\n" % orjson.dumps(_describe(error)))
             return stream
-        retry = {"Retry-After": str(error.seconds)} if isinstance(error, RateLimitError) else None
-        return web.json_response(_describe(error), status=status, headers=retry or _HEADERS.get(status))
+        return web.json_response(_describe(error), status=status, headers=_headers(error, status))
+
+
+def _headers(error: Exception, status: int) -> dict[str, str] | None:
+    if isinstance(error, RateLimitError):
+        return {"Retry-After": str(error.seconds)}
+    if isinstance(error, errors.ChiasmError) and error.code == TOO_MANY_TRIES:
+        return {"X-Should-Retry": "false"}  # OpenAI's clients would otherwise retry a 500
+    return _HEADERS.get(status)
 
 
 def _body(status: int, message: str, param: str | None = None, code: str | None = None) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The gateway's end of a GenerateMany stream: all its answers from one decoder."""
 
 import asyncio
+from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from dataclasses import dataclass, field
 from itertools import count
@@ -8,21 +9,39 @@ from typing import Any, TypeAlias
 
 import grpc
 
-from chiasm.errors import UnavailableError
+from chiasm.errors import ChiasmError, UnavailableError
 from chiasm.rpc import STOPPING, UNREACHABLE, error_from_end
 from chiasm.v1 import decoder_pb2 as wire
+from chiasm_gateway.tally import Tally
 
 Responses: TypeAlias = AsyncGenerator[wire.GenerateResponse, None]
+
+_MERGED_BYTES = 32 * 1024  # of a backlog make one response, which takes a few milliseconds to turn into JSON
 
 
 @dataclass
 class _Inbox:
     """What has come for one call since its reader last looked."""
 
+    tally: Tally
     changed: asyncio.Event = field(default_factory=asyncio.Event)
-    unread: wire.GenerateResponse = field(default_factory=wire.GenerateResponse)
+    unread: deque[bytes] = field(default_factory=deque)  # serialized responses, which take the least memory
     has_ended: bool = False
     error: Exception | None = None
+
+    def put(self, response: wire.GenerateResponse) -> None:
+        self.tally.usage.MergeFrom(response.usage)
+        self.unread.append(response.SerializeToString())
+        self.changed.set()
+        self.tally.buffer.add(len(self.unread[-1]))
+
+    def take(self) -> wire.GenerateResponse:
+        """Serialized messages that are joined read as one: deltas are appended, and the usage is replaced."""
+        merged = bytearray()
+        while self.unread and len(merged) < _MERGED_BYTES:
+            merged += self.unread.popleft()
+        self.tally.buffer.remove(len(merged))
+        return wire.GenerateResponse.FromString(bytes(merged))
 
 
 class Line:
@@ -37,15 +56,16 @@ class Line:
         self._stream = stub.GenerateMany(self._requests())
         self._reading = asyncio.create_task(self._read())
 
-    async def generate(self, request: wire.GenerateRequest) -> Responses:
+    async def generate(self, request: wire.GenerateRequest, tally: Tally) -> Responses:
         call = next(self._numbers)
-        inbox = self._inboxes[call] = _Inbox()
+        inbox = self._inboxes[call] = _Inbox(tally)
         self._outbox.put_nowait(wire.GenerateManyRequest(call=call, request=request))
         try:
-            while (has_unread := bool(inbox.unread.choices)) or not inbox.has_ended:
-                if has_unread:
-                    response, inbox.unread = inbox.unread, wire.GenerateResponse()
-                    yield response
+            while inbox.unread or not inbox.has_ended:
+                if inbox.unread:
+                    yield inbox.take()
+                    if inbox.unread:
+                        await asyncio.sleep(0)  # a backlog must not keep other streams off the event loop
                 else:
                     inbox.changed.clear()
                     await inbox.changed.wait()
@@ -53,8 +73,11 @@ class Line:
                 raise inbox.error
         finally:
             if call in self._inboxes:
-                self._outbox.put_nowait(wire.GenerateManyRequest(call=call))
-                self._end(call, None)
+                self._cancel(call, None)
+
+    def _cancel(self, call: int, error: Exception | None) -> None:
+        self._outbox.put_nowait(wire.GenerateManyRequest(call=call))
+        self._end(call, error)
 
     def _end(self, call: int, error: Exception | None) -> None:
         inbox = self._inboxes.pop(call)
@@ -81,9 +104,13 @@ class Line:
                         continue
                     if event.HasField("end"):
                         self._end(event.call, error_from_end(event.end) if event.end.status else None)
-                    else:  # deltas are appended, and the usage is replaced
-                        inbox.unread.MergeFrom(event.response)
-                        inbox.changed.set()
+                        continue
+                    try:
+                        inbox.put(event.response)
+                    except ChiasmError as error:  # its reader is too far behind
+                        inbox.tally.buffer.remove(sum(map(len, inbox.unread)))
+                        inbox.unread.clear()
+                        self._cancel(event.call, error)
         except grpc.RpcError as status:
             failure = status
         finally:

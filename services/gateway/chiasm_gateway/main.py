@@ -29,14 +29,15 @@ async def running(settings: GatewaySettings) -> AsyncIterator[None]:
     directory = _choose_directory(settings)
     routes = Routes(settings, directory)
     REGISTRY.register(metrics.DecoderLoads(directory))
-    metrics.IN_FLIGHT.set_function(lambda: routes.admission.capacity.requests)
-    metrics.BUFFERED.set_function(lambda: routes.admission.capacity.bytes)
+    metrics.IN_FLIGHT.set_function(lambda: routes.admission.in_flight.requests)
+    metrics.BUFFERED.set_function(lambda: routes.admission.buffers.bytes)
     logging.getLogger("aiohttp.server").addFilter(_hide_malformed_request)
     # Cancelling a handler when its client leaves is what stops the decoder, and through it the encoders.
     runner = web.AppRunner(
         routes.application(),
         handler_cancellation=True,
         access_log=None,
+        keepalive_timeout=settings.client_timeout,  # it runs from a connection's start, and until headers are whole
         shutdown_timeout=settings.shutdown_timeout + _FAREWELL_SECONDS,
     )
     async with directory.following(), exposing(settings, lambda: not routes.is_stopping):
@@ -48,7 +49,7 @@ async def running(settings: GatewaySettings) -> AsyncIterator[None]:
             routes.is_stopping = True
             await asyncio.sleep(settings.shutdown_delay)
             asyncio.get_running_loop().call_later(settings.shutdown_timeout, routes.admission.close)
-            if running := routes.admission.capacity.requests:
+            if running := routes.admission.in_flight.requests:
                 log.info("Waiting for %d running requests. Ctrl-C ends them", running)
             await runner.cleanup()
         finally:

@@ -9,7 +9,7 @@ from urllib.parse import quote
 import aiohttp
 from yarl import URL
 
-from chiasm.capacity import Reserve
+from chiasm.capacity import Account
 from chiasm.errors import InvalidRequestError
 from chiasm.machine import MIB
 from chiasm.settings import GatewayOptions
@@ -30,8 +30,8 @@ class _RefusedError(Exception):
 class MediaFetch:
     """For one request. Its links are fetched side by side, and share the limits on size and time."""
 
-    def __init__(self, options: GatewayOptions, reserve: Reserve) -> None:
-        self._reserve = reserve
+    def __init__(self, options: GatewayOptions, account: Account) -> None:
+        self._account = account
         self._options = options
         self._allowed_hosts = {_plain(URL.build(host=host.strip("[]"))) for host in options.allowed_media_domains}
         self._fetched_bytes = 0
@@ -42,7 +42,7 @@ class MediaFetch:
 
     async def _read(self, link: Link) -> bytes:
         if is_data_url(link.url):
-            return await asyncio.to_thread(read_data_url, link.url, link.place)
+            return await read_data_url(link.url, link.place)
         try:
             async with asyncio.timeout(self._options.media_timeout):
                 return await self._download(link.url)
@@ -87,7 +87,7 @@ class MediaFetch:
         pieces = []
         async for piece in response.content.iter_any():
             self._require_room(len(piece))
-            self._reserve(len(piece))
+            self._account.reserve(2 * len(piece))  # in the request, and as the decoder is sent it
             self._fetched_bytes += len(piece)
             pieces.append(piece)
         return b"".join(pieces)

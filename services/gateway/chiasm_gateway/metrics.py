@@ -19,7 +19,7 @@ _TOKEN_COUNTS = {  # by their field in Usage
 
 REQUESTS = Counter("chiasm_requests", "Ended chats and completions; 499 is a client that left.", ["model", "status"])
 IN_FLIGHT = Gauge("chiasm_requests_in_flight", "Requests being served.")
-BUFFERED = Gauge("chiasm_buffered_bytes", "Their bodies and fetched media.")
+BUFFERED = Gauge("chiasm_buffered_bytes", "Memory in use under --max-buffered-mib.")
 FIRST_TOKEN = Histogram("chiasm_time_to_first_token_seconds", "From arrival.", ["model"], buckets=SECONDS)
 DURATION = Histogram("chiasm_request_duration_seconds", "Of complete answers.", ["model"], buckets=SECONDS)
 RESUMPTIONS = Counter("chiasm_resumptions", "Answers that went on with another decoder.", ["model"])

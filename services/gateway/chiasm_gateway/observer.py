@@ -67,8 +67,9 @@ class Observer:
 
 async def watch(visit: Visit, responses: Responses) -> Responses:
     async with aclosing(responses):
+        is_first = True
         async for response in responses:
-            if not visit.usage.completion_tokens:
+            if is_first:
                 metrics.FIRST_TOKEN.labels(visit.model).observe(time.monotonic() - visit.started)
-            visit.usage = response.usage
+                is_first = False
             yield response

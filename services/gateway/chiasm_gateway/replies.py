@@ -4,12 +4,22 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
+from chiasm.capacity import REPLY_TOO_LARGE, ReplyBuffer
 from chiasm.documents import Json
+from chiasm.errors import InvalidRequestError
+from chiasm.machine import MIB
+from chiasm.output.wire import later_release
 from chiasm.v1 import decoder_pb2 as wire
 from chiasm_gateway.schema import GenerationRequest
 
-_FINISH_REASONS = {wire.FINISH_REASON_STOP: "stop", wire.FINISH_REASON_LENGTH: "length"}
+_FINISH_REASONS = {
+    wire.FINISH_REASON_UNSPECIFIED: None,
+    wire.FINISH_REASON_STOP: "stop",
+    wire.FINISH_REASON_LENGTH: "length",
+}
 _LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+# What a whole reply takes for a typical token, and for each of its log-probabilities.
+_TOKEN_BYTES, _LOGPROB_BYTES = 16, 96
 
 
 class Reply(ABC):
@@ -18,21 +28,24 @@ class Reply(ABC):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, request: GenerationRequest, reply_id: str, model: str) -> None:
+    def __init__(self, request: GenerationRequest, reply_id: str, model: str, buffer: ReplyBuffer) -> None:
+        self._buffer = buffer
         self._options = request.stream_options
         self._heading: Json = {"id": reply_id, "created": int(time.time()), "model": model}
         self._start = wire.Start()
+        self._usage = wire.Usage()
 
-    def whole(self, responses: list[wire.GenerateResponse]) -> Json:
-        merged: dict[int, wire.ChoiceDelta] = {}
-        for response in responses:
-            self._note_start(response)
-            for delta in response.choices:
-                text = merged.setdefault(delta.index, wire.ChoiceDelta()).text
-                merged[delta.index].MergeFrom(delta)
-                merged[delta.index].text = text + delta.text
-        choices = [self._whole_choice(merged[index]) for index in sorted(merged)]
-        return {**self._heading, "object": self.whole_object, "choices": choices, "usage": _usage(responses[-1].usage)}
+    def keep(self, response: wire.GenerateResponse) -> None:
+        """Adds a response to the whole reply."""
+        self._note_start(response)
+        self._usage = response.usage
+        for delta in response.choices:
+            self._keep(delta)
+
+    def whole(self) -> Json:
+        """For `json_parts`."""
+        choices = self._whole_choices()
+        return {**self._heading, "object": self.whole_object, "choices": choices, "usage": _usage(self._usage)}
 
     def chunks(self, response: wire.GenerateResponse) -> Iterator[Json]:
         self._note_start(response)
@@ -46,14 +59,17 @@ class Reply(ABC):
             yield self._chunk([], _usage(usage))
 
     @abstractmethod
-    def _whole_choice(self, delta: wire.ChoiceDelta) -> Json: ...
+    def _keep(self, delta: wire.ChoiceDelta) -> None: ...
+
+    @abstractmethod
+    def _whole_choices(self) -> list[Json]: ...
 
     @abstractmethod
     def _streamed_choices(self, delta: wire.ChoiceDelta) -> Iterator[Json]: ...
 
     def _note_start(self, response: wire.GenerateResponse) -> None:
         if response.HasField("start"):
-            self._start = response.start
+            self._start.CopyFrom(response.start)
             self._heading["system_fingerprint"] = response.start.system_fingerprint
 
     def _chunk(self, choices: list[Json], usage: Json | None) -> Json:
@@ -61,10 +77,24 @@ class Reply(ABC):
         return {**chunk, "usage": usage} if usage or self._options.include_usage else chunk
 
 
+def reserve_whole_reply(buffer: ReplyBuffer, tokens: int, top_logprobs: int | None, cause: str) -> None:
+    """Reserves what a reply that is not streamed can grow to, or refuses it. `cause` names the fields that decide."""
+    size = tokens * (_TOKEN_BYTES + (0 if top_logprobs is None else (1 + top_logprobs) * _LOGPROB_BYTES))
+    if size > buffer.max_bytes:
+        raise InvalidRequestError(
+            f"With {cause} the reply could grow to {size / MIB:.0f} MiB, and the limit for one that is not streamed "
+            f"is {buffer.max_bytes // MIB} MiB (--max-reply-mib).",
+            code=REPLY_TOO_LARGE,
+        )
+    buffer.expect(size)
+
+
 def ending(delta: wire.ChoiceDelta) -> Json:
+    if delta.finish_reason not in _FINISH_REASONS:
+        raise later_release(f"the finish reason {delta.finish_reason}")
     stop_field = delta.WhichOneof("stop_reason")
     return {
-        "finish_reason": _FINISH_REASONS.get(delta.finish_reason),
+        "finish_reason": _FINISH_REASONS[delta.finish_reason],
         "stop_reason": getattr(delta, stop_field) if stop_field else None,
     }
 

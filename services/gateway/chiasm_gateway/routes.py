@@ -1,5 +1,6 @@
 """The HTTP routes."""
 
+import asyncio
 import time
 from collections.abc import Callable
 from contextlib import aclosing
@@ -11,7 +12,7 @@ from aiohttp import web
 from chiasm.api import REVISION_HEADER
 from chiasm.documents import Json
 from chiasm.errors import UnavailableError
-from chiasm.limits import require_media_counts
+from chiasm.limits import MAX_TOP_LOGPROBS, require_media_counts
 from chiasm.machine import MIB
 from chiasm.settings import GatewayOptions
 from chiasm.telemetry.metrics import show_metrics
@@ -23,15 +24,18 @@ from chiasm_gateway.completion_reply import CompletionReply, merge
 from chiasm_gateway.decoders import Decoders
 from chiasm_gateway.directory import Directory, Model
 from chiasm_gateway.guards import Guards
+from chiasm_gateway.json_parts import GrowingArray
 from chiasm_gateway.line import Responses
 from chiasm_gateway.media import MediaFetch
 from chiasm_gateway.observer import Observer, watch
-from chiasm_gateway.replies import Reply, token_text
-from chiasm_gateway.transport import json_reply, read_body, stream_reply
-from chiasm_gateway.visit import visit_of
+from chiasm_gateway.replies import Reply, reserve_whole_reply, token_text
+from chiasm_gateway.transport import json_reply, large_json_reply, read_body, stream_reply
+from chiasm_gateway.visit import Visit, visit_of
 
 _PLAYGROUND_FILES = {"/": "index.html", "/playground.js": "playground.js", "/playground.css": "playground.css"}
 _PLAYGROUND_HEADERS = {"Content-Security-Policy": "default-src 'self'; img-src data:", "Cache-Control": "no-cache"}
+_ASSUMED_TOKENS = 1024  # are reserved for an answer with no max_tokens, and more as it grows
+_SCORED_PER_TURN, _TOKENIZED_PER_TURN = 128, 8192  # tokens become JSON before other requests get the event loop
 
 _Chat = TypeVar("_Chat", bound=schema.ChatRequest)
 _Parsed = TypeVar("_Parsed")
@@ -71,39 +75,59 @@ class Routes:
 
     async def _chat(self, request: web.Request) -> web.StreamResponse:
         chat, generate, model = await self._read_chat(request, schema.ChatRequest)
-        reply = ChatReply(chat, visit_of(request).id, model.name)
-        return await _answer(request, chat, reply, self._decoders.generate(model, generate))
+        visit = visit_of(request)
+        _reserve_reply(visit, chat, [generate], model)
+        reply = ChatReply(chat, visit.id, model.name, visit.reply_buffer)
+        return await _answer(request, chat, reply, self._decoders.generate(model, generate, visit.new_tally()))
 
     async def _complete(self, request: web.Request) -> web.StreamResponse:
-        completion, visit = await self._read(request, schema.CompletionRequest.parse), visit_of(request)
+        visit = visit_of(request)
+
+        def parse(body: bytes) -> tuple[schema.CompletionRequest, list[wire.GenerateRequest]]:
+            completion = schema.CompletionRequest.parse(body)
+            return completion, translate.completion_requests(completion, visit)
+
+        completion, generates = await self._read(request, parse)
         model = self._find(request, completion.model)
-        streams = [self._decoders.generate(model, each) for each in translate.completion_requests(completion, visit)]
+        _reserve_reply(visit, completion, generates, model)
+        streams = [self._decoders.generate(model, each, visit.new_tally()) for each in generates]
         responses = streams[0] if len(streams) == 1 else merge(streams, completion.n)
-        return await _answer(request, completion, CompletionReply(completion, visit.id, model.name), responses)
+        reply = CompletionReply(completion, visit.id, model.name, visit.reply_buffer)
+        return await _answer(request, completion, reply, responses)
 
     async def _explain(self, request: web.Request) -> web.Response:
         _, generate, model = await self._read_chat(request, schema.ChatRequest)
         return json_reply(explanation.describe(await self._decoders.ask(model, "Explain", generate), model.name))
 
-    async def _score(self, request: web.Request) -> web.Response:
+    async def _score(self, request: web.Request) -> web.StreamResponse:
         given, generate, model = await self._read_chat(request, schema.ScoreRequest)
         scoring = wire.ScoreRequest(request=generate, answer_token_ids=given.answer_token_ids)
-        scored: wire.ScoreResponse = await self._decoders.ask(model, "Score", scoring)
-        return json_reply({"object": "chat.score", "model": model.name, "logprobs": logprob_entries(scored.logprobs)})
+        tally, tokens = visit_of(request).new_tally(), min(len(given.answer_token_ids), model.max_model_len)
+        top_logprobs = min(given.top_logprobs, MAX_TOP_LOGPROBS)
+        reserve_whole_reply(tally.buffer, tokens, top_logprobs, f"{tokens} tokens and top_logprobs={top_logprobs}")
+        scored: wire.ScoreResponse = await self._decoders.ask(model, "Score", scoring, tally)
+        tally.usage, logprobs = scored.usage, GrowingArray(tally.buffer)
+        for start in range(0, len(scored.logprobs), _SCORED_PER_TURN):
+            logprobs.add(logprob_entries(scored.logprobs[start : start + _SCORED_PER_TURN]))
+            await asyncio.sleep(0)
+        return await large_json_reply(request, {"object": "chat.score", "model": model.name, "logprobs": logprobs})
 
-    async def _tokenize(self, request: web.Request) -> web.Response:
-        given = await self._read(request, schema.TokenizeRequest.parse)
-        tokenize, links = translate.tokenize_request(given, visit_of(request))
+    async def _tokenize(self, request: web.Request) -> web.StreamResponse:
+        def parse(body: bytes) -> tuple[schema.TokenizeRequest, wire.TokenizeRequest, list[translate.Link]]:
+            given = schema.TokenizeRequest.parse(body)
+            return given, *translate.tokenize_request(given, visit)
+
+        visit = visit_of(request)
+        given, tokenize, links = await self._read(request, parse)
         model = await self._attach_media(request, given, links)
         result: wire.TokenizeResponse = await self._decoders.ask(model, "Tokenize", tokenize)
-        return json_reply(
-            {
-                "count": len(result.token_ids),
-                "max_model_len": model.max_model_len,
-                "tokens": list(result.token_ids),
-                "token_strs": list(map(token_text, result.pieces)) if given.return_token_strs else None,
-            }
-        )
+        tokens, texts = GrowingArray(visit.reply_buffer), GrowingArray(visit.reply_buffer)
+        for start in range(0, len(result.token_ids), _TOKENIZED_PER_TURN):
+            tokens.add(result.token_ids[start : start + _TOKENIZED_PER_TURN])
+            texts.add(list(map(token_text, result.pieces[start : start + _TOKENIZED_PER_TURN])))
+            await asyncio.sleep(0)
+        body: Json = {"count": len(result.token_ids), "max_model_len": model.max_model_len, "tokens": tokens}
+        return await large_json_reply(request, body | {"token_strs": texts if given.return_token_strs else None})
 
     async def _detokenize(self, request: web.Request) -> web.Response:
         given = await self._read(request, schema.DetokenizeRequest.parse)
@@ -144,18 +168,33 @@ class Routes:
         return model
 
     async def _attach_media(
-        self, request: web.Request, given: schema.ModelRequest, links: list[translate.Link]
+        self, request: web.Request, given: schema.Conversation, links: list[translate.Link]
     ) -> Model:
         """Nothing is fetched for a request that its model would refuse."""
         model = self._find(request, given.model)
         if links:
             require_media_counts((link.media for link in links), model.media_limits)
-            await MediaFetch(self._options, visit_of(request).reserve).fill(links)
+            await MediaFetch(self._options, visit_of(request).account).fill(links)
+            given.forget_urls()
+            links.clear()
         return model
 
     def _model_card(self, name: str, model: Model) -> Json:
         context = model.max_model_len
         return {"id": name, "object": "model", "created": self._started, "owned_by": "chiasm", "max_model_len": context}
+
+
+def _reserve_reply(
+    visit: Visit, given: schema.GenerationRequest, generates: list[wire.GenerateRequest], model: Model
+) -> None:
+    """A value that is out of range is left for the decoder to refuse, in its own words."""
+    first, choices = generates[0], given.n * len(generates)
+    top_logprobs = first.top_logprobs if first.HasField("top_logprobs") else None
+    max_tokens = first.stopping.max_tokens
+    if given.stream or max_tokens > model.max_model_len or (top_logprobs or 0) > MAX_TOP_LOGPROBS:
+        return
+    cause = f"n={choices}, max_tokens={max_tokens or 'unset'} and top_logprobs={top_logprobs or 0}"
+    reserve_whole_reply(visit.reply_buffer, choices * (max_tokens or _ASSUMED_TOKENS), top_logprobs, cause)
 
 
 async def _answer(
@@ -164,7 +203,9 @@ async def _answer(
     async with aclosing(watch(visit_of(request), responses)) as watched:
         if given.stream:
             return await stream_reply(request, reply, watched)
-        return json_reply(reply.whole([response async for response in watched]))
+        async for response in watched:
+            reply.keep(response)
+    return await large_json_reply(request, reply.whole())
 
 
 async def _playground(request: web.Request) -> web.FileResponse:

@@ -210,8 +210,16 @@ class Conversation(ModelRequest):
     template_date: str = Field(default="", max_length=10)
 
     def url_characters(self) -> int:
+        return sum(len(source.url) for source in self._media_sources())
+
+    def forget_urls(self) -> None:
+        """Frees the data URLs, once their bytes have been read."""
+        for source in self._media_sources():
+            source.url = ""
+
+    def _media_sources(self) -> list[MediaUrl]:
         parts = (part for message in self.messages for part in message.content or ())
-        return sum(len(part.source.url) for part in parts if not isinstance(part, TextPart))
+        return [part.source for part in parts if not isinstance(part, TextPart)]
 
 
 class ChatRequest(Conversation, GenerationRequest):

@@ -10,13 +10,16 @@ from aiohttp import web
 from chiasm.documents import Json
 from chiasm.errors import InvalidRequestError
 from chiasm.machine import MIB
+from chiasm.tasks import run_in_thread
 from chiasm_gateway import failures
+from chiasm_gateway.json_parts import json_parts
 from chiasm_gateway.line import Responses
 from chiasm_gateway.replies import Reply
 from chiasm_gateway.visit import visit_of
 
 _STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 _INLINE_BYTES = 32 * 1024
+_SLICE_BYTES = 256 * 1024
 
 _Parsed = TypeVar("_Parsed")
 
@@ -37,18 +40,47 @@ async def read_body(request: web.Request, parse: Callable[[bytes], _Parsed], pat
                 piece = await request.content.readany()
             pieces.append(piece)
             require_room(size := size + len(piece), "at least ")
-            visit_of(request).reserve(len(piece))
+            visit_of(request).account.reserve(len(piece))
     except TimeoutError as error:
         raise failures.SilentClientError(f"The body stopped for {patience} seconds (--client-timeout).") from error
     except web.RequestPayloadError as error:
         raise InvalidRequestError(f"The body cannot be read: {error}") from error
-    if size <= _INLINE_BYTES:
-        return parse(b"".join(pieces))
-    return await asyncio.to_thread(lambda: parse(b"".join(pieces)))
+    visit_of(request).account.reserve(size)  # a request is held twice: as it was parsed, and as the decoder is sent it
+
+    def join_and_parse() -> _Parsed:
+        body = b"".join(pieces)
+        pieces.clear()
+        return parse(body)
+
+    return join_and_parse() if size <= _INLINE_BYTES else await run_in_thread(size, join_and_parse)
 
 
 def json_reply(body: Json) -> web.Response:
     return web.Response(body=orjson.dumps(body), content_type="application/json")
+
+
+async def large_json_reply(request: web.Request, body: Json) -> web.StreamResponse:
+    """Takes what `json_parts` does. A large body is written a slice at a time, with no copy of the whole."""
+    parts = list(json_parts(body))
+    if (size := sum(map(len, parts))) <= _SLICE_BYTES:
+        return web.Response(body=b"".join(parts), content_type="application/json")
+    response = web.StreamResponse(headers={"Content-Type": "application/json", "Content-Length": str(size)})
+    await response.prepare(request)
+    try:
+        unsent = bytearray()
+        for part in parts:
+            for start in range(0, len(part), _SLICE_BYTES):
+                unsent += part[start : start + _SLICE_BYTES]
+                if len(unsent) >= _SLICE_BYTES:
+                    await response.write(bytes(unsent))
+                    await asyncio.sleep(0)
+                    unsent.clear()
+        await response.write_eof(bytes(unsent))
+    except asyncio.CancelledError:  # as by --request-timeout, whose error cannot follow half a body
+        if request.transport:
+            request.transport.abort()
+        raise
+    return response
 
 
 async def stream_reply(request: web.Request, reply: Reply, responses: Responses) -> web.StreamResponse:

@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 
 from aiohttp import web
 
-from chiasm.capacity import Reserve
+from chiasm.capacity import Account, ReplyBuffer
 from chiasm.v1.decoder_pb2 import Usage
+from chiasm_gateway.tally import Tally, total_usage
 
 ID_HEADER = "X-Request-Id"
 
@@ -22,10 +23,19 @@ class Visit:
     started: float = field(default_factory=time.monotonic)
     tenant: bytes = b""  # the digest of its API key
     traceparent: str = ""
-    reserve: Reserve = field(init=False)  # once it is admitted
+    account: Account = field(init=False)  # these two once it is admitted
+    reply_buffer: ReplyBuffer = field(init=False)
     model: str = ""  # until it has named one that is served
-    usage: Usage = field(default_factory=Usage)
+    tallies: list[Tally] = field(default_factory=list)  # one for each prompt
     stream: web.StreamResponse | None = None  # once its headers are sent
+
+    @property
+    def usage(self) -> Usage:
+        return total_usage([tally.usage for tally in self.tallies])
+
+    def new_tally(self) -> Tally:
+        self.tallies.append(Tally(self.reply_buffer))
+        return self.tallies[-1]
 
     def salt(self, cache_salt: str) -> str:
         """No `cache_salt` gives one key the caches of another."""

@@ -3,18 +3,17 @@
 import importlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
 from chiasm.checkpoint import Checkpoint
 from chiasm.errors import StartupError
+from chiasm_encoder.media.scan import Clip
+from chiasm_encoder.media.tiles import Tile, TileSpec, cut_tiles
 from chiasm_kernels.plain import Kernels
-
-Tile: TypeAlias = NDArray[np.uint8]  # one unit's pixels: [frames, height, width, 3]
 
 
 class Slots(NamedTuple):
@@ -31,27 +30,17 @@ class PictureLayout:
     """The same object gives the slots and the tiles, so they cannot disagree."""
 
     segments: list[str | Slots]  # marker text, and each unit in turn
-    cut: Callable[[Image.Image], list[Image.Image]]
+    tiles: list[TileSpec]  # one for each unit
+
+    def cut(self, image: Image.Image) -> list[Image.Image]:
+        return cut_tiles(image, self.tiles)
 
 
 @dataclass(frozen=True)
 class VideoLayout:
     segments: list[str | Slots]
     groups: list[list[int]]  # each unit's frames
-    resize: Callable[[Image.Image], Image.Image]
-
-
-class Clip(NamedTuple):
-    """A video as if its frames were evenly spaced."""
-
-    width: int
-    height: int
-    frames: int
-    rate: float
-
-    @property
-    def seconds(self) -> float:
-        return self.frames / self.rate
+    frame: TileSpec  # what is done to every frame
 
 
 class VideoLimits(NamedTuple):
@@ -81,12 +70,6 @@ def load_vision_model(checkpoint: Checkpoint, kernels: Kernels) -> VisionModel:
     module = importlib.import_module(f"{__name__}.{checkpoint.family.vision.module}")
     model: VisionModel = module.Model(checkpoint, kernels)
     return model
-
-
-def cut_grid(image: Image.Image, size: int) -> list[Image.Image]:
-    """Row by row."""
-    corners = [(left, top) for top in range(0, image.height, size) for left in range(0, image.width, size)]
-    return [image.crop((left, top, left + size, top + size)) for left, top in corners]
 
 
 def thinned(frames: Sequence[int], most: int) -> list[int]:

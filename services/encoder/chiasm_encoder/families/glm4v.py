@@ -11,7 +11,9 @@ from torch.nn import functional
 
 from chiasm.checkpoint import Checkpoint
 from chiasm_encoder import native, vit
-from chiasm_encoder.families import Clip, PictureLayout, Slots, Tile, VideoLayout, VideoLimits, thinned
+from chiasm_encoder.families import PictureLayout, Slots, VideoLayout, VideoLimits, thinned
+from chiasm_encoder.media.scan import Clip
+from chiasm_encoder.media.tiles import Tile
 from chiasm_kernels.modules import load_gated_mlp, load_layer_norm, load_rms_norm
 from chiasm_kernels.plain import Kernels
 from chiasm_kernels.weights import Weights
@@ -65,7 +67,7 @@ class Model:
         segments: list[str | Slots] = []
         for group in groups:
             segments += ["<|begin_of_image|>", canvas.slots, f"<|end_of_image|>{int(group[0] / clip.rate)}"]
-        return VideoLayout(segments, groups, canvas.resize)
+        return VideoLayout(segments, groups, canvas.tile)
 
     def embed(self, tiles: Sequence[Tile], rebalance: Callable[[], None], depth: int | None = None) -> Sequence[Tensor]:
         places = [self._patches.places(tile) for tile in tiles]

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,9 @@ from torch import Tensor
 from chiasm.checkpoint import Checkpoint
 from chiasm.errors import StartupError
 from chiasm_encoder import vit
-from chiasm_encoder.families import Clip, PictureLayout, Slots, Tile, VideoLayout, VideoLimits, cut_grid
+from chiasm_encoder.families import PictureLayout, Slots, VideoLayout, VideoLimits
+from chiasm_encoder.media.scan import Clip
+from chiasm_encoder.media.tiles import Tile, TileSpec
 from chiasm_kernels.modules import load_layer_norm
 from chiasm_kernels.plain import Kernels
 from chiasm_kernels.weights import Weights
@@ -88,9 +89,9 @@ class Model:
             scaled = _scale_to(width, height, longest, 2) if processor["do_resize"] else (width, height)
             across = math.ceil(longest / tile) if max_tiles != 1 and processor["do_image_splitting"] else 1
             columns, rows = (math.ceil(side / tile) for side in _scale_to(*scaled, across * tile, 1))
-            cut = partial(self._cut, scaled, columns, rows)
+            tiles = self._tiles(scaled, columns, rows)
             if columns == rows == 1:
-                return PictureLayout(self._overview, cut)
+                return PictureLayout(self._overview, tiles)
             if max_tiles is None or columns * rows < max_tiles:
                 break
             longest = (across - 1) * tile
@@ -100,7 +101,7 @@ class Model:
             for column in range(1, columns + 1):
                 segments += [f"{_MARKER}<row_{row}_col_{column}>", self._slots]
             segments.append("\n")
-        return PictureLayout([*segments, "\n", *self._overview], cut)
+        return PictureLayout([*segments, "\n", *self._overview], tiles)
 
     def lay_out_video(self, clip: Clip, limits: VideoLimits) -> VideoLayout:
         from num2words import num2words  # here, so that a server with no video never loads it
@@ -123,8 +124,8 @@ class Model:
         ]
         for minute, second in (divmod(int(frame / clip.rate), 60) for frame in frames):
             segments += [f"\nFrame from {minute:02d}:{second:02d}:", *self._overview]
-        cut = partial(self._cut, _scale_to(clip.width, clip.height, min(longest, _LONGEST_EDGE_CAP), 2), 1, 1)
-        return VideoLayout([*segments, "\n\n"], [[frame] for frame in frames], lambda image: cut(image)[0])
+        [tile] = self._tiles(_scale_to(clip.width, clip.height, min(longest, _LONGEST_EDGE_CAP), 2), 1, 1)
+        return VideoLayout([*segments, "\n\n"], [[frame] for frame in frames], tile)
 
     def embed(self, tiles: Sequence[Tile], rebalance: Callable[[], None], depth: int | None = None) -> Sequence[Tensor]:
         patches = vit.square_patches(self._pixels(tiles), self._patch_size)
@@ -135,11 +136,12 @@ class Model:
         grid = self._final_norm(hidden).view(len(tiles), self._side, self._side, -1)
         return self._project(vit.merge_squares(grid, self._shuffle)).chunk(len(tiles))
 
-    def _cut(self, scaled: tuple[int, int], columns: int, rows: int, image: Image.Image) -> list[Image.Image]:
+    def _tiles(self, scaled: tuple[int, int], columns: int, rows: int) -> list[TileSpec]:
         """The makers resize twice, and the pixels depend on it."""
         size = self._tile_size
-        whole = image.resize(scaled, self._resample).resize((columns * size, rows * size), self._resample)
-        return [whole] if columns == rows == 1 else [*cut_grid(whole, size), whole.resize((size, size), self._resample)]
+        whole = TileSpec((scaled, (columns * size, rows * size)), self._resample)
+        overview = TileSpec((*whole.sizes, (size, size)), self._resample)
+        return [whole] if columns == rows == 1 else [*whole.grid(size), overview]
 
 
 def _scale_to(width: int, height: int, longest: int, multiple: int) -> tuple[int, int]:

@@ -2,17 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
-from PIL import Image
 from torch import Tensor
 
 from chiasm.checkpoint import Checkpoint
 from chiasm.errors import StartupError
 from chiasm_encoder import vit
-from chiasm_encoder.families import Clip, PictureLayout, Slots, Tile, VideoLayout, VideoLimits, cut_grid
+from chiasm_encoder.families import PictureLayout, Slots, VideoLayout, VideoLimits
+from chiasm_encoder.media.scan import Clip
+from chiasm_encoder.media.tiles import Tile, TileSpec
 from chiasm_kernels.modules import Mlp, load_layer_norm
 from chiasm_kernels.plain import Kernels
 from chiasm_kernels.weights import Weights
@@ -148,12 +148,10 @@ class Model:
             if gain > 0 or (gain == 0 and 2 * width * height > across * down * self._tile_size**2):
                 columns, rows = across, down
         has_thumbnail = self._has_thumbnail and columns * rows > 1
-
-        def cut(image: Image.Image) -> list[Image.Image]:
-            tiles = cut_grid(self._stretch(columns, rows, image), self._tile_size)
-            return [*tiles, self._stretch(1, 1, image)] if has_thumbnail else tiles
-
-        return PictureLayout(["<img>", *[self._slots] * (columns * rows + has_thumbnail), "</img>"], cut)
+        tiles = self._stretch(columns, rows).grid(self._tile_size)
+        if has_thumbnail:
+            tiles.append(self._stretch(1, 1))
+        return PictureLayout(["<img>", *[self._slots] * len(tiles), "</img>"], tiles)
 
     def lay_out_video(self, clip: Clip, limits: VideoLimits) -> VideoLayout:
         count = min(_VIDEO_FRAMES, limits.frames, clip.frames)
@@ -161,7 +159,7 @@ class Model:
         for number in range(1, count + 1):
             segments += ["\n" * (number > 1) + f"{self._form.frame_label}{number}: <img>", self._slots, "</img>"]
         middles = [[(2 * index + 1) * clip.frames // (2 * count)] for index in range(count)]
-        return VideoLayout(segments, middles, partial(self._stretch, 1, 1))
+        return VideoLayout(segments, middles, self._stretch(1, 1))
 
     def embed(self, tiles: Sequence[Tile], rebalance: Callable[[], None], depth: int | None = None) -> Sequence[Tensor]:
         patches = self._kernels.activations(vit.square_patches(self._pixels(tiles), self._patch_size))
@@ -174,8 +172,8 @@ class Model:
         grid = hidden.unflatten(0, (len(tiles), -1))[:, 1:].unflatten(1, (self._side, self._side))
         return self._project(self._projector_norm(vit.merge_squares(grid, self._shuffle))).chunk(len(tiles))
 
-    def _stretch(self, columns: int, rows: int, image: Image.Image) -> Image.Image:
-        return image.resize((columns * self._tile_size, rows * self._tile_size), Image.Resampling.BICUBIC)
+    def _stretch(self, columns: int, rows: int) -> TileSpec:
+        return TileSpec(((columns * self._tile_size, rows * self._tile_size),))
 
 
 def _side(size: int | list[int]) -> int:

@@ -7,7 +7,9 @@ from torch import Tensor
 
 from chiasm.checkpoint import Checkpoint
 from chiasm_encoder import native, vit
-from chiasm_encoder.families import Clip, PictureLayout, Slots, Tile, VideoLayout, VideoLimits
+from chiasm_encoder.families import PictureLayout, Slots, VideoLayout, VideoLimits
+from chiasm_encoder.media.scan import Clip
+from chiasm_encoder.media.tiles import Tile
 from chiasm_kernels.modules import Mlp, load_layer_norm, load_rms_norm
 from chiasm_kernels.plain import Kernels
 from chiasm_kernels.weights import Weights
@@ -67,7 +69,7 @@ class Model:
         segments: list[str | Slots] = [
             canvas.slots._replace(time=time, shares_origin=i > 0) for i, time in enumerate(times)
         ]
-        return VideoLayout(segments, groups, canvas.resize)
+        return VideoLayout(segments, groups, canvas.tile)
 
     def embed(self, tiles: Sequence[Tile], rebalance: Callable[[], None], depth: int | None = None) -> Sequence[Tensor]:
         places = [self._patches.places(tile) for tile in tiles]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
+from urllib.parse import unquote
 
 Schema: TypeAlias = Mapping[str, Any]
 
@@ -34,16 +35,38 @@ def closed(schema: Schema) -> Schema:
 
 
 def detached(part: Schema, root: Schema) -> Schema:
-    """A part of a schema that stands alone, with its references still leading into `root`."""
-    has_references = False
+    """A part of a schema that stands alone. It gets a copy of what its references lead to in `root`, and no more."""
+    names: dict[str, str] = {}  # by reference
+    pending: list[str] = []
 
     def rewrite(node: dict[str, Any]) -> None:
-        nonlocal has_references
-        if isinstance(node.get("$ref"), str) and node["$ref"].startswith("#"):
-            has_references, node["$ref"] = True, f"#/$defs/root{node['$ref'][1:]}"
+        if reference := _local_reference(node):
+            if reference not in names:
+                names[reference] = f"part{len(names)}"
+                pending.append(reference)
+            if _resolve(reference, root) is not None:  # or llguidance names the reference as it was written
+                node["$ref"] = f"#/$defs/{names[reference]}"
 
-    alone = dict(_rewritten(part, rewrite))
-    return {**alone, "$defs": {"root": _rewritten(root, rewrite)}} if has_references else alone
+    alone = dict(_rewritten(_without_definitions(part), rewrite))
+    definitions = {}
+    for reference in pending:  # which grows meanwhile
+        if (target := _resolve(reference, root)) is not None:
+            definitions[names[reference]] = _rewritten(_without_definitions(target), rewrite)
+    return {**alone, "$defs": definitions} if definitions else alone
+
+
+def reference_depth(root: Schema) -> int:
+    """The most references that are open at once, if each is followed where it is first met, as a compiler does."""
+    seen: set[str] = set()
+    path, deepest = [iter(_references(root))], 0
+    while path:
+        if (reference := next(path[-1], None)) is None:
+            path.pop()
+        elif reference not in seen:
+            seen.add(reference)
+            path.append(iter(_references(_resolve(reference, root))))
+            deepest = max(deepest, len(path) - 1)
+    return deepest
 
 
 def by_type(schemas: list[Schema]) -> Iterable[Schema]:
@@ -55,6 +78,35 @@ def by_type(schemas: list[Schema]) -> Iterable[Schema]:
             yield from ({**schema, "type": name} for name in types)
         else:
             yield schema
+
+
+def _references(schema: Any) -> list[str]:
+    found: list[str] = []
+    _rewritten(_without_definitions(schema), lambda node: found.append(_local_reference(node)))
+    return list(filter(None, found))
+
+
+def _local_reference(node: Schema) -> str:
+    reference = node.get("$ref")
+    return reference if isinstance(reference, str) and reference.startswith("#") else ""
+
+
+def _resolve(reference: str, root: Schema) -> Any:
+    """Follows a JSON pointer such as #/$defs/Name. None if it leads nowhere."""
+    first, *steps = unquote(reference).split("/")
+    node: Any = root if first == "#" else None
+    for step in steps:
+        if isinstance(node, list):
+            node = {str(index): item for index, item in enumerate(node)}
+        node = node.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(node, dict) else None
+    return node
+
+
+def _without_definitions(schema: Any) -> Any:
+    """Definitions constrain nothing until a reference leads to them."""
+    if not isinstance(schema, dict):
+        return schema
+    return {key: value for key, value in schema.items() if key not in ("$defs", "definitions")}
 
 
 def _rewritten(node: Any, rewrite: Callable[[dict[str, Any]], None]) -> Any:

@@ -1,16 +1,18 @@
 """Writes the Lark grammar of a structured answer: JSON, tool calls in the model's own syntax, or either."""
 
+import hashlib
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from chiasm.errors import InvalidRequestError
+from chiasm.limits import MAX_REFERENCE_DEPTH, require_within
 from chiasm.output import json_text
 from chiasm.output.formats import KEY_END, KEY_START, VALUE_END, VALUE_START, ReasoningFormat, ToolSyntax
 from chiasm.v1.decoder_pb2 import Chat, Structure
-from chiasm_decoder import schemas
-from chiasm_decoder.chats import read_object, read_tools
+from chiasm_decoder.chats import read_object
+from chiasm_decoder.grammars import schemas
 
 # Every run of whitespace is bounded, or a model that is pushed off its course may write nothing else.
 _JSON_OPTIONS = {"whitespace_pattern": r" |\n[ \t]{0,16}", "whitespace_flexible": True, "coerce_one_of": True}
@@ -20,8 +22,30 @@ _UNENFORCED_IN_BARE_STRINGS = {"pattern", "format"}
 
 
 @dataclass(frozen=True)
+class GrammarSpec:
+    """All that decides a request's grammar. It is cheap to make, and the costly work is left to a worker process."""
+
+    json_schema: str  # of an answer that is no tool call; empty if that is free or not allowed
+    tools: tuple[tuple[str, str | None], ...]  # each one's name, and its schema if that is enforced
+    must_call: bool
+    only_one_call: bool
+    syntax: ToolSyntax | None
+    markers: ReasoningFormat | None
+    may_think: bool  # the output may open a thought before it answers
+    digest: bytes = field(init=False, repr=False)
+
+    @property
+    def param(self) -> str:
+        """The request's field to blame if the grammar cannot be enforced."""
+        return "response_format" if self.json_schema else "tools"
+
+    def __post_init__(self) -> None:
+        """Takes the digest at once, on the thread that prepares the request."""
+        object.__setattr__(self, "digest", hashlib.sha256(repr(self).encode()).digest())
+
+
+@dataclass(frozen=True)
 class Grammar:
-    param: str  # what to blame if it cannot be enforced
     rules: list[str]  # `answer` and all that it needs
     markers: ReasoningFormat | None
 
@@ -35,11 +59,14 @@ class Grammar:
         return "\n".join([start, *self.rules, *_TERMINALS])
 
 
-def write_grammar(
-    structure: Structure, chat: Chat, syntax: ToolSyntax | None, markers: ReasoningFormat | None
-) -> Grammar | None:
+def specify_grammar(
+    structure: Structure, chat: Chat, syntax: ToolSyntax | None, markers: ReasoningFormat | None, may_think: bool
+) -> GrammarSpec | None:
     """None if the model is free to write anything."""
-    tools, is_forced = read_tools(chat), structure.must_call or bool(structure.tool_name)
+    tools, is_forced = (
+        {tool.name: tool.parameters for tool in chat.tools},
+        structure.must_call or bool(structure.tool_name),
+    )
     if structure.tool_name and structure.tool_name not in tools:
         raise InvalidRequestError(
             f"tool_choice names {structure.tool_name!r}, which is not in tools.", param="tool_choice"
@@ -50,21 +77,34 @@ def write_grammar(
     if not (structure.json_schema or strict or (tools and structure.at_most_one_call)):
         return None
 
-    writer = _Writer(has_json_answer=bool(structure.json_schema) and not is_forced)
+    # A tool that is not strict is held to no more than it would be without a grammar.
+    offered = tuple(
+        (name, schema if name in strict else None)
+        for name, schema in tools.items()
+        if structure.tool_name in ("", name)
+    )
+    only_one = structure.at_most_one_call or bool(structure.tool_name)
+    json_schema = "" if is_forced else structure.json_schema
+    return GrammarSpec(json_schema, offered, is_forced, only_one, syntax, markers, may_think)
+
+
+def write_grammar(spec: GrammarSpec) -> Grammar:
+    writer = _Writer(has_json_answer=bool(spec.json_schema))
     answers = []
-    if writer.has_json_answer:
-        answers.append(writer.json(read_object(structure.json_schema, "response_format")))
-    if tools and syntax:
-        # A tool that is not strict is held to no more than it would be without a grammar.
-        offered = {
-            name: schema if name in strict else None
-            for name, schema in tools.items()
-            if structure.tool_name in ("", name)
-        }
-        only_one = structure.at_most_one_call or bool(structure.tool_name)
-        answers.append(writer.calls(syntax, offered, only_one, may_talk=not answers and not is_forced))
-    param = "response_format" if writer.has_json_answer else "tools"
-    return Grammar(param, [f"answer: {' | '.join(answers)}", *writer.rules], markers)
+    if spec.json_schema:
+        answers.append(writer.json(_read_schema(spec.json_schema, "response_format")))
+    if spec.tools and spec.syntax:
+        tools = {name: None if schema is None else _read_schema(schema, "tools") for name, schema in spec.tools}
+        answers.append(
+            writer.calls(spec.syntax, tools, spec.only_one_call, may_talk=not answers and not spec.must_call)
+        )
+    return Grammar([f"answer: {' | '.join(answers)}", *writer.rules], spec.markers)
+
+
+def _read_schema(text: str, param: str) -> dict[str, Any]:
+    schema = read_object(text, param)
+    require_within(param, schemas.reference_depth(schema), 0, MAX_REFERENCE_DEPTH, "The depth of the $ref chain in")
+    return schema
 
 
 class _Writer:
@@ -73,6 +113,7 @@ class _Writer:
     def __init__(self, has_json_answer: bool) -> None:
         self.has_json_answer = has_json_answer
         self.rules: list[str] = []
+        self._names: dict[tuple[str, bool], str] = {}  # of the rules, so that parameters of one type share theirs
 
     def json(self, schema: Mapping[str, Any]) -> str:
         return self._rule(f"%json {json.dumps({**schemas.enforceable(schema), 'x-guidance': _JSON_OPTIONS})}")
@@ -158,9 +199,10 @@ class _Writer:
         return self._rule(f"{name} {end}", lazy=True)
 
     def _rule(self, expression: str, *, lazy: bool = False) -> str:
-        name = f"rule{len(self.rules)}"
-        self.rules.append(f"{name}{'[lazy]' if lazy else ''}: {expression}")
-        return name
+        if (expression, lazy) not in self._names:
+            name = self._names[expression, lazy] = f"rule{len(self.rules)}"
+            self.rules.append(f"{name}{'[lazy]' if lazy else ''}: {expression}")
+        return self._names[expression, lazy]
 
 
 def _literal(text: str) -> str:

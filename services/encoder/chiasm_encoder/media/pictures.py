@@ -1,15 +1,17 @@
 """The one path from a file's bytes to upright RGB pixels."""
 
 import io
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
 import pillow_heif
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import AvifImagePlugin, ExifTags, Image, UnidentifiedImageError
 
 from chiasm.errors import InvalidRequestError
+from chiasm.limits import MAX_IMAGE_SIDE
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
 
@@ -23,9 +25,11 @@ _TURNS = {  # by EXIF orientation
     8: Image.Transpose.ROTATE_90,
 }
 _SIDEWAYS = (5, 6, 7, 8)
+_BAND_PIXELS = 2**20
 
-pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
-Image.MAX_IMAGE_PIXELS = None  # `measure` applies --max-image-pixels in its place
+pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False, decode_threads=1)
+AvifImagePlugin.DEFAULT_MAX_THREADS = 1  # the tower needs the cores
+Image.preinit()  # now, or every worker would import the common formats again
 
 
 class Header(NamedTuple):
@@ -35,19 +39,15 @@ class Header(NamedTuple):
 
 def measure(data: bytes, max_pixels: int) -> Header:
     """Reads no pixels."""
-    with _opened(data) as image:
+    with _opened(data, max_pixels) as image:
         width, height = reversed(image.size) if _orientation(image, data) in _SIDEWAYS else image.size
         corrections = _corrections(image, data)
-    if width * height > max_pixels:
-        raise InvalidRequestError(
-            f"The image has {width}x{height} pixels, more than the limit of {max_pixels} (--max-image-pixels)."
-        )
     return Header((width, height), corrections)
 
 
-def decode(data: bytes) -> Image.Image:
+def decode(data: bytes, max_pixels: float = math.inf) -> Image.Image:
     """Transparency goes on white, and an animation gives its first frame."""
-    with _opened(data) as image:
+    with _opened(data, max_pixels) as image:
         turn = _TURNS.get(_orientation(image, data))
         _scale_transparent_grey(image, data)
         image.load()
@@ -63,17 +63,32 @@ def to_rgb(image: Image.Image) -> Image.Image:
     return white
 
 
+def require_size(subject: str, max_pixels: float, size: tuple[int, int]) -> None:
+    """`subject` begins the error's sentence."""
+    found = f"{subject} has {size[0]}x{size[1]} pixels"
+    if math.prod(size) > max_pixels:
+        raise InvalidRequestError(f"{found}, more than the limit of {max_pixels} (--max-image-pixels).")
+    if max(size) > MAX_IMAGE_SIDE:
+        raise InvalidRequestError(f"{found}, and the limit for one side is {MAX_IMAGE_SIDE}.")
+
+
 @contextmanager
-def _opened(data: bytes) -> Iterator[Image.Image]:
+def _opened(data: bytes, max_pixels: float) -> Iterator[Image.Image]:
+    # Pillow calls this hook wherever a file sets a size. A GIF allocates by its size before `open` returns.
+    usual_check = Image._decompression_bomb_check
+    Image._decompression_bomb_check = lambda size, **_: require_size("The image", max_pixels, size)
     try:
         with Image.open(io.BytesIO(data), formats=_FORMATS) as image:
+            require_size("The image", max_pixels, image.size)
             yield image
     except UnidentifiedImageError as error:
         raise InvalidRequestError(f"The file is not an image in a known format ({', '.join(_FORMATS)}).") from error
-    except MemoryError:
+    except (InvalidRequestError, MemoryError):
         raise
     except Exception as error:  # Pillow's decoders report damage with many kinds of exception
         raise InvalidRequestError(f"The image is damaged or incomplete: {error}") from error
+    finally:
+        Image._decompression_bomb_check = usual_check
 
 
 def _orientation(image: Image.Image, data: bytes) -> int:
@@ -132,7 +147,12 @@ def _to_eight_bits(image: Image.Image) -> Image.Image:
     # Only 16-bit modes say where white is.
     whites = [65535] if image.mode.startswith("I;16") else [1] * (image.mode == "F") + [255, 65535]
     white = next((top for top in whites if not values.max() > top), values.max())
-    grey = Image.fromarray(np.nan_to_num(values * np.float32(255 / white)).round().clip(0, 255).astype(np.uint8))
+    levels = np.empty(values.shape, np.uint8)
+    for top in range(0, len(values), rows := 1 + _BAND_PIXELS // image.width):  # or each step would copy it as floats
+        levels[top : top + rows] = (
+            np.nan_to_num(values[top : top + rows] * np.float32(255 / white)).round().clip(0, 255)
+        )
+    grey = Image.fromarray(levels)
     if "transparency" in image.info:
         grey.putalpha(Image.fromarray(values != image.info["transparency"]))
     return grey

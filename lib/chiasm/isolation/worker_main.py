@@ -1,0 +1,116 @@
+"""The loop that runs in a fork server and in every worker forked from it. It imports little, to keep forks cheap.
+
+A message is its length, and then a pickle. The first builds the process's one object, and each later one calls a method
+of it. A length that comes with a socket asks for a fork instead, and gives the bytes that the fork may allocate.
+"""
+
+import ctypes
+import gc
+import os
+import pickle
+import resource
+import signal
+import socket
+import struct
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from chiasm.errors import ChiasmError
+
+LENGTH = struct.Struct("<Q")
+
+_PR_SET_CHILD_SUBREAPER = 36
+_STACK_BYTES = 64 * 2**20  # for libraries that recurse over their input
+
+
+def _serve(connection: socket.socket) -> None:
+    """Answers messages until the service closes the connection."""
+    target = None
+    while True:
+        header, descriptors, _, _ = socket.recv_fds(connection, LENGTH.size, 1, socket.MSG_WAITALL)
+        if len(header) < LENGTH.size:
+            return
+        [length] = LENGTH.unpack(header)
+        if descriptors:
+            connection = _fork(connection, socket.socket(fileno=descriptors[0]), length)
+            continue
+        function, arguments = pickle.loads(connection.recv(length, socket.MSG_WAITALL))
+        if target is None:
+            target = function(*arguments)
+            gc.freeze()  # or a collection in a fork would copy every page that holds an object
+            _send(connection, None)
+        else:
+            _send(connection, _result_or_error(function, target, *arguments))
+        del arguments
+
+
+def _fork(own: socket.socket, of_child: socket.socket, max_bytes: int) -> socket.socket:
+    """Returns the connection that this process serves from now on. If it cannot fork, the child's is just closed."""
+    with suppress(OSError):
+        if os.fork() == 0:
+            own.close()
+            _set_soft_limit(resource.RLIMIT_DATA, psutil.Process().memory_info().data + max_bytes)
+            with suppress(OSError):  # when the machine runs out of memory, a worker should go before its service
+                Path("/proc/self/oom_score_adj").write_text("1000")
+            _send(of_child, os.getpid())
+            return of_child
+    of_child.close()
+    return own
+
+
+def _result_or_error(function: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return function(*arguments)
+    except (ChiasmError, MemoryError) as error:
+        return error.with_traceback(None)
+    except Exception as error:
+        traceback.print_exc()
+        return ChiasmError(f"{type(error).__name__}: {error}")
+
+
+def _send(connection: socket.socket, value: Any) -> None:
+    data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+    try:
+        connection.sendall(LENGTH.pack(len(data)))
+        connection.sendall(data)
+    except ConnectionError:  # the job was cancelled
+        sys.exit()
+
+
+def _set_soft_limit(kind: int, value: int) -> None:
+    """Sets a soft resource limit, as far as the hard one allows."""
+    _, hard = resource.getrlimit(kind)
+    resource.setrlimit(kind, (value if hard == resource.RLIM_INFINITY else min(value, hard), hard))
+
+
+def _reap_children(*_: object) -> None:
+    with suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+
+
+def main() -> None:
+    server = os.getpid()
+    _set_soft_limit(resource.RLIMIT_CORE, 0)
+    _set_soft_limit(resource.RLIMIT_STACK, _STACK_BYTES)
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # a worker may outlive the one that it was forked from
+    signal.signal(signal.SIGCHLD, _reap_children)
+    try:
+        _serve(socket.socket(fileno=int(sys.argv[1])))
+    except (ConnectionError, SystemExit):
+        pass
+    except BaseException:
+        traceback.print_exc()
+    if os.getpid() == server:  # the service has gone, and a busy worker would not notice
+        os.killpg(server, signal.SIGKILL)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,94 @@
+"""Compiles a grammar and computes its token masks, with llguidance. This code runs in worker processes."""
+
+import pickle
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+from chiasm.errors import InvalidRequestError
+from chiasm_decoder.grammars.builder import GrammarSpec, write_grammar
+from chiasm_decoder.vocabulary import Vocabulary
+
+BEGIN_ANSWER = -1  # in place of a token id: a thought has ended, so the grammar starts afresh
+
+# An object takes four items in a row for each optional property, and the largest schema has some thousands.
+_LIMITS = LLParserLimits(max_items_in_row=50_000, step_max_items=500_000, verbose_errors=False)
+
+
+class MatcherInput(NamedTuple):
+    """What one choice has written since the matcher last heard of it."""
+
+    token_ids: list[int]
+    wants_mask: bool
+
+
+class MatcherState(NamedTuple):
+    is_complete: bool  # the grammar allows nothing more
+    bitmask: bytes | None  # the tokens that may come next, least significant bit first
+
+
+class GrammarMatcher:
+    """A fork server builds it, a worker compiles one grammar into it, and a fork of that serves each request."""
+
+    def __init__(self, pickled_vocabulary: bytes, end_tokens: frozenset[int]) -> None:
+        vocabulary: Vocabulary = pickle.loads(pickled_vocabulary)
+        ends = sorted(end_tokens)
+        tokens = _Tokens(vocabulary, vocabulary.pieces, sorted(vocabulary.hidden_ids | end_tokens), ends[0])
+        self._tokenizer = LLTokenizer(TokenizerWrapper(tokens), eos_token=ends)
+        self._choices: dict[int, LLMatcher] = {}
+
+    def compile(self, spec: GrammarSpec) -> bytes:
+        """Returns the bitmask of the first token."""
+        grammar, self._param = write_grammar(spec), spec.param
+        self._answer = self._first = self._compile(grammar.lark())
+        if spec.may_think:
+            self._first = self._compile(grammar.lark(may_think=True))
+        return self._bitmask(self._first)
+
+    def advance(self, inputs: Mapping[int, MatcherInput]) -> dict[int, MatcherState]:
+        """Takes and returns one entry for each choice that has moved."""
+        return {choice: self._advance(choice, *given) for choice, given in inputs.items()}
+
+    def _advance(self, choice: int, token_ids: list[int], wants_mask: bool) -> MatcherState:
+        matcher = self._choices.pop(choice, None) or self._first.deep_copy()
+        for token_id in token_ids:
+            if token_id == BEGIN_ANSWER:
+                matcher = self._answer.deep_copy()
+            else:
+                matcher.consume_token(token_id)
+                self._check(matcher)
+        if matcher.is_stopped():
+            return MatcherState(True, None)
+        self._choices[choice] = matcher
+        return MatcherState(False, self._bitmask(matcher) if wants_mask else None)
+
+    def _compile(self, lark: str) -> LLMatcher:
+        matcher = LLMatcher(self._tokenizer, lark, log_level=0, limits=_LIMITS)
+        self._check(matcher)
+        return matcher
+
+    def _bitmask(self, matcher: LLMatcher) -> bytes:
+        bitmask = matcher.compute_bitmask()
+        self._check(matcher)
+        return bitmask
+
+    def _check(self, matcher: LLMatcher) -> None:
+        if matcher.is_error():
+            reason = matcher.get_error().splitlines()[0].rpartition("failed to compile JSON schema: ")[2]
+            raise InvalidRequestError(f"{self._param} cannot be enforced: {reason[:300]}", param=self._param)
+
+
+@dataclass(frozen=True)
+class _Tokens:
+    """A vocabulary as llguidance takes it. Output markers count as text here, even if they are special tokens."""
+
+    vocabulary: Vocabulary
+    tokens: list[bytes]
+    special_token_ids: list[int]
+    eos_token_id: int
+    bos_token_id: None = None
+
+    def __call__(self, text: bytes) -> list[int]:
+        return self.vocabulary.spell(text.decode())

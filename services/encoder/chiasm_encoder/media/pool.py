@@ -1,0 +1,120 @@
+"""The encoder's media workers, and the memory that they may use (--media-memory-mib).
+
+A third of it is for ordinary images, and a third for videos and large images, so that neither kind waits for the other.
+A file reserves an estimate from its header. The last third is for reading headers, and for estimates that are too low.
+"""
+
+import asyncio
+import math
+from collections.abc import Callable
+from contextlib import closing
+from typing import TypeVar
+
+from chiasm.isolation.fork_server import ForkServer
+from chiasm.isolation.workers import Worker, WorkerGroup, WorkerLimits
+from chiasm.machine import MIB
+from chiasm.settings import EncoderOptions
+from chiasm_encoder.media.memory_budget import MemoryBudget
+from chiasm_encoder.media.pictures import Header
+from chiasm_encoder.media.scan import Scan
+from chiasm_encoder.media.tiles import Size, Tile, TileSpec
+from chiasm_encoder.media.worker import MediaDecoder
+
+_Result = TypeVar("_Result")
+
+_PROCESS_BYTES = 8 * MIB
+# For each pixel. An image takes four bytes, and is copied to convert or turn it. A video has reference frames.
+_IMAGE_BYTES, _FRAME_BYTES, _TILE_BYTES = 10, 20, 12
+_ORDINARY_PIXELS, _ORDINARY_FILE_BYTES = 26_000_000, 16 * MIB
+_ORDINARY_HEADERS, _OTHER_HEADERS = 8, 2  # that are read at once
+
+
+class MediaPool:
+    def __init__(self, options: EncoderOptions) -> None:
+        third, pixels = options.media_memory_mib * MIB // 3, options.max_image_pixels
+        seconds = options.media_decode_timeout
+        self.group = WorkerGroup(
+            WorkerLimits("Decoding the file", seconds, "--media-decode-timeout", third, "--media-memory-mib")
+        )
+        self.image_server = ForkServer(MediaDecoder, pixels, False)
+        self.video_server = ForkServer(MediaDecoder, pixels, True)
+        self.ordinary_memory, self.other_memory = MemoryBudget(third), MemoryBudget(third)
+        self._ordinary_headers = asyncio.Semaphore(_ORDINARY_HEADERS)
+        self._other_headers = asyncio.Semaphore(_OTHER_HEADERS)
+
+    async def measure_image(self, data: bytes) -> Header:
+        places = self._ordinary_headers if len(data) <= _ORDINARY_FILE_BYTES else self._other_headers
+        return await self._read_header(self.image_server, places, MediaDecoder.measure_image, data)
+
+    async def scan_video(self, data: bytes) -> Scan:
+        return await self._read_header(self.video_server, self._other_headers, MediaDecoder.scan_video, data)
+
+    def close(self) -> None:
+        self.image_server.close()
+        self.video_server.close()
+
+    async def _read_header(
+        self,
+        server: ForkServer[MediaDecoder],
+        places: asyncio.Semaphore,
+        method: Callable[[MediaDecoder, bytes], _Result],
+        data: bytes,
+    ) -> _Result:
+        async with places:
+            with closing(await self.group.fork(server)) as worker:
+                return await worker.call(method, data)
+
+
+class _Reader:
+    """Gets its memory and its worker with the first tile that is asked for, and holds them until it is closed."""
+
+    def __init__(self, pool: MediaPool, data: bytes, budget: MemoryBudget) -> None:
+        self._pool = pool
+        self._data = data
+        self._budget = budget
+        self._reserved = 0
+        self._worker: Worker[MediaDecoder] | None = None
+
+    def close(self) -> None:
+        if self._worker:
+            self._worker.close()
+        self._shrink_to(0)
+
+    async def _start(self, server: ForkServer[MediaDecoder], pixel_bytes: int) -> Worker[MediaDecoder]:
+        size = _PROCESS_BYTES + 2 * len(self._data) + pixel_bytes
+        await self._budget.acquire(size)
+        self._reserved = size
+        self._worker = await self._pool.group.fork(server, size)
+        return self._worker
+
+    def _shrink_to(self, size: int) -> None:
+        self._budget.release(self._reserved - size)
+        self._reserved = size
+
+
+class ImageReader(_Reader):
+    def __init__(self, pool: MediaPool, data: bytes, size: Size, specs: list[TileSpec]) -> None:
+        self._pixels, self._specs = math.prod(size), specs
+        is_ordinary = self._pixels <= _ORDINARY_PIXELS and len(data) <= _ORDINARY_FILE_BYTES
+        super().__init__(pool, data, pool.ordinary_memory if is_ordinary else pool.other_memory)
+
+    async def cut(self, unit: int) -> Tile:
+        if not (worker := self._worker):
+            tile_pixels = sum(spec.pixels for spec in self._specs)
+            worker = await self._start(self._pool.image_server, _IMAGE_BYTES * self._pixels + _TILE_BYTES * tile_pixels)
+            await worker.call(MediaDecoder.open_image, self._data, self._specs)
+            self._shrink_to(_PROCESS_BYTES + _TILE_BYTES // 2 * tile_pixels)
+        return await worker.call(MediaDecoder.image_tile, unit)
+
+
+class VideoReader(_Reader):
+    def __init__(self, pool: MediaPool, data: bytes, scan: Scan, groups: list[list[int]], spec: TileSpec) -> None:
+        super().__init__(pool, data, pool.other_memory)
+        self._scan, self._groups, self._spec = scan, groups, spec
+
+    async def cut(self, unit: int) -> Tile:
+        if not (worker := self._worker):
+            frame_pixels, tile_pixels = math.prod(self._scan.clip[:2]), len(self._groups[0]) * self._spec.pixels
+            worker = await self._start(self._pool.video_server, _FRAME_BYTES * frame_pixels + _TILE_BYTES * tile_pixels)
+            await worker.call(MediaDecoder.open_video, self._data, self._scan)
+        return await worker.call(MediaDecoder.video_tile, self._groups[unit], self._spec)

@@ -1,0 +1,290 @@
+"""The one path from a video's bytes to upright RGB frames. Only the frame in hand is ever kept."""
+
+import io
+from array import array
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from fractions import Fraction
+from itertools import dropwhile
+from typing import NoReturn
+
+import av
+import numpy as np
+from av.container import InputContainer
+from av.video.frame import PictureType
+from numpy.typing import NDArray
+from PIL import Image
+
+from chiasm.errors import InvalidRequestError
+from chiasm_encoder.media.pictures import require_size, to_rgb
+from chiasm_encoder.media.scan import Clip, Scan, SeekIndex
+
+# Playlists and scripts such as HLS and concat name other files, so they are not on this list.
+_CONTAINERS = ("mp4", "mov", "matroska", "webm", "avi", "mpegts", "mpeg", "flv", "ogg", "asf", "gif")
+_OPTIONS = {"format_whitelist": ",".join(_CONTAINERS), "protocol_whitelist": "none"}
+_FRAMES_A_DECODER_MAY_DROP = 4
+_DECODING_ORDER_ONLY = ("avi", "asf")  # containers that do not store when a reordered frame is shown
+_MISSING_SECONDS = 1  # that a header may claim beyond the last packet
+
+_TURNS = {  # by the corner of the display matrix that maps (x, y)
+    (-1, 0, 0, 1): Image.Transpose.FLIP_LEFT_RIGHT,
+    (1, 0, 0, -1): Image.Transpose.FLIP_TOP_BOTTOM,
+    (-1, 0, 0, -1): Image.Transpose.ROTATE_180,
+    (0, -1, 1, 0): Image.Transpose.ROTATE_90,
+    (0, 1, -1, 0): Image.Transpose.ROTATE_270,
+    (0, 1, 1, 0): Image.Transpose.TRANSPOSE,
+    (0, -1, -1, 0): Image.Transpose.TRANSVERSE,
+}
+
+
+@dataclass(frozen=True)
+class _Packets:
+    """A video stream's packets. Times are in units of `time_base`."""
+
+    time_base: Fraction
+    times: NDArray[np.int64]  # of the frames that will be shown, in that order
+    keyframe_times: NDArray[np.int64]  # in the file's order
+    last_duration: int
+    has_timestamps: bool
+    is_damaged: bool
+    ends_damaged: bool
+
+    def seconds(self) -> NDArray[np.float64]:
+        return self.times * float(self.time_base.numerator) / self.time_base.denominator
+
+    def index(self) -> SeekIndex | None:
+        is_usable = self.has_timestamps and np.diff(self.times).all() and (np.diff(self.keyframe_times) > 0).all()
+        return SeekIndex(self.times, self.keyframe_times) if is_usable else None
+
+
+def scan(data: bytes, max_pixels: int) -> Scan:
+    """Reads the video's packets, and decodes only the first frame, which says how the phone was held."""
+    with _opened(data) as (container, stream):
+        require_size("A frame", max_pixels, (stream.width, stream.height))
+        declared_rate, pixel_aspect = float(stream.average_rate or 25), stream.sample_aspect_ratio or 1
+        packets = _read_packets(container, stream)
+        _require_whole(data, container, stream, packets, declared_rate)
+    with _opened(data) as (container, stream), closing(_decode(container.demux(stream), stream, max_pixels)) as frames:
+        if (frame := next(frames, None)) is None:
+            raise _damaged("no frame can be decoded")
+
+    starts = packets.seconds()
+    starts -= starts[0]
+    last_start, last_duration = float(starts[-1]), float(packets.last_duration * packets.time_base)
+    length = last_start and last_start + (last_duration or last_start / (len(starts) - 1))
+    rate = len(starts) / length if length else declared_rate
+    rate = declared_rate if abs(rate / declared_rate - 1) < 0.01 else rate  # timestamps are rounded
+    is_even = not length or bool((np.abs(starts * rate - np.arange(len(starts))) < 0.5).all())
+
+    corner, size = _display_corner(frame), (max(1, round(frame.width * pixel_aspect)), frame.height)
+    width, height = size[::-1] if corner in _TURNS and not corner[0] else size
+    applies = {
+        "turned upright": corner in _TURNS,
+        "stretched to square pixels": pixel_aspect != 1,
+        "variable frame rate, sampled by time": not is_even,
+        "damaged in places": packets.is_damaged,
+    }
+    corrections = [text for text, holds in applies.items() if holds]
+    clip = Clip(width, height, len(starts), rate)
+    return Scan(clip, corrections, _TURNS.get(corner), None if is_even else starts, packets.index())
+
+
+class FrameReader:
+    """Decodes from the keyframe before each frame that is asked for, or onwards from the last frame if that is nearer.
+
+    Seeking must give the very pixels that decoding from the start gives. So each frame is checked against the index,
+    and at the first surprise the reader goes back to the start, and from then on only counts frames.
+    """
+
+    def __init__(self, data: bytes, scanned: Scan, max_pixels: int) -> None:
+        self.decoded_frames = 0
+        self._data = data
+        self._scan = scanned
+        self._max_pixels = max_pixels
+        self._index = scanned.index
+        self._file = ExitStack()
+        self._reopen()
+
+    def read(self, even_frame: int) -> Image.Image:
+        """In the file's own pixels, which may not be square."""
+        wanted = self._scan.shown_at(even_frame)
+        with _reporting_damage():
+            if self._index and not self._seek(self._index, wanted):
+                self._index = None
+                self._reopen()
+            if not self._index:
+                self._count_to(wanted)
+        if self._frame is None or wanted - self._position > _FRAMES_A_DECODER_MAY_DROP:
+            raise _damaged(f"only {self._position + 1} of {self._scan.clip.frames} frames can be decoded")
+        has_alpha = any(component.is_alpha for component in self._frame.format.components)
+        try:
+            image = to_rgb(Image.fromarray(self._frame.to_ndarray(format="rgba" if has_alpha else "rgb24", threads=1)))
+        except MemoryError:
+            raise
+        except (av.FFmpegError, OSError) as error:
+            raise InvalidRequestError("The video's colour space cannot be converted to RGB.") from error
+        return image if self._scan.turn is None else image.transpose(self._scan.turn)
+
+    def _reopen(self) -> None:
+        self._file.close()
+        self._container, self._stream = self._file.enter_context(_opened(self._data))
+        _discard_others(self._container, self._stream)
+        self._decode_from(self._container.demux(self._stream))
+
+    def _decode_from(self, packets: "Iterator[av.Packet[av.VideoStream]]") -> None:
+        self._frames = _decode(packets, self._stream, self._max_pixels)
+        self._frame: av.VideoFrame | None = None
+        self._position = -1  # of that frame in the clip
+
+    def _step(self) -> av.VideoFrame | None:
+        if (frame := next(self._frames, None)) is not None:
+            self._frame, self._position = frame, self._position + 1
+            self.decoded_frames += 1
+        return frame
+
+    def _count_to(self, wanted: int) -> None:
+        if wanted < self._position:
+            self._reopen()
+        while self._position < wanted and self._step():
+            pass
+
+    def _seek(self, index: SeekIndex, wanted: int) -> bool:
+        """Moves to a frame, and says whether everything on the way was as the index has it."""
+        keyframe = max(0, int(np.searchsorted(index.keyframe_times, index.frame_times[wanted], "right")) - 1)
+        start = int(np.searchsorted(index.frame_times, index.keyframe_times[keyframe]))
+        if not start - 1 <= self._position <= wanted:
+            if not (keyframe and start):
+                self._reopen()
+            elif self._jump(*map(int, index.keyframe_times[keyframe - 1 : keyframe + 1])):
+                self._position = start
+            else:
+                return False
+        while self._position < wanted:
+            if not (frame := self._step()) or frame.pts != index.frame_times[self._position]:
+                return False
+        return True
+
+    def _jump(self, earlier_time: int, time: int) -> bool:
+        """Decodes the keyframe at `time`. Containers seek roughly, so it aims earlier and skips the packets between."""
+        try:
+            self._container.seek(earlier_time, stream=self._stream)
+            packets = self._container.demux(self._stream)
+            self._decode_from(dropwhile(lambda each: not each.is_keyframe or (each.pts or 0) < time, packets))
+            while (frame := self._step()) and (frame.pts or 0) < time:
+                pass
+        except av.FFmpegError:
+            return False
+        # A stream with gradual refresh flags packets as keyframes that still depend on earlier ones.
+        return frame is not None and frame.pts == time and frame.pict_type == PictureType.I
+
+
+def _read_packets(container: InputContainer, stream: av.VideoStream) -> _Packets:
+    """The loop runs for every frame of the video, so it does as little as it can."""
+    _discard_others(container, stream)
+    times, keyframe_times = array("q"), array("q")
+    last, has_timestamps, is_damaged, ends_damaged = None, True, False, False
+    for packet in container.demux(stream):
+        if not packet.size:
+            continue
+        if (time := packet.pts) is None:
+            time, has_timestamps = packet.dts or 0, False
+        if packet.is_keyframe:
+            keyframe_times.append(time)
+        if ends_damaged := packet.is_corrupt:
+            is_damaged = True
+        if keyframe_times and not packet.is_discard:  # a capture may begin with frames that cannot be decoded
+            times.append(time)
+            last = packet
+    if last is None or not stream.time_base:
+        raise _damaged("it has no frames")
+    shown = np.sort(times)
+    if container.format.name in _DECODING_ORDER_ONLY and stream.codec_context.has_b_frames:
+        has_timestamps &= not np.array_equal(shown, times)  # FFmpeg works them out for some codecs
+    duration = last.duration or 0
+    return _Packets(
+        stream.time_base, shown, np.array(keyframe_times), duration, has_timestamps, is_damaged, ends_damaged
+    )
+
+
+def _discard_others(container: InputContainer, stream: av.VideoStream) -> None:
+    for other in container.streams:
+        if other.index != stream.index:
+            other.discard = av.stream.Discard.all
+
+
+def _require_whole(
+    data: bytes, container: InputContainer, stream: av.VideoStream, packets: _Packets, rate: float
+) -> None:
+    if packets.ends_damaged or (container.format.name == "gif" and not data.rstrip(b"\0").endswith(b";")):
+        raise _damaged("it ends in the middle of a frame")
+    # FFmpeg shortens a cut AVI's duration to what is there, and leaves its count of frames.
+    declared = stream.frames / rate if container.format.name == "avi" else (container.duration or 0) / av.time_base
+    least = declared - max(_MISSING_SECONDS, 2 / rate)
+    video_end = (int(packets.times[-1]) + packets.last_duration) * packets.time_base
+    if video_end < least and (end := _end_of_any_stream(data)) < least:  # the sound may go on for longer
+        raise _damaged(f"it ends after {end:.1f} of {declared:.1f} seconds")
+
+
+def _end_of_any_stream(data: bytes) -> float:
+    with _opened(data) as (container, _):
+        ends = (
+            (((each.dts or 0) if each.pts is None else each.pts) + (each.duration or 0)) * float(each.time_base)
+            for each in container.demux()
+            if each.size and each.time_base
+        )
+        return max(ends, default=0)
+
+
+def _display_corner(frame: av.VideoFrame) -> tuple[int, int, int, int]:
+    if (side_data := frame.side_data.get("DISPLAYMATRIX")) is None:
+        return 1, 0, 0, 1
+    matrix = array("i", bytes(side_data))
+    scale = max(1, abs(matrix[0]), abs(matrix[1]))
+    a, b, c, d = (max(-1, min(1, round(matrix[index] / scale))) for index in (0, 1, 3, 4))
+    return a, b, c, d
+
+
+def _decode(
+    packets: "Iterator[av.Packet[av.VideoStream]]", stream: av.VideoStream, max_pixels: int
+) -> Generator[av.VideoFrame, None, None]:
+    for packet in dropwhile(lambda packet: not packet.is_keyframe, packets):
+        for frame in stream.decode(packet):
+            require_size("A frame", max_pixels, (frame.width, frame.height))
+            yield frame
+
+
+@contextmanager
+def _opened(data: bytes) -> Iterator[tuple[InputContainer, av.VideoStream]]:
+    try:
+        container = av.open(
+            io.BytesIO(data), "r", container_options=_OPTIONS, io_open=_refuse, metadata_errors="ignore"
+        )
+    except (av.FFmpegError, OSError, ValueError) as error:
+        known = ", ".join(_CONTAINERS)
+        raise InvalidRequestError(f"The file is not a whole video in a known container ({known}).") from error
+    with _reporting_damage(), container:
+        cover_art = av.stream.Disposition.attached_pic
+        streams = [each for each in container.streams.video if cover_art not in each.disposition]
+        if not streams or streams[0].codec_context is None:
+            raise InvalidRequestError("The file has no video stream that can be decoded.")
+        streams[0].codec_context.thread_count = 1  # the tower needs the cores
+        yield container, streams[0]
+
+
+@contextmanager
+def _reporting_damage() -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise
+    except (av.FFmpegError, OSError) as error:
+        raise _damaged(error.strerror or type(error).__name__) from error
+
+
+def _refuse(url: str, *_: object) -> NoReturn:
+    raise PermissionError("A video may not refer to other files.")
+
+
+def _damaged(cause: str) -> InvalidRequestError:
+    return InvalidRequestError(f"The video is damaged or incomplete: {cause}.")

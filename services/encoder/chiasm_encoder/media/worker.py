@@ -1,0 +1,43 @@
+"""The object inside a media worker. Each worker reads one file: its header, or the pixels of its units."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from chiasm.machine import return_freed_memory
+from chiasm_encoder.media import pictures
+from chiasm_encoder.media.scan import Scan
+from chiasm_encoder.media.tiles import Tile, TileSpec, cut_tiles
+
+if TYPE_CHECKING:
+    from chiasm_encoder.media.videos import FrameReader
+
+
+class MediaDecoder:
+    def __init__(self, max_pixels: int, for_video: bool) -> None:
+        self._max_pixels = max_pixels
+        if for_video:  # so that a server with no video never loads FFmpeg
+            from chiasm_encoder.media import videos
+
+            self._videos = videos
+
+    def measure_image(self, data: bytes) -> pictures.Header:
+        return pictures.measure(data, self._max_pixels)
+
+    def open_image(self, data: bytes, specs: Sequence[TileSpec]) -> None:
+        """Keeps the tiles, and frees the image itself."""
+        self._tiles = cut_tiles(pictures.decode(data, self._max_pixels), specs)
+        return_freed_memory()
+
+    def image_tile(self, unit: int) -> Tile:
+        return np.asarray(self._tiles[unit])[None]
+
+    def scan_video(self, data: bytes) -> Scan:
+        return self._videos.scan(data, self._max_pixels)
+
+    def open_video(self, data: bytes, scan: Scan) -> None:
+        self._reader: FrameReader = self._videos.FrameReader(data, scan, self._max_pixels)
+
+    def video_tile(self, frames: Sequence[int], spec: TileSpec) -> Tile:
+        return np.stack([np.asarray(cut_tiles(self._reader.read(frame), [spec])[0]) for frame in frames])
