@@ -6,7 +6,7 @@ INSTALL := $(BIN)/pip install
 STUBS ?= lib
 export PATH := $(CURDIR)/.tools/conda/bin:$(PATH)
 
-.PHONY: run test test-local test-cluster test-gpu lint bench bench-operator soak overload fuzz tools proto docs
+.PHONY: run test test-local test-cluster test-gpu lint bench bench-operator bench-limits soak overload fuzz tools proto docs
 
 run: .venv/.run
 	@exec $(BIN)/chiasm serve $(ARGS)
@@ -45,6 +45,9 @@ bench: .venv/.dev
 
 bench-operator: .venv/.dev
 	$(SANDBOX) $(BIN)/python benchmarks/operator_scale.py $(ARGS)
+
+bench-limits: .venv/.dev
+	$(BIN)/python -m benchmarks.request_limits $(ARGS)
 
 soak: .venv/.dev
 	$(BIN)/python -m benchmarks.soak $(ARGS)

@@ -18,7 +18,7 @@ from chiasm_decoder.switchboard import Switchboard
 
 
 class InstantDecoder:
-    Explain = Score = Tokenize = Detokenize = None
+    Explain = Score = Tokenize = Detokenize = Upload = None
 
     def __init__(self) -> None:
         self.step = asyncio.Event()

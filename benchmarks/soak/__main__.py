@@ -10,19 +10,22 @@ import urllib.request
 from collections import Counter
 from pathlib import Path
 
+import psutil
+
 from benchmarks.side_by_side.run import Server, chiasm
 from benchmarks.soak import traffic
-from benchmarks.soak.faults import ROLES, replicas, torment, until_answering
+from benchmarks.soak.faults import ROLES, note_processes, replicas, torment, until_answering
 from chiasm.api import Api
-from chiasm.client import DecoderClient
+from chiasm.client import DecoderClient, EncoderClient
 from chiasm.machine import MIB
-from tests.support import tiny
+from tests.support.families import VISION_FAMILIES
 
 _CLIENTS = 24
 _MOST_GROWTH_MIB = 20  # in the second half of a run, by when the caches are full
 _FLAGS = [
     *("--encoders=2", "--decoders=2", "--dtype=float32", "--reasoning-parser=think", "--tool-call-parser=hermes"),
     *("--kv-cache-tokens=8192", "--embedding-cache-mib=2", "--media-cache-mib=2"),
+    *("--max-embedding-mib=1", "--max-video-frames=6"),
 ]
 
 
@@ -52,9 +55,13 @@ async def _soak(server: Server, seed: int, count: int) -> list[str]:
     """Returns the broken promises."""
     addresses = {role: list(replicas(server, role)) for role in ROLES}
     await asyncio.gather(*(until_answering(role, each) for role in ROLES for each in addresses[role]))
+    seen, killed = set[psutil.Process](), set[psutil.Process]()
+    noting = asyncio.create_task(note_processes(server, seen))
     expected, was_flat = await _send_all(server, seed, count, "in peace", ["gateway", *ROLES])
     faults: Counter[str] = Counter()
-    tormentors = [asyncio.create_task(torment(server, role, random.Random(f"{seed}/{role}"), faults)) for role in ROLES]
+    tormentors = [
+        asyncio.create_task(torment(server, role, random.Random(f"{seed}/{role}"), faults, killed)) for role in ROLES
+    ]
     try:
         found, is_flat = await _send_all(server, seed, count, "among faults", ["gateway"])
     finally:
@@ -70,7 +77,15 @@ async def _soak(server: Server, seed: int, count: int) -> list[str]:
         await until_answering("decoder", address)
         await asyncio.sleep(1)  # for the last client that left to be noticed
         with DecoderClient(address) as decoder:
-            problems += [f"{blocks} blocks are still held."] if (blocks := decoder.load().used_blocks) else []
+            if (load := decoder.load()).used_blocks or load.embedding_bytes or load.buffered_bytes:
+                problems.append(f"A decoder still holds blocks or bytes:\n{load}")
+    for address in addresses["encoder"]:
+        await until_answering("encoder", address)
+        with EncoderClient(address) as encoder:
+            if workers := encoder.load().media_workers:
+                problems.append(f"An encoder still has {workers} workers.")
+    noting.cancel()
+    problems += [f"The process {each.pid} exited by itself." for each in seen - killed if not each.is_running()]
     return problems + ["Memory grew."] * (not (was_flat and is_flat))
 
 
@@ -86,7 +101,7 @@ def main() -> None:
     given = parser.parse_args()
     with (
         tempfile.TemporaryDirectory() as folder,
-        chiasm("", "serve", tiny.save_vision_model(Path(folder)), *_FLAGS) as server,
+        chiasm("", "serve", VISION_FAMILIES["smolvlm"](Path(folder)), *_FLAGS) as server,
     ):
         problems = asyncio.run(_soak(server, given.seed, given.requests))
     print(*problems[:10], f"{len(problems)} problems.", sep="\n")

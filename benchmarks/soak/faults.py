@@ -28,7 +28,9 @@ def replicas(server: Server, role: str) -> dict[str, psutil.Process]:
     return found
 
 
-async def torment(server: Server, role: str, dice: random.Random, done: Counter[str]) -> None:
+async def torment(
+    server: Server, role: str, dice: random.Random, done: Counter[str], killed: set[psutil.Process]
+) -> None:
     """Until it is cancelled. Each role's first fault is a kill."""
     fault = "killed"
     while True:
@@ -42,10 +44,18 @@ async def torment(server: Server, role: str, dice: random.Random, done: Counter[
             finally:
                 replica.resume()
         else:
+            killed.add(replica)
             replica.kill()
         await until_answering(role, address)
         await asyncio.sleep(_SETTLING_SECONDS)
         [fault] = dice.choices(["killed", *_FREEZES], (5, 4, 1))
+
+
+async def note_processes(server: Server, seen: set[psutil.Process]) -> None:
+    """Adds every service's process to `seen`, until it is cancelled."""
+    while server.process:
+        seen.update(server.process.children())
+        await asyncio.sleep(0.2)
 
 
 async def until_answering(role: str, address: str) -> None:

@@ -1,13 +1,17 @@
 """Seeded requests of every kind, and what a client makes of their replies."""
 
+import asyncio
 import random
-from contextlib import aclosing
+from contextlib import aclosing, suppress
+from functools import cache
 from typing import Literal, NamedTuple
 
 from chiasm.api import Api, media_part, text_part
 from chiasm.documents import Json
 from chiasm.errors import ChiasmError, InvalidRequestError
+from tests.support import costly
 from tests.support.pictures import blotches, saved
+from tests.support.videos import encode_video, repeated
 
 REFUSED, LEFT = "refused", "left"
 
@@ -28,14 +32,29 @@ _OPTIONS: list[Json] = [
     {"stop": ["ab", "\n"], "frequency_penalty": 0.5},
     {"response_format": {"type": "json_schema", "json_schema": {"schema": _SCHEMA}}},
     {"tools": _TOOLS, "tool_choice": "required"},
+    costly.response_format(costly.reference_chain(300)),
+    costly.response_format(costly.ambiguous_arrays(30)) | {"max_tokens": 8},  # whose masks come late
 ]
-_MISTAKES: list[Json] = [{"temperature": -1}, {"max_tokens": 10**6}, {"tool_choice": "required"}, {"audio": {"a": 1}}]
+_MISTAKES: list[Json] = [
+    costly.response_format(costly.reference_chain(2000)),
+    {"temperature": -1},
+    {"max_tokens": 10**6},
+    {"tool_choice": "required"},
+    {"audio": {"a": 1}},
+]
 
 
 class Ask(NamedTuple):
     kind: Literal["good", "bad", "leaves"]
     messages: list[Json]
     options: Json
+    leaves_after: float  # seconds, if it does
+
+
+@cache
+def _video(number: int) -> Json:
+    frames = [blotches(64, 48, 30 * number + each) for each in range(20)]
+    return media_part(repeated(encode_video(frames, 10, "libx264", "mp4"), (1, 3, 300)[number % 3]), "a.mp4", "video")
 
 
 def deal(seed: int, number: int) -> Ask:
@@ -44,32 +63,44 @@ def deal(seed: int, number: int) -> Ask:
     pictures = [saved(blotches(90, 60, dice.randrange(2000))) for _ in range(dice.choice([0, 0, 0, 1, 1, 2]))]
     options = {"max_tokens": dice.choice([4, 16, 48, 96]), "temperature": dice.choice([0, 1]), "seed": number}
     options |= dice.choice(_OPTIONS)
-    kind: Literal["good", "bad", "leaves"] = dice.choices(("good", "bad", "leaves"), (18, 1, 1))[0]
+    if dice.random() < 0.03:
+        options = {"max_tokens": 2000, "ignore_eos": True, "temperature": 1, "seed": number}
+    elif dice.random() < 0.1:  # a grammar that is seldom cached
+        options |= costly.response_format(costly.optional_properties(dice.randrange(1, 200)))
+    kind: Literal["good", "bad", "leaves"] = dice.choices(("good", "bad", "leaves"), (16, 1, 3))[0]
     if kind == "bad" and pictures:
         pictures[0] = pictures[0][:200]
     elif kind == "bad":
         options = dice.choice(_MISTAKES)
     elif kind == "leaves":
-        options = {"max_tokens": 1000, "ignore_eos": True}
-    messages: list[Json] = [
-        {"role": "user", "content": [*(media_part(each, "a.png") for each in pictures), text_part(words)]}
-    ]
+        options = dice.choice([options, {"max_tokens": 1000, "ignore_eos": True}])
+    media = [media_part(each, "a.png") for each in pictures]
+    if not media and dice.random() < 0.15:
+        media.append(_video(dice.randrange(60)))
+    messages: list[Json] = [{"role": "user", "content": [*media, text_part(words)]}]
     if kind == "good" and dice.random() < 0.3:  # the model goes on with a thought, until its budget is spent
         messages.append({"role": "assistant", "reasoning": "Hm"})
         options |= {"continue_final_message": True, "thinking_token_budget": dice.randrange(1, 30)}
-    return Ask(kind, messages, options)
+    return Ask(kind, messages, options, 10 ** dice.uniform(-3.3, 0))
 
 
 async def outcome(api: Api, ask: Ask, cache_salt: str) -> str:
     """All that the client was told, but for ids and cache hits."""
+    if ask.kind != "leaves":
+        return await _read(api, ask, cache_salt)
+    with suppress(TimeoutError):
+        if (told := await asyncio.wait_for(_read(api, ask, cache_salt), ask.leaves_after)).startswith("failed"):
+            return told
+    return LEFT
+
+
+async def _read(api: Api, ask: Ask, cache_salt: str) -> str:
     fields: dict[tuple[int, str], str] = {}
     usage: Json = {}
     options = ask.options | {"cache_salt": cache_salt, "stream_options": {"include_usage": True}}
     try:
         async with aclosing(api.stream_chat(ask.messages, return_token_ids=True, **options)) as chunks:
             async for chunk in chunks:
-                if ask.kind == "leaves":
-                    return LEFT
                 usage = chunk["usage"] or usage
                 for choice in chunk["choices"]:
                     for name, text in _texts(choice).items():

@@ -31,7 +31,7 @@ async def run(settings: ServeSettings) -> None:
     _require_memory(settings, checkpoint, encoders)
 
     with tempfile.TemporaryFile() as seats:
-        seats.truncate(encoders + settings.decoders)
+        seats.truncate(encoders + settings.decoders + 1)
         replicas = _plan_replicas(settings, checkpoint, encoders, seats.fileno())
         announcing = asyncio.create_task(_announce(settings, replicas, encoders > 0, started))
         try:
@@ -64,7 +64,8 @@ def _plan_replicas(settings: ServeSettings, checkpoint: Checkpoint, encoders: in
     shared: Json = {"model": str(checkpoint.folder), "revision": None, "host": _LOOPBACK, "shutdown_delay": 0}
     names = settings.served_model_name or [settings.model]
 
-    replicas = [Replica("gateway", "gateway", derive(settings, GatewaySettings, decoder_address=addresses[encoders:]))]
+    gateway = derive(settings, GatewaySettings, decoder_address=addresses[encoders:])
+    replicas = [Replica("gateway", "gateway", gateway, (seats, len(ports)))]
     for seat, port in enumerate(ports):
         own: Listener
         shared["metrics_port"] = next_metrics_port(settings, 1 + seat)

@@ -1,11 +1,12 @@
 """How a model's threads share the machine's cores.
 
 A team of threads waits for its slowest member after every operation, so one other busy thread on its cores slows
-it more than tenfold. A team is therefore resized between layers, to the smaller of two figures:
+it more than tenfold. A team is therefore resized between layers, to the smallest of three figures:
 
 - its share among the encoders and decoders of one `chiasm serve`, each of which raises a flag in shared memory
   while it works;
-- the cores that other processes have lately left free.
+- the cores that other processes have lately left free;
+- the cores that its own service's other work leaves free, such as tokenizing a long prompt or decoding a file.
 """
 
 import mmap
@@ -13,7 +14,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from chiasm.machine import busy_seconds, usable_cores, usable_cpus
 
@@ -21,6 +22,20 @@ SEAT_VARIABLE = "CHIASM_CORE_SEAT"  # "descriptor:seat", set by `chiasm serve`
 
 _WINDOW_SECONDS = 0.1  # the system counts in hundredths
 _TOLERATED_LOAD = 0.45  # of a core: the gateway and a local client cost less than giving up a core would
+
+_own_share: "CoreShare | None" = None
+_side_jobs: set[object] = set()
+
+
+@contextmanager
+def working_beside_model() -> Iterator[None]:
+    """For work of this service that keeps a core busy for a while. Every team makes room for it at its next layer."""
+    _side_jobs.add(job := object())
+    try:
+        with _own_share.working() if _own_share else nullcontext():
+            yield
+    finally:
+        _side_jobs.remove(job)
 
 
 class Neighbours:
@@ -65,12 +80,15 @@ class CoreShare:
     @classmethod
     def join(cls, resize: Callable[[int], None]) -> "CoreShare":
         """Take the seat that `chiasm serve` gave this process, if there is one."""
+        global _own_share
         wanted = os.environ.get("OMP_NUM_THREADS", "")
         cores = int(wanted) if wanted.isdecimal() else usable_cores()
-        if SEAT_VARIABLE not in os.environ:
-            return cls(bytearray(1), 0, cores, resize, Neighbours())
-        descriptor, seat = map(int, os.environ[SEAT_VARIABLE].split(":"))
-        return cls(mmap.mmap(descriptor, 0), seat, cores, resize, Neighbours())
+        if SEAT_VARIABLE in os.environ:
+            descriptor, seat = map(int, os.environ[SEAT_VARIABLE].split(":"))
+            _own_share = cls(mmap.mmap(descriptor, 0), seat, cores, resize, Neighbours())
+        else:
+            _own_share = cls(bytearray(1), 0, cores, resize, Neighbours())
+        return _own_share
 
     @contextmanager
     def working(self) -> Iterator[None]:
@@ -89,7 +107,7 @@ class CoreShare:
             self._neighbours.skip_window()
         before = sum(flags[: self._seat])
         share, spare = divmod(self._cores, before + 1 + sum(flags[self._seat + 1 :]))
-        threads = max(1, min(share + (before < spare), self._neighbours.free_cpus()))
+        threads = max(1, min(share + (before < spare), self._neighbours.free_cpus(), self._cores - len(_side_jobs)))
         if threads != self._threads:
             self._threads = threads
             self._resize(threads)

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
 # Far above gRPC's default, so that any client can send a large photo in one call.
-_MAX_MESSAGE_BYTES = 256 * MIB
+MAX_MESSAGE_BYTES = 256 * MIB
 _MAX_DETAIL_CHARACTERS = 600  # a status travels in trailers of 8 KiB, where a character may take 12 bytes
 
 _BROKEN_WRITE = "Internal error from Core"  # all that gRPC says when a connection breaks during a write
@@ -29,7 +29,7 @@ STOPPING = "stopping"  # the code with which a decoder that is shutting down tur
 UNREACHABLE = "unreachable"  # the code of an error that the peer did not send itself
 
 OPTIONS = [  # of both ends
-    ("grpc.max_receive_message_length", _MAX_MESSAGE_BYTES),
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     # A frozen peer fails its calls. gRPC's own threads answer pings, so a merely busy one never does.
     ("grpc.keepalive_time_ms", 5_000),
     ("grpc.keepalive_timeout_ms", 10_000),

@@ -206,7 +206,9 @@ class DecoderOptions(ModelOptions):
         "caching grammars, and half for running requests.",
     )
     grammar_timeout: int = Field(
-        default=10, ge=1, description="Seconds allowed for compiling a request's grammar, and for each step of it."
+        default=10,
+        ge=1,
+        description="Seconds of processor time allowed for compiling a request's grammar, and for each of its steps.",
     )
     max_num_batched_tokens: PositiveInt | None = Field(
         default=None, description="The most tokens in one step. Default: 256 on a CPU, 8192 on a GPU."
@@ -265,7 +267,9 @@ class EncoderOptions(ModelOptions):
         description="Memory for the processes that decode images and videos. Files wait their turn for it, and one "
         "that needs more than a third is the only large file to be decoded.",
     )
-    media_decode_timeout: int = Field(default=120, ge=1, description="Seconds allowed for decoding one image or video.")
+    media_decode_timeout: int = Field(
+        default=120, ge=1, description="Seconds of processor time allowed for decoding one image or video."
+    )
 
 
 class GatewayOptions(Listener):

@@ -5,6 +5,8 @@ from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from chiasm.cores import working_beside_model
+
 _Result = TypeVar("_Result")
 
 _LARGE_BYTES = 64 * 1024
@@ -27,5 +29,6 @@ async def run_in_thread(input_bytes: int, work: Callable[[], _Result]) -> _Resul
     Large inputs queue for one thread of their own. So they never hold up a small one, and however many there are, only
     one competes with running streams for the GIL.
     """
-    threads = _LARGE_INPUT_THREAD if input_bytes > _LARGE_BYTES else None
-    return await asyncio.get_running_loop().run_in_executor(threads, work)
+    if input_bytes <= _LARGE_BYTES:
+        return await asyncio.to_thread(work)
+    return await asyncio.wrap_future(_LARGE_INPUT_THREAD.submit(working_beside_model()(work)))

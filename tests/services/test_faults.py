@@ -202,6 +202,8 @@ def test_a_picture_is_refused_while_too_many_await_their_first_token(fleet, undi
             rivals = as_completed([threads.submit(begin, gateway, QUESTIONS[3]) for _ in range(2)])
             with pytest.raises(openai.InternalServerError, match="--max-encoding-requests"):
                 next(rivals).result()
+            scored = gateway.post("/v1/chat/score", QUESTIONS[3] | {"answer_token_ids": [1]})[1]
+            assert "--max-encoding-requests" in scored["error"]["message"]
             text = begin(gateway, QUESTIONS[0])
         finally:
             fleet.encoder.process.send_signal(signal.SIGCONT)
@@ -220,10 +222,39 @@ def test_a_stopping_gateway_fails_its_health_then_tells_the_streams_that_outlast
         assert gateway.process.wait(20) == 0
 
 
-def test_a_request_that_kills_decoders_is_given_up(fleet):
-    with fleet.gateway("--max-tries=2") as gateway, pytest.raises(openai.InternalServerError, match="2 times"):
-        begin(gateway, QUESTIONS[0], faulty.KILLS)
-    assert [each.process.wait(20) for each in fleet.decoders.values()] == [1, 1]
+def test_a_request_that_kills_its_decoder_spares_the_other_and_is_refused_when_it_is_sent_again(fleet, undisturbed):
+    def dead():
+        return [number for number, each in fleet.decoders.items() if each.process.poll() is not None]
+
+    with fleet.gateway("--max-tries=2") as gateway, ThreadPoolExecutor(1) as threads:
+        streams = begin_all(gateway)
+        with pytest.raises(openai.APITimeoutError):  # a client that tires of waiting for the restart, and retries
+            begin(gateway, QUESTIONS[0] | {"timeout": 2}, faulty.KILLS)
+        retry = threads.submit(begin, gateway, QUESTIONS[0], faulty.KILLS)
+        assert list(map(read, streams)) == undisturbed
+        [victim] = dead()
+        fleet.start(victim)
+        with pytest.raises(openai.InternalServerError, match="2 times") as refusal:
+            retry.result()
+        assert refusal.value.response.headers["X-Should-Retry"] == "false"
+        with pytest.raises(openai.InternalServerError, match="refused for 10 minutes"):
+            begin(gateway, QUESTIONS[0], faulty.KILLS)
+        assert read(begin(gateway, QUESTIONS[0])) == undisturbed[0]
+        assert wait_until(dead) == [victim]
+
+
+def test_a_request_goes_to_a_healthy_decoder_once_if_the_crashed_one_stays_away(fleet, undisturbed):
+    with fleet.gateway("--resume-timeout=1") as gateway, ThreadPoolExecutor(1) as threads:
+        fleet.encoder.process.send_signal(signal.SIGSTOP)
+        try:
+            waiting = threads.submit(begin, gateway, QUESTIONS[3])
+            [holder] = wait_until(
+                lambda: [n for n in range(2) if DecoderClient(fleet.decoders[n].address).load().buffered_bytes]
+            )
+            fleet.kill(holder)
+        finally:
+            fleet.encoder.process.send_signal(signal.SIGCONT)
+        assert read(waiting.result()) == undisturbed[3]
 
 
 def test_a_stuck_engine_fails_its_health_and_no_other_revision_takes_its_answers(fleet):

@@ -16,17 +16,7 @@ import pytest
 from chiasm.machine import free_ports
 from tests.support import tiny
 from tests.support.pictures import blotches, image_part, saved, user
-from tests.support.processes import Stack, chiasm, fetch, wait_until
-
-
-def all_gone(processes):
-    def is_gone(process):
-        try:
-            return process.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
-    return all(map(is_gone, processes))
+from tests.support.processes import Stack, all_gone, chiasm, fetch, wait_until
 
 
 def test_a_text_model_starts_no_encoder_and_ctrl_c_leaves_nothing():
@@ -56,7 +46,7 @@ def test_a_dead_replica_is_restarted_and_a_dead_supervisor_leaves_nothing(tiny_v
         assert reply.usage.prompt_tokens_details.image_tokens == 90
         wait_until(lambda: stack.log.count("Serving chiasm.v1.Encoder") == 3)
 
-        children = stack.children()
+        children = psutil.Process(stack.process.pid).children(recursive=True)
         stack.process.kill()
         wait_until(lambda: all_gone(children))
 
@@ -85,15 +75,16 @@ def test_sigterm_lets_answers_finish_and_ctrl_c_then_ends_them_with_an_error(tin
         assert "Traceback" not in stack.log
 
 
-def test_a_frozen_decoder_fails_its_requests_in_plain_words(tiny_vlm_folder):
+def test_a_frozen_decoder_fails_its_requests_in_plain_words_and_is_restarted(tiny_vlm_folder):
     with Stack(tiny_vlm_folder, "--limit-mm-per-prompt=image=0") as stack:
         [decoder] = stack.children("decoder")
         decoder.suspend()
         status, _, body = fetch(f"{stack.url}/tokenize", b'{"prompt": "Hi"}')
         assert (status, fetch(f"{stack.url}/health")[0]) == (503, 503)
         assert b"The decoder cannot be reached" in body
-        decoder.resume()
         wait_until(lambda: fetch(f"{stack.url}/health")[0] == 200)
+        assert "The decoder-1 was frozen for 30 seconds" in stack.log
+        assert all_gone([decoder])
 
 
 def refusal(*flags):

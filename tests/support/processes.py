@@ -33,6 +33,16 @@ def wait_until(condition, seconds=120, interval=0.05):
     return result
 
 
+def all_gone(processes):
+    def is_gone(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    return all(map(is_gone, processes))
+
+
 def fetch(url, body=None, headers=None, method=None):
     """The status, headers and body, whatever the status."""
     request = urllib.request.Request(url, body, {"Content-Type": "application/json", **(headers or {})}, method=method)

@@ -1,5 +1,6 @@
 import asyncio
 import base64
+import json
 from urllib.parse import quote
 
 import pytest
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 from chiasm.errors import InvalidRequestError
 from chiasm_gateway.addresses import is_public
 from chiasm_gateway.data_urls import is_data_url, read_data_url
+from chiasm_gateway.schema import ChatRequest
 
 HEADERS = ["data:image/png;base64", " DATA:Image/JPEG;BASE64", "data:text/plain;charset=utf-8; base64", "data:;base64"]
 SPELLINGS = [
@@ -42,6 +44,20 @@ def test_a_data_url_of_several_slices(spell):
 def test_a_broken_data_url_is_refused(url):
     with pytest.raises(InvalidRequestError, match="here"):
         read(url)
+
+
+@pytest.mark.parametrize("slash", ["/", "\\/"])
+@pytest.mark.parametrize("indent", [None, 2])
+def test_long_data_urls_are_parsed_as_any_other_string(slash, indent):
+    first, second = (f"data:image/png;base64,{letter * 2**21}" for letter in "Aé")
+    quoted = json.dumps({"url": first})
+    parts = [{"type": "image_url", "image_url": each} for each in ({"url": first}, second)]
+    given = {"messages": [{"role": "user", "content": [*parts, {"type": "text", "text": quoted}]}]}
+    body = json.dumps(given | {"metadata": {'a"url': first}}, ensure_ascii=False, indent=indent).replace("/", slash)
+    chat = ChatRequest.parse(body.encode())
+    *images, text = chat.messages[0].content
+    assert [*(each.source.url for each in images), text.text] == [first, second, quoted]
+    assert chat.metadata == {'a"url': first}
 
 
 NOT_PUBLIC = """127.0.0.1 0.0.0.0 10.1.2.3 172.16.0.1 192.168.1.1 169.254.1.1 100.64.0.1 192.0.0.200 224.0.0.1

@@ -32,6 +32,12 @@ def test_users_text_stays_text_even_across_parts(vocabulary, parts):
     assert b"".join(vocabulary.pieces[i] for i in token_ids).decode() == "".join(parts)
 
 
+@given(st.integers(4070, 4100), st.sampled_from(["<image>", "<end_of_utterance>", "<image><image>"]))
+def test_a_special_token_stays_text_wherever_it_falls_in_a_long_text(vocabulary, offset, typed):
+    protected = vocabulary.protect("x" * offset + typed + "!")
+    assert protected == "x" * offset + typed.replace("<", "<" + vocabulary.seam) + "!"
+
+
 def test_protection_changes_no_token_of_ordinary_text(vocabulary, smolvlm_folder):
     text = "if a <b> 12345 then 日本語 <"
     theirs = transformers.AutoTokenizer.from_pretrained(smolvlm_folder)(text + "\n", add_special_tokens=False)

@@ -420,7 +420,7 @@ spec:
                     type: integer
                     default: 1536
                   mediaDecodeTimeout:
-                    description: Seconds allowed for decoding one image or video.
+                    description: Seconds of processor time allowed for decoding one image or video.
                     minimum: 1
                     type: integer
                     default: 120
@@ -611,7 +611,8 @@ spec:
                     type: integer
                     default: 1024
                   grammarTimeout:
-                    description: Seconds allowed for compiling a request's grammar, and for each step of it.
+                    description: Seconds of processor time allowed for compiling a request's grammar, and for each of its
+                      steps.
                     minimum: 1
                     type: integer
                     default: 10

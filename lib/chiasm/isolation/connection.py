@@ -8,6 +8,8 @@ from typing import Any
 
 from chiasm.isolation.worker_main import LENGTH
 
+_PROTOCOL = 4  # the last that writes nothing but bytes
+
 
 class Connection:
     """Every method raises ConnectionError once the process at the other end has died."""
@@ -26,7 +28,7 @@ class Connection:
     async def exchange(self, message: object) -> Any:
         """Sends a message and returns the reply. After a cancellation, the connection can only be closed."""
         pieces: list[bytes] = []  # a pickler passes large byte strings on without copying them
-        pickle.dump(message, SimpleNamespace(write=pieces.append), pickle.HIGHEST_PROTOCOL)
+        pickle.dump(message, SimpleNamespace(write=pieces.append), _PROTOCOL)
         pieces[0] = LENGTH.pack(sum(map(len, pieces))) + pieces[0]
         for piece in pieces:
             await asyncio.get_running_loop().sock_sendall(self._socket, piece)

@@ -17,7 +17,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import psutil
 
@@ -29,18 +29,16 @@ _PR_SET_CHILD_SUBREAPER = 36
 _STACK_BYTES = 64 * 2**20  # for libraries that recurse over their input
 
 
-def _serve(connection: socket.socket) -> None:
-    """Answers messages until the service closes the connection."""
+def _serve(connection: socket.socket) -> NoReturn:
+    """Answers messages, and raises ConnectionError when the service closes the connection."""
     target = None
     while True:
-        header, descriptors, _, _ = socket.recv_fds(connection, LENGTH.size, 1, socket.MSG_WAITALL)
-        if len(header) < LENGTH.size:
-            return
-        [length] = LENGTH.unpack(header)
+        start, descriptors, _, _ = socket.recv_fds(connection, LENGTH.size, 1)
+        [length] = LENGTH.unpack(start + _read(connection, LENGTH.size - len(start)))
         if descriptors:
             connection = _fork(connection, socket.socket(fileno=descriptors[0]), length)
             continue
-        function, arguments = pickle.loads(connection.recv(length, socket.MSG_WAITALL))
+        function, arguments = pickle.loads(_read(connection, length))
         if target is None:
             target = function(*arguments)
             gc.freeze()  # or a collection in a fork would copy every page that holds an object
@@ -52,16 +50,18 @@ def _serve(connection: socket.socket) -> None:
 
 def _fork(own: socket.socket, of_child: socket.socket, max_bytes: int) -> socket.socket:
     """Returns the connection that this process serves from now on. If it cannot fork, the child's is just closed."""
+    is_child = False
     with suppress(OSError):
-        if os.fork() == 0:
-            own.close()
-            _set_soft_limit(resource.RLIMIT_DATA, psutil.Process().memory_info().data + max_bytes)
-            with suppress(OSError):  # when the machine runs out of memory, a worker should go before its service
-                Path("/proc/self/oom_score_adj").write_text("1000")
-            _send(of_child, os.getpid())
-            return of_child
-    of_child.close()
-    return own
+        is_child = os.fork() == 0
+    if not is_child:
+        of_child.close()
+        return own
+    own.close()
+    _set_soft_limit(resource.RLIMIT_DATA, psutil.Process().memory_info().data + max_bytes)
+    with suppress(OSError):  # when the machine runs out of memory, a worker should go before its service
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    _send(of_child, os.getpid())
+    return of_child
 
 
 def _result_or_error(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -74,13 +74,20 @@ def _result_or_error(function: Callable[..., Any], *arguments: Any) -> Any:
         return ChiasmError(f"{type(error).__name__}: {error}")
 
 
+def _read(connection: socket.socket, length: int) -> bytearray:
+    data = bytearray(length)
+    rest = memoryview(data)
+    while rest:
+        if not (count := connection.recv_into(rest)):
+            raise ConnectionResetError
+        rest = rest[count:]
+    return data
+
+
 def _send(connection: socket.socket, value: Any) -> None:
     data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-    try:
-        connection.sendall(LENGTH.pack(len(data)))
-        connection.sendall(data)
-    except ConnectionError:  # the job was cancelled
-        sys.exit()
+    connection.sendall(LENGTH.pack(len(data)))
+    connection.sendall(data)
 
 
 def _set_soft_limit(kind: int, value: int) -> None:
@@ -103,7 +110,7 @@ def main() -> None:
     signal.signal(signal.SIGCHLD, _reap_children)
     try:
         _serve(socket.socket(fileno=int(sys.argv[1])))
-    except (ConnectionError, SystemExit):
+    except ConnectionError:
         pass
     except BaseException:
         traceback.print_exc()

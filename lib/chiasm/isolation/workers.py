@@ -3,14 +3,15 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, cast
 
 import psutil
 
 from chiasm.capacity import OVERLOADED
+from chiasm.cores import working_beside_model
 from chiasm.errors import ChiasmError, InvalidRequestError, UnavailableError
 from chiasm.isolation.connection import Connection
 from chiasm.isolation.fork_server import ForkServer, Target
@@ -19,6 +20,8 @@ from chiasm.machine import usable_cores
 log = logging.getLogger(__name__)
 
 _SLICE_SECONDS = 0.05
+_MEASURING_SECONDS = 0.005  # of running, after which a worker's time and memory are read
+_LEAST_CPU_SHARE = 0.1
 _FORK_SECONDS = 10
 
 _Arguments = ParamSpec("_Arguments")
@@ -28,7 +31,7 @@ _Result = TypeVar("_Result")
 @dataclass(frozen=True)
 class WorkerLimits:
     activity: str  # begins an error's sentence, as in "Decoding the file"
-    seconds: float  # of running time, for each worker
+    seconds: float  # of processor time, for each worker
     seconds_flag: str
     memory: int  # in bytes, for all that the workers use beyond their reservations
     memory_flag: str
@@ -46,7 +49,13 @@ class WorkerGroup:
         self.workers: set[Worker[Any]] = set()
         cores = usable_cores()
         self.quick_turns = asyncio.Semaphore(cores)
-        self.slow_turns = asyncio.Semaphore(max(1, cores // 2))
+        self._slow_turns = asyncio.Semaphore(max(1, cores // 2))
+
+    @asynccontextmanager
+    async def slow_turn(self) -> AsyncIterator[None]:
+        async with self._slow_turns:
+            with working_beside_model():
+                yield
 
     async def fork(self, parent: "ForkServer[Target] | Worker[Target]", reserved: int = 0) -> "Worker[Target]":
         """Starts a copy of an idle parent. `reserved` is the memory that the caller has set aside for it, in bytes."""
@@ -86,7 +95,7 @@ class Worker(Generic[Target]):
         self._group = group
         self._process = process
         self._inherited_bytes = self._private_bytes()
-        self._unmeasured_seconds = 0.0
+        self._cpu_seconds = self._unmeasured_seconds = 0.0
         self._is_slow = False
         self._reply: asyncio.Task[Any] | None = None
         self._failure: ChiasmError | None = None
@@ -119,11 +128,6 @@ class Worker(Generic[Target]):
             raise self._group.out_of_memory() if isinstance(result, MemoryError) else result
         return cast(_Result, result)
 
-    def measure_memory(self) -> None:
-        with suppress(psutil.NoSuchProcess):
-            self.used_bytes = max(0, self._private_bytes() - self._inherited_bytes)
-        self._group.enforce_memory_limit()
-
     def close(self, failure: ChiasmError | None = None) -> None:
         """Kills the process. The running call, and any later one, raises `failure`."""
         if self._failure:
@@ -143,7 +147,7 @@ class Worker(Generic[Target]):
         """Returns the reply, or else the reason why the worker was closed."""
         self._reply, slices = None, 0
         while True:
-            async with self._group.slow_turns if slices or self._is_slow else self._group.quick_turns:
+            async with self._group.slow_turn() if slices or self._is_slow else self._group.quick_turns:
                 if self._failure:
                     return self._failure
                 if self._reply:
@@ -161,17 +165,22 @@ class Worker(Generic[Target]):
                 slices += 1
 
     async def _run_one_slice(self, reply: asyncio.Task[Any]) -> None:
-        started, limits = time.monotonic(), self._group.limits
+        started = time.monotonic()
         await asyncio.wait([reply], timeout=_SLICE_SECONDS)
-        seconds = min(time.monotonic() - started, _SLICE_SECONDS)  # a stalled service is not the worker's fault
-        self.used_seconds += seconds
-        self._unmeasured_seconds += seconds
+        self._unmeasured_seconds += min(time.monotonic() - started, _SLICE_SECONDS)
+        if self._unmeasured_seconds > _MEASURING_SECONDS and not self._failure:
+            self._enforce_limits()
+
+    def _enforce_limits(self) -> None:
+        limits, cpu_seconds = self._group.limits, sum(self._process.cpu_times()[:2])
+        # A busy machine is not the worker's fault. Time on the clock counts a little, for a worker that hangs.
+        self.used_seconds += max(cpu_seconds - self._cpu_seconds, self._unmeasured_seconds * _LEAST_CPU_SHARE)
+        self._cpu_seconds, self._unmeasured_seconds = cpu_seconds, 0
+        self.used_bytes = max(0, self._private_bytes() - self._inherited_bytes)
         if self.used_seconds > limits.seconds:
             problem = f"{limits.activity} took more than {limits.seconds:g} seconds ({limits.seconds_flag})."
             self.close(InvalidRequestError(problem))
-        elif self._unmeasured_seconds > _SLICE_SECONDS / 10:  # memory grows only while the worker runs
-            self._unmeasured_seconds = 0
-            self.measure_memory()
+        self._group.enforce_memory_limit()
 
     def _private_bytes(self) -> int:
         memory = self._process.memory_info()

@@ -68,7 +68,7 @@ class Media(google.protobuf.message.Message):
     MAX_FRAMES_FIELD_NUMBER: builtins.int
     MAX_UNIT_SLOTS_FIELD_NUMBER: builtins.int
     data: builtins.bytes
-    """The file as saved. An encoder that already holds it needs only the digest."""
+    """The file as saved. A service that holds it already, as after Upload, needs only the digest."""
     digest: builtins.str
     """SHA-256 of the file, in lower-case hex. Optional beside `data`, and then checked."""
     detail: global___Detail.ValueType
@@ -90,6 +90,47 @@ class Media(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["data", b"data", "detail", b"detail", "digest", b"digest", "kind", b"kind", "max_frames", b"max_frames", "max_unit_slots", b"max_unit_slots"]) -> None: ...
 
 global___Media = Media
+
+@typing.final
+class UploadRequest(google.protobuf.message.Message):
+    """The next piece of a file. When `size` bytes have come, the service answers once, and then holds the file until the
+    caller closes or cancels the call.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CACHE_SALT_FIELD_NUMBER: builtins.int
+    SIZE_FIELD_NUMBER: builtins.int
+    DATA_FIELD_NUMBER: builtins.int
+    cache_salt: builtins.str
+    """These two are read from the first piece. Only requests with the same salt can name the file."""
+    size: builtins.int
+    data: builtins.bytes
+    def __init__(
+        self,
+        *,
+        cache_salt: builtins.str = ...,
+        size: builtins.int = ...,
+        data: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cache_salt", b"cache_salt", "data", b"data", "size", b"size"]) -> None: ...
+
+global___UploadRequest = UploadRequest
+
+@typing.final
+class UploadResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DIGEST_FIELD_NUMBER: builtins.int
+    digest: builtins.str
+    def __init__(
+        self,
+        *,
+        digest: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["digest", b"digest"]) -> None: ...
+
+global___UploadResponse = UploadResponse
 
 @typing.final
 class Origin(google.protobuf.message.Message):

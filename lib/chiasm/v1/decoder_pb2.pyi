@@ -416,7 +416,7 @@ class Part(google.protobuf.message.Message):
     """Stays text, even if it spells a special token."""
     @property
     def media(self) -> chiasm.v1.common_pb2.Media:
-        """Must carry its bytes."""
+        """Must carry its bytes, or the digest of an open Upload."""
 
     def __init__(
         self,

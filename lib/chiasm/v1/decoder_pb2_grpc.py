@@ -2,6 +2,7 @@
 """Client and server classes corresponding to protobuf-defined services."""
 import grpc
 
+from chiasm.v1 import common_pb2 as chiasm_dot_v1_dot_common__pb2
 from chiasm.v1 import decoder_pb2 as chiasm_dot_v1_dot_decoder__pb2
 
 
@@ -59,6 +60,11 @@ class DecoderStub(object):
                 '/chiasm.v1.Decoder/Detokenize',
                 request_serializer=chiasm_dot_v1_dot_decoder__pb2.DetokenizeRequest.SerializeToString,
                 response_deserializer=chiasm_dot_v1_dot_decoder__pb2.DetokenizeResponse.FromString,
+                )
+        self.Upload = channel.stream_stream(
+                '/chiasm.v1.Decoder/Upload',
+                request_serializer=chiasm_dot_v1_dot_common__pb2.UploadRequest.SerializeToString,
+                response_deserializer=chiasm_dot_v1_dot_common__pb2.UploadResponse.FromString,
                 )
 
 
@@ -126,6 +132,14 @@ class DecoderServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Upload(self, request_iterator, context):
+        """Sends a file in pieces, for other calls to name by its digest. A file of many megabytes inside a request pauses
+        the decoder's other streams while it is copied.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_DecoderServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -168,6 +182,11 @@ def add_DecoderServicer_to_server(servicer, server):
                     servicer.Detokenize,
                     request_deserializer=chiasm_dot_v1_dot_decoder__pb2.DetokenizeRequest.FromString,
                     response_serializer=chiasm_dot_v1_dot_decoder__pb2.DetokenizeResponse.SerializeToString,
+            ),
+            'Upload': grpc.stream_stream_rpc_method_handler(
+                    servicer.Upload,
+                    request_deserializer=chiasm_dot_v1_dot_common__pb2.UploadRequest.FromString,
+                    response_serializer=chiasm_dot_v1_dot_common__pb2.UploadResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -318,5 +337,22 @@ class Decoder(object):
         return grpc.experimental.unary_unary(request, target, '/chiasm.v1.Decoder/Detokenize',
             chiasm_dot_v1_dot_decoder__pb2.DetokenizeRequest.SerializeToString,
             chiasm_dot_v1_dot_decoder__pb2.DetokenizeResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Upload(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(request_iterator, target, '/chiasm.v1.Decoder/Upload',
+            chiasm_dot_v1_dot_common__pb2.UploadRequest.SerializeToString,
+            chiasm_dot_v1_dot_common__pb2.UploadResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

@@ -4,6 +4,7 @@ isort:skip_file
 """
 
 import abc
+import chiasm.v1.common_pb2
 import chiasm.v1.decoder_pb2
 import collections.abc
 import grpc
@@ -75,6 +76,14 @@ class DecoderStub:
         chiasm.v1.decoder_pb2.DetokenizeResponse,
     ]
 
+    Upload: grpc.StreamStreamMultiCallable[
+        chiasm.v1.common_pb2.UploadRequest,
+        chiasm.v1.common_pb2.UploadResponse,
+    ]
+    """Sends a file in pieces, for other calls to name by its digest. A file of many megabytes inside a request pauses
+    the decoder's other streams while it is copied.
+    """
+
 class DecoderAsyncStub:
     """Builds the prompt, pulls embeddings from encoders, and runs the language model.
 
@@ -131,6 +140,14 @@ class DecoderAsyncStub:
         chiasm.v1.decoder_pb2.DetokenizeRequest,
         chiasm.v1.decoder_pb2.DetokenizeResponse,
     ]
+
+    Upload: grpc.aio.StreamStreamMultiCallable[
+        chiasm.v1.common_pb2.UploadRequest,
+        chiasm.v1.common_pb2.UploadResponse,
+    ]
+    """Sends a file in pieces, for other calls to name by its digest. A file of many megabytes inside a request pauses
+    the decoder's other streams while it is copied.
+    """
 
 class DecoderServicer(metaclass=abc.ABCMeta):
     """Builds the prompt, pulls embeddings from encoders, and runs the language model.
@@ -204,5 +221,15 @@ class DecoderServicer(metaclass=abc.ABCMeta):
         request: chiasm.v1.decoder_pb2.DetokenizeRequest,
         context: _ServicerContext,
     ) -> typing.Union[chiasm.v1.decoder_pb2.DetokenizeResponse, collections.abc.Awaitable[chiasm.v1.decoder_pb2.DetokenizeResponse]]: ...
+
+    @abc.abstractmethod
+    def Upload(
+        self,
+        request_iterator: _MaybeAsyncIterator[chiasm.v1.common_pb2.UploadRequest],
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[chiasm.v1.common_pb2.UploadResponse], collections.abc.AsyncIterator[chiasm.v1.common_pb2.UploadResponse]]:
+        """Sends a file in pieces, for other calls to name by its digest. A file of many megabytes inside a request pauses
+        the decoder's other streams while it is copied.
+        """
 
 def add_DecoderServicer_to_server(servicer: DecoderServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

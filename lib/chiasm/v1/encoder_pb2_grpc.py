@@ -2,6 +2,7 @@
 """Client and server classes corresponding to protobuf-defined services."""
 import grpc
 
+from chiasm.v1 import common_pb2 as chiasm_dot_v1_dot_common__pb2
 from chiasm.v1 import encoder_pb2 as chiasm_dot_v1_dot_encoder__pb2
 
 
@@ -38,6 +39,11 @@ class EncoderStub(object):
                 '/chiasm.v1.Encoder/Encode',
                 request_serializer=chiasm_dot_v1_dot_encoder__pb2.EncodeRequest.SerializeToString,
                 response_deserializer=chiasm_dot_v1_dot_encoder__pb2.EncodeResponse.FromString,
+                )
+        self.Upload = channel.stream_stream(
+                '/chiasm.v1.Encoder/Upload',
+                request_serializer=chiasm_dot_v1_dot_common__pb2.UploadRequest.SerializeToString,
+                response_deserializer=chiasm_dot_v1_dot_common__pb2.UploadResponse.FromString,
                 )
 
 
@@ -76,6 +82,13 @@ class EncoderServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Upload(self, request_iterator, context):
+        """Sends a large file in pieces, for Plan and Encode to name by its digest.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_EncoderServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -98,6 +111,11 @@ def add_EncoderServicer_to_server(servicer, server):
                     servicer.Encode,
                     request_deserializer=chiasm_dot_v1_dot_encoder__pb2.EncodeRequest.FromString,
                     response_serializer=chiasm_dot_v1_dot_encoder__pb2.EncodeResponse.SerializeToString,
+            ),
+            'Upload': grpc.stream_stream_rpc_method_handler(
+                    servicer.Upload,
+                    request_deserializer=chiasm_dot_v1_dot_common__pb2.UploadRequest.FromString,
+                    response_serializer=chiasm_dot_v1_dot_common__pb2.UploadResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -179,5 +197,22 @@ class Encoder(object):
         return grpc.experimental.unary_stream(request, target, '/chiasm.v1.Encoder/Encode',
             chiasm_dot_v1_dot_encoder__pb2.EncodeRequest.SerializeToString,
             chiasm_dot_v1_dot_encoder__pb2.EncodeResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Upload(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(request_iterator, target, '/chiasm.v1.Encoder/Upload',
+            chiasm_dot_v1_dot_common__pb2.UploadRequest.SerializeToString,
+            chiasm_dot_v1_dot_common__pb2.UploadResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

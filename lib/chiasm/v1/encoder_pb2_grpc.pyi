@@ -4,6 +4,7 @@ isort:skip_file
 """
 
 import abc
+import chiasm.v1.common_pb2
 import chiasm.v1.encoder_pb2
 import collections.abc
 import grpc
@@ -49,6 +50,12 @@ class EncoderStub:
     ]
     """Streams each unit as it is done, in the order asked. Cancelling drops those that no other call waits for."""
 
+    Upload: grpc.StreamStreamMultiCallable[
+        chiasm.v1.common_pb2.UploadRequest,
+        chiasm.v1.common_pb2.UploadResponse,
+    ]
+    """Sends a large file in pieces, for Plan and Encode to name by its digest."""
+
 class EncoderAsyncStub:
     """Turns pictures and videos into embeddings. Media is cut into units, such as tiles or groups of frames,
     that are encoded independently.
@@ -79,6 +86,12 @@ class EncoderAsyncStub:
         chiasm.v1.encoder_pb2.EncodeResponse,
     ]
     """Streams each unit as it is done, in the order asked. Cancelling drops those that no other call waits for."""
+
+    Upload: grpc.aio.StreamStreamMultiCallable[
+        chiasm.v1.common_pb2.UploadRequest,
+        chiasm.v1.common_pb2.UploadResponse,
+    ]
+    """Sends a large file in pieces, for Plan and Encode to name by its digest."""
 
 class EncoderServicer(metaclass=abc.ABCMeta):
     """Turns pictures and videos into embeddings. Media is cut into units, such as tiles or groups of frames,
@@ -118,5 +131,13 @@ class EncoderServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[chiasm.v1.encoder_pb2.EncodeResponse], collections.abc.AsyncIterator[chiasm.v1.encoder_pb2.EncodeResponse]]:
         """Streams each unit as it is done, in the order asked. Cancelling drops those that no other call waits for."""
+
+    @abc.abstractmethod
+    def Upload(
+        self,
+        request_iterator: _MaybeAsyncIterator[chiasm.v1.common_pb2.UploadRequest],
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[chiasm.v1.common_pb2.UploadResponse], collections.abc.AsyncIterator[chiasm.v1.common_pb2.UploadResponse]]:
+        """Sends a large file in pieces, for Plan and Encode to name by its digest."""
 
 def add_EncoderServicer_to_server(servicer: EncoderServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

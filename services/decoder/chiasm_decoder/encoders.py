@@ -18,13 +18,14 @@ from chiasm.peers import PROBE_TIMEOUT, Peer, PeerPool, by_affinity
 from chiasm.quarantine import QUARANTINE_SECONDS, TOO_MANY_TRIES, Crashes, Quarantine
 from chiasm.rpc import UNREACHABLE, error_from_status
 from chiasm.tasks import gather_or_cancel
+from chiasm.uploads import Uploads, can_upload, is_large, uploaded
 from chiasm.v1 import encoder_pb2 as wire
 from chiasm.v1.common_pb2 import Fingerprint, Media, Origin
 from chiasm.v1.encoder_pb2_grpc import EncoderStub
 from chiasm_decoder.sequence import Embedding, Unit
 
 _ATTEMPTS = 3
-_MAX_LOSSES = 2  # of encoders at work on one file, with no unit in between; it must not go on to kill them all
+_MAX_LOSSES = 2  # of encoders at work on one file, before it is encoded once; it must not go on to kill them all
 
 _Encoder: TypeAlias = Peer[Any, wire.EncoderDescribeResponse]
 _Result = TypeVar("_Result")
@@ -45,7 +46,8 @@ class Item:
     """A picture or a video of a request, with its layout."""
 
     place: str  # in the request, for errors
-    media: Media  # with its bytes, so that any encoder can be asked until the request ends
+    media: Media
+    data: bytes  # the file, so that any encoder can be asked until the request ends
     plan: wire.PlanResponse
     row_bytes: int  # of one slot's embedding
 
@@ -60,6 +62,7 @@ class Encoders:
     def __init__(self, addresses: list[str], fingerprint: Fingerprint, tls_dir: str | None) -> None:
         self._fingerprint = fingerprint
         self._quarantine = Quarantine()
+        self.uploads = Uploads()  # the files that callers have sent apart from their requests
         self.pool = PeerPool("encoder", addresses, EncoderStub, self._probe, tls_dir)
 
     def problem(self) -> str:
@@ -76,6 +79,7 @@ class Encoders:
     async def encode(self, item: Item, units: Iterable[Unit], deliver: Deliver, caller: Caller) -> None:
         """Delivers each unit as it arrives."""
         await self._encode(item, list(units), deliver, caller, _ATTEMPTS)
+        self._quarantine.clear(_file_key(item.media, caller))
 
     async def _probe(self, stub: Any) -> wire.EncoderDescribeResponse:
         request = wire.EncoderDescribeRequest()
@@ -84,10 +88,11 @@ class Encoders:
         return description
 
     async def _plan(self, place: str, media: Media, caller: Caller) -> Item:
-        if not (data := media.data):  # each read of the field copies the file
-            raise InvalidRequestError(f"The {kind_of(media)} is empty.", param=place)
-        media.digest = await digest_of(data, media.digest)
-        del data
+        if data := media.data:  # each read of the field copies the file
+            media.digest = await digest_of(data, media.digest)
+        elif not (data := self.uploads.get(caller.origin.cache_salt, media.digest)):
+            problem = "has no bytes, and no open Upload has its digest" if media.digest else "is empty"
+            raise InvalidRequestError(f"The {kind_of(media)} {problem}.", param=place)
 
         async def ask(stub: Any, sent: Media) -> wire.PlanResponse:
             request = wire.PlanRequest(media=sent, fingerprint=self._fingerprint, origin=caller.origin)
@@ -98,7 +103,9 @@ class Encoders:
         while True:
             encoder = by_affinity(_key(media.digest, 0), self.pool.ready())[0]
             try:
-                return Item(place, media, await self._call(encoder, place, media, ask, caller), _row_bytes(encoder))
+                return Item(
+                    place, media, data, await self._call(encoder, place, media, data, ask, caller), _row_bytes(encoder)
+                )
             except (UnavailableError, MismatchError):
                 if not (attempts := attempts - 1):
                     raise
@@ -115,7 +122,6 @@ class Encoders:
                     data += chunk.data
                     if chunk.first_row + chunk.rows == item.slots[missing[chunk.unit]]:
                         deliver(missing.pop(chunk.unit), Embedding(chunk.dtype, data))
-                        self._quarantine.clear(_file_key(item.media, caller))
                         data = bytearray()
             finally:
                 call.cancel()
@@ -125,7 +131,7 @@ class Encoders:
         async def pull(encoder: _Encoder, share: list[Unit]) -> None:
             missing = {unit.number: unit for unit in share}
             try:
-                await self._call(encoder, item.place, item.media, partial(ask, missing), caller)
+                await self._call(encoder, item.place, item.media, item.data, partial(ask, missing), caller)
             except (UnavailableError, MismatchError):
                 if not missing:  # it was lost after its last unit
                     return
@@ -144,12 +150,14 @@ class Encoders:
         encoder: _Encoder,
         place: str,
         media: Media,
+        data: bytes,
         ask: Callable[[Any, Media], Awaitable[_Result]],
         caller: Caller,
     ) -> _Result:
         """Names the file by its digest, and sends its bytes only if the encoder lacks them."""
         named, key = by_digest(media), _file_key(media, caller)
-        features.ENCODER.require_supported(named, features.ENCODER.missing_from(_description(encoder).features))
+        missing = features.ENCODER.missing_from(_description(encoder).features)
+        features.ENCODER.require_supported(named, missing)
         crashes = self._quarantine.get(key, time.monotonic())
         if crashes.losses >= _MAX_LOSSES:
             raise ChiasmError(
@@ -161,15 +169,22 @@ class Encoders:
         was_connected = encoder.is_connected
         encoder.in_flight += 1
         try:
-            for sent in (named, media):
-                try:
-                    return await ask(encoder.stub, sent)
-                except grpc.RpcError as status:
-                    error = error_from_status(status, "encoder")
-                if not isinstance(error, NotFoundError):
-                    break
+            try:
+                return await ask(encoder.stub, named)
+            except grpc.RpcError as status:
+                if not isinstance(error_from_status(status), NotFoundError):
+                    raise
+            if is_large(data) and can_upload(missing):
+                async with uploaded(encoder.stub, data, caller.origin.cache_salt):
+                    return await ask(encoder.stub, named)
+            named.data = data
+            return await ask(encoder.stub, named)
+        except grpc.RpcError as status:
+            error = error_from_status(status, "encoder")
         finally:
             encoder.in_flight -= 1
+        if isinstance(error, NotFoundError):  # it was restarted after the upload
+            raise UnavailableError(str(error))
         if error.code == UNREACHABLE or isinstance(error, MismatchError):
             self.pool.set_problem(encoder, error)
         if error.code == UNREACHABLE:

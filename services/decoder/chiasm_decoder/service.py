@@ -29,7 +29,7 @@ from chiasm_decoder.jobs import Answer, Job, Jobs
 from chiasm_decoder.switchboard import Switchboard
 from chiasm_decoder.vocabulary import Vocabulary
 
-# gRPC keeps a call's bytes beside the parsed request, and media is copied once more on its way to an encoder.
+# gRPC keeps a call's bytes beside the parsed request, and media inside it is copied once more to be sent on.
 _COPIES_OF_TEXT, _COPIES_OF_MEDIA = 2, 3
 _SCORED_ENTRY_BYTES = 100  # a log-probability in a Score reply, parsed and serialized
 
@@ -141,6 +141,11 @@ class DecoderService(decoder_pb2_grpc.DecoderServicer):
             most = max(MAX_JSON_VALUES, self.description.max_model_len)
             require_within("tokens", len(request.token_ids), 0, most, "The size of")
             return await run_in_thread(4 * len(request.token_ids), decode)
+
+    async def Upload(self, requests: object, context: Context) -> None:  # type: ignore[override]
+        async with errors_as_status(context):
+            with Account(self.buffers) as account:
+                await self.encoders.uploads.serve(context, account.reserve)
 
     async def _generate(
         self, request: wire.GenerateRequest, deadline: float | None

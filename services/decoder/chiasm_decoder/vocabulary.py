@@ -5,7 +5,7 @@ import json
 import re
 import secrets
 from collections.abc import Iterable
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import TYPE_CHECKING
 
 from tokenizers import AddedToken, normalizers
@@ -22,6 +22,7 @@ _OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
 BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + i): byte for i, byte in enumerate(_OTHERS)}
 
 _CONTROL_TOKEN = re.compile("<[|｜].+[|｜]>")
+_SLICE_CHARACTERS = 4096
 
 
 class Vocabulary:
@@ -88,11 +89,21 @@ class Vocabulary:
     def protect(self, text: str, *, but_markers: bool = False) -> str:
         """Make `encode` treat this as plain text, whatever is joined to its end."""
         for first, pattern in (self._non_marker_start if but_markers else self._special_start).items():
-            text = pattern.sub(first.replace("\\", r"\\") + self.seam, text)
+            text = self._insert_seams(text, pattern) if first in text else text
         end = len(text.rstrip())  # a template may trim the rest
         if any(text[start:end] in self._special_prefixes for start in range(max(0, end - self._longest_special), end)):
             return text[:end] + self.seam + text[end:]
         return text
+
+    def _insert_seams(self, text: str, pattern: re.Pattern[str]) -> str:
+        """After each match. A search holds the GIL, so it covers one slice, and looks just beyond that for its end."""
+        slices = []
+        for start in range(0, len(text), _SLICE_CHARACTERS):
+            end = start + _SLICE_CHARACTERS
+            cuts = [found.end() for found in pattern.finditer(text, start, end + self._longest_special)]
+            edges = [start, *(cut for cut in cuts if cut <= end), end]
+            slices.append(self.seam.join([text[left:right] for left, right in pairwise(edges)]))
+        return "".join(slices)
 
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         # The batch form is the one that releases the GIL.

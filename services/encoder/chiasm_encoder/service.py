@@ -14,6 +14,7 @@ from chiasm.media import by_digest, digest_of, kind_of
 from chiasm.rpc import Context, errors_as_status, tracked
 from chiasm.settings import EncoderOptions
 from chiasm.telemetry.traces import Span
+from chiasm.uploads import Uploads
 from chiasm.v1 import encoder_pb2 as wire
 from chiasm.v1 import encoder_pb2_grpc
 from chiasm.v1.common_pb2 import Detail, Kind, Media
@@ -43,6 +44,7 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer):
         self._pool = pool
         self._queue = queue
         self._files = ByteCache(options.media_cache_mib * MIB)
+        self._uploads = Uploads()
         self._received_bytes = 0
         self._plans = 0
 
@@ -83,6 +85,13 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer):
             with tracked("Encode", request.origin.request_id, request.origin.traceparent) as span:
                 await self._encode(request, context, span.traceparent)
 
+    async def Upload(self, requests: object, context: Context) -> None:  # type: ignore[override]
+        async with errors_as_status(context):
+            await self._uploads.serve(context, self._count_received)
+
+    def _count_received(self, size: int) -> None:
+        self._received_bytes += size
+
     async def _encode(self, request: wire.EncodeRequest, context: Context, traceparent: str) -> None:
         named, source = await self._open(request)
         count = sum(isinstance(segment, Slots) for segment in source.segments)
@@ -108,9 +117,9 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer):
             raise InvalidRequestError(f"This model takes no {kind_of(media)}.")
         data, digest, salt = media.data, media.digest, request.origin.cache_salt
         if data or not digest:
-            self._received_bytes += len(data)
+            self._count_received(len(data))
             digest = await digest_of(data, digest)
-        elif not (data := self._files.get((salt, digest)) or b""):
+        elif not (data := self._files.get((salt, digest)) or self._uploads.get(salt, digest)):
             raise NotFoundError(f"This encoder does not hold the file {digest}. Send its bytes.")
         named = by_digest(media)
         named.digest = digest

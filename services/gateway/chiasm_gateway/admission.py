@@ -48,6 +48,7 @@ class Admission:
                     return await handler(request)
             finally:
                 tokens = sum(tally.charged_tokens for tally in visit.tallies)
+                visit.files = {}  # aiohttp keeps a connection's last request until the next one comes
                 self._tokens.spend(visit.tenant, tokens, time.monotonic())
 
     def close(self) -> None:

@@ -2,6 +2,7 @@
 
 import binascii
 import re
+import secrets
 from contextlib import suppress
 from functools import partial
 from urllib.parse import unquote_to_bytes
@@ -9,10 +10,29 @@ from urllib.parse import unquote_to_bytes
 import pybase64  # it releases the GIL, and is some thirty times as fast as the standard library
 
 from chiasm.errors import InvalidRequestError
+from chiasm.machine import MIB
 from chiasm.tasks import run_in_thread
 
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
+_URL_MEMBER = re.compile(rb'url" ?: ?"(?=data:)')  # neither quote is escaped, so this is no part of a string
 _SLICE = re.compile(r".{1,65536}(?<!%)(?<!%.)|.+", re.DOTALL)  # never ends inside an escape
+
+
+def cut_out_long_urls(body: bytes) -> tuple[bytes, dict[str, str]]:
+    """Replaces each long data URL in a JSON body with a random name, and returns the URLs by those names.
+
+    A JSON parser holds the GIL for all of its input, and takes several times as long as copying it does.
+    """
+    rest, urls, kept_from, position = [], {}, 0, 0
+    while len(body) - position > MIB and (found := _URL_MEMBER.search(body, position)):
+        start, end = found.end(), body.find(b'"', found.end())
+        position = max(start, end)
+        if end - start > MIB and body.find(b"\\", start, end) < 0:
+            with suppress(UnicodeDecodeError):  # which the parser reports
+                urls[name := secrets.token_hex()] = str(memoryview(body)[start:end], "utf-8")
+                rest += [body[kept_from:start], name.encode()]
+                kept_from = end
+    return b"".join([*rest, body[kept_from:]]), urls
 
 
 def is_data_url(url: str) -> bool:
@@ -27,7 +47,7 @@ async def read_data_url(url: str, place: str) -> bytes:
     is_base64 = "base64" in (parameter.strip().lower() for parameter in header.partition(":")[2].split(";"))
     if is_base64:
         with suppress(ValueError):
-            return await run_in_thread(len(url), lambda: pybase64.b64decode(url[start:], validate=True))
+            return await run_in_thread(len(url), partial(_decode_plain, url, start))
 
     # Escapes are slow to undo. Between two slices, other requests get their turn, and this one can be cancelled.
     data = bytearray()
@@ -40,6 +60,14 @@ async def read_data_url(url: str, place: str) -> bytes:
         return await run_in_thread(len(data), partial(_decode_unpadded, data))
     except binascii.Error as error:
         raise InvalidRequestError(f"{place} is not valid base64: {error}.", param=place) from error
+
+
+def _decode_plain(url: str, start: int) -> bytes:
+    """In slices, because cutting the payload out of the URL would copy all of it with the GIL held."""
+    if url.find("=", start, -2) >= 0:
+        raise ValueError("padding before the end")
+    slices = (url[each : each + MIB] for each in range(start, len(url), MIB))
+    return b"".join([pybase64.b64decode(each, validate=True) for each in slices])
 
 
 def _decode_unpadded(data: bytearray) -> bytes:

@@ -1,14 +1,15 @@
 """The gateway's calls to the decoders: which one gets a request, and which one next if that fails."""
 
 import asyncio
+import copy
 import hashlib
 import logging
 import time
-from collections.abc import Hashable, Iterator
-from contextlib import aclosing, contextmanager, suppress
+from collections.abc import AsyncIterator, Hashable, Iterator
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import grpc
 from google.protobuf.message import Message
@@ -18,12 +19,13 @@ from chiasm.machine import MIB
 from chiasm.quarantine import Crashes, Quarantine
 from chiasm.rpc import STOPPING, UNREACHABLE, error_from_status
 from chiasm.settings import GatewayOptions
+from chiasm.uploads import Files, can_upload, uploaded
 from chiasm.v1 import decoder_pb2 as wire
 from chiasm_gateway import metrics
 from chiasm_gateway.answer_so_far import AnswerSoFar
 from chiasm_gateway.directory import Decoder, Directory, Model, serving
 from chiasm_gateway.line import Line, Responses
-from chiasm_gateway.ranking import EARLY_USAGE, Request, needs_encoder, rank
+from chiasm_gateway.ranking import EARLY_USAGE, Request, needs_encoder, prompted, rank
 from chiasm_gateway.tally import Tally, estimate_tokens
 from chiasm_gateway.tries import Failure, Tries
 
@@ -31,7 +33,10 @@ log = logging.getLogger(__name__)
 
 _SHARED_BYTES = 4 * MIB  # a larger request would hold up those behind it on a line
 _POLL_SECONDS = 0.2
+_NO_FILES: Files = {}
 _DIFFERENT_IN_A_RETRY = {"request_id", "traceparent", "so_far", "early_usage"}
+
+_Request = TypeVar("_Request", bound=Request)
 
 
 @dataclass
@@ -57,14 +62,19 @@ class Decoders:
         # A decoder takes one suspect at a time, until its first token, so that another crash points at the right one.
         self._probations: dict[Decoder, Tries] = {}
 
-    async def generate(self, model: Model, request: wire.GenerateRequest, tally: Tally) -> Responses:
+    async def generate(
+        self, model: Model, request: wire.GenerateRequest, tally: Tally, files: Files = _NO_FILES
+    ) -> Responses:
         """One unbroken answer, however many decoders it takes. Every response has choices."""
         with self._calling(model, request, tally, waits_for_restart=True) as call:
             while not call.answer.is_whole(request):
                 decoder = await self._choose(call)
                 call.answer.put_into(request)
                 with self._trying(call, decoder):
-                    async with aclosing(self._open(decoder, request, tally)) as responses:
+                    async with (
+                        _sending(request, files, decoder) as sent,
+                        aclosing(self._open(decoder, sent, tally)) as responses,
+                    ):
                         is_first = True
                         async for response in responses:
                             if not response.choices:  # it has only the prompt's usage
@@ -76,13 +86,16 @@ class Decoders:
                             yield response
                     return
 
-    async def ask(self, model: Model, method: str, request: Request, tally: Tally | None = None) -> Any:
+    async def ask(
+        self, model: Model, method: str, request: Request, files: Files = _NO_FILES, tally: Tally | None = None
+    ) -> Any:
         """A call with one reply. It is tried on the other decoders too, but only a suspect waits for a restart."""
         with self._calling(model, request, tally, waits_for_restart=False) as call:
             while True:
                 decoder = await self._choose(call)
                 with self._trying(call, decoder):
-                    reply = await getattr(decoder.stub, method)(request)
+                    async with _sending(request, files, decoder) as sent:
+                        reply = await getattr(decoder.stub, method)(sent)
                     self._note_progress(call, decoder)
                     return reply
 
@@ -199,6 +212,29 @@ class Decoders:
                 yield response
         finally:
             call.cancel()
+
+
+@asynccontextmanager
+async def _sending(request: _Request, files: Files, decoder: Decoder) -> AsyncIterator[_Request]:
+    """Uploads the files that a request names. A decoder of a release with no `Upload` gets a copy with them inside."""
+    prompt = prompted(request)
+    if not files or isinstance(prompt, wire.DetokenizeRequest):
+        yield request
+    elif decoder.report and can_upload(decoder.report.missing_features):
+        async with AsyncExitStack() as uploads:
+            for data in files.values():
+                await uploads.enter_async_context(uploaded(decoder.stub, data, prompt.cache_salt))
+            yield request
+    else:
+        yield _with_files_inside(copy.deepcopy(request), files)
+
+
+def _with_files_inside(request: Any, files: Files) -> Any:
+    chat = request.request.chat if isinstance(request, wire.ScoreRequest) else request.chat
+    for part in (part for message in chat.messages for part in message.content):
+        if part.media.digest in files:
+            part.media.data = files[part.media.digest]
+    return request
 
 
 def _digest(request: Message) -> bytes:

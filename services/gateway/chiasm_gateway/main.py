@@ -10,6 +10,7 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from prometheus_client import REGISTRY
 
+from chiasm.cores import CoreShare
 from chiasm.machine import join_address
 from chiasm.settings import GatewaySettings
 from chiasm.telemetry.metrics import exposing
@@ -26,6 +27,7 @@ _FAREWELL_SECONDS = 0.5  # for requests that are ended at shutdown to send their
 @asynccontextmanager
 async def running(settings: GatewaySettings) -> AsyncIterator[None]:
     sys.setswitchinterval(_SWITCH_INTERVAL)
+    CoreShare.join(lambda threads: None)  # it has no team, and only tells the models when it parses a large body
     directory = _choose_directory(settings)
     routes = Routes(settings, directory)
     REGISTRY.register(metrics.DecoderLoads(directory))

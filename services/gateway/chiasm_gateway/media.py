@@ -12,8 +12,10 @@ from yarl import URL
 from chiasm.capacity import Account
 from chiasm.errors import InvalidRequestError
 from chiasm.machine import MIB
+from chiasm.media import digest_of
 from chiasm.settings import GatewayOptions
 from chiasm.tasks import gather_or_cancel
+from chiasm.uploads import Files, is_large
 from chiasm_gateway.addresses import is_public
 from chiasm_gateway.data_urls import is_data_url, read_data_url
 from chiasm_gateway.translate import Link
@@ -36,9 +38,19 @@ class MediaFetch:
         self._allowed_hosts = {_plain(URL.build(host=host.strip("[]"))) for host in options.allowed_media_domains}
         self._fetched_bytes = 0
 
-    async def fill(self, links: list[Link]) -> None:
+    async def fill(self, links: list[Link]) -> Files:
+        """Puts each small file into its `Media`. A large one is only named there, and is returned."""
+        large = {}
         for link, data in zip(links, await gather_or_cancel(map(self._read, links)), strict=True):
-            link.media.data = data
+            if is_data_url(link.url):  # the caller drops its text, which was counted twice with the body
+                self._account.count(len(data) - 2 * len(link.url))
+            if is_large(data):
+                link.media.digest = await digest_of(data, "")
+                large[link.media.digest] = data
+            else:
+                link.media.data = data
+                self._account.count(len(data))  # as the decoder is sent it
+        return large
 
     async def _read(self, link: Link) -> bytes:
         if is_data_url(link.url):
@@ -87,10 +99,10 @@ class MediaFetch:
         pieces = []
         async for piece in response.content.iter_any():
             self._require_room(len(piece))
-            self._account.reserve(2 * len(piece))  # in the request, and as the decoder is sent it
+            self._account.reserve(len(piece))
             self._fetched_bytes += len(piece)
             pieces.append(piece)
-        return b"".join(pieces)
+        return await asyncio.to_thread(b"".join, pieces)  # which releases the GIL
 
     def _require_room(self, more: int) -> None:
         if (total := self._fetched_bytes + more) > (limit := self._options.max_media_mib) * MIB:

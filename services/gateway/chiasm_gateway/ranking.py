@@ -21,7 +21,7 @@ Request: TypeAlias = wire.GenerateRequest | wire.ScoreRequest | wire.TokenizeReq
 
 
 def needs_encoder(request: Request) -> bool:
-    request = _prompted(request)
+    request = prompted(request)
     return not isinstance(request, wire.DetokenizeRequest) and has_media(request.chat)
 
 
@@ -34,7 +34,7 @@ def rank(request: Request, ready: list[Decoder]) -> list[Decoder]:
     if len(capable) <= 1:
         return capable
     most = math.ceil(_LOAD_TOLERANCE * (sum(peer.in_flight for peer in capable) + 1) / len(capable))
-    return sorted(by_affinity(_conversation_key(_prompted(request)), capable), key=lambda peer: peer.in_flight >= most)
+    return sorted(by_affinity(_conversation_key(prompted(request)), capable), key=lambda peer: peer.in_flight >= most)
 
 
 def _incompatibility(request: Request, decoder: Decoder) -> ChiasmError | None:
@@ -48,7 +48,7 @@ def _incompatibility(request: Request, decoder: Decoder) -> ChiasmError | None:
     return None
 
 
-def _prompted(request: Request) -> wire.GenerateRequest | wire.TokenizeRequest | wire.DetokenizeRequest:
+def prompted(request: Request) -> wire.GenerateRequest | wire.TokenizeRequest | wire.DetokenizeRequest:
     return request.request if isinstance(request, wire.ScoreRequest) else request
 
 
@@ -57,6 +57,6 @@ def _conversation_key(request: Request) -> bytes:
     if not isinstance(request, wire.GenerateRequest):
         return b""
     parts = next((message.content for message in request.chat.messages if message.role == "user"), ())
-    picture = next((part.media.data for part in parts if part.HasField("media")), None)
+    picture = next((part.media.data or part.media.digest.encode() for part in parts if part.HasField("media")), None)
     opening = f"{request.raw_text.text[:_OPENING]}{request.token_ids.ids[:_OPENING]}"
     return hashlib.sha256(picture or "".join([opening, *(part.text for part in parts)]).encode()).digest()

@@ -78,7 +78,9 @@ class Routes:
         visit = visit_of(request)
         _reserve_reply(visit, chat, [generate], model)
         reply = ChatReply(chat, visit.id, model.name, visit.reply_buffer)
-        return await _answer(request, chat, reply, self._decoders.generate(model, generate, visit.new_tally()))
+        return await _answer(
+            request, chat, reply, self._decoders.generate(model, generate, visit.new_tally(), visit.files)
+        )
 
     async def _complete(self, request: web.Request) -> web.StreamResponse:
         visit = visit_of(request)
@@ -97,7 +99,8 @@ class Routes:
 
     async def _explain(self, request: web.Request) -> web.Response:
         _, generate, model = await self._read_chat(request, schema.ChatRequest)
-        return json_reply(explanation.describe(await self._decoders.ask(model, "Explain", generate), model.name))
+        explained = await self._decoders.ask(model, "Explain", generate, visit_of(request).files)
+        return json_reply(explanation.describe(explained, model.name))
 
     async def _score(self, request: web.Request) -> web.StreamResponse:
         given, generate, model = await self._read_chat(request, schema.ScoreRequest)
@@ -105,7 +108,7 @@ class Routes:
         tally, tokens = visit_of(request).new_tally(), min(len(given.answer_token_ids), model.max_model_len)
         top_logprobs = min(given.top_logprobs, MAX_TOP_LOGPROBS)
         reserve_whole_reply(tally.buffer, tokens, top_logprobs, f"{tokens} tokens and top_logprobs={top_logprobs}")
-        scored: wire.ScoreResponse = await self._decoders.ask(model, "Score", scoring, tally)
+        scored: wire.ScoreResponse = await self._decoders.ask(model, "Score", scoring, visit_of(request).files, tally)
         tally.usage, logprobs = scored.usage, GrowingArray(tally.buffer)
         for start in range(0, len(scored.logprobs), _SCORED_PER_TURN):
             logprobs.add(logprob_entries(scored.logprobs[start : start + _SCORED_PER_TURN]))
@@ -120,7 +123,7 @@ class Routes:
         visit = visit_of(request)
         given, tokenize, links = await self._read(request, parse)
         model = await self._attach_media(request, given, links)
-        result: wire.TokenizeResponse = await self._decoders.ask(model, "Tokenize", tokenize)
+        result: wire.TokenizeResponse = await self._decoders.ask(model, "Tokenize", tokenize, visit.files)
         tokens, texts = GrowingArray(visit.reply_buffer), GrowingArray(visit.reply_buffer)
         for start in range(0, len(result.token_ids), _TOKENIZED_PER_TURN):
             tokens.add(result.token_ids[start : start + _TOKENIZED_PER_TURN])
@@ -174,7 +177,8 @@ class Routes:
         model = self._find(request, given.model)
         if links:
             require_media_counts((link.media for link in links), model.media_limits)
-            await MediaFetch(self._options, visit_of(request).account).fill(links)
+            visit = visit_of(request)
+            visit.files = await MediaFetch(self._options, visit.account).fill(links)
             given.forget_urls()
             links.clear()
         return model

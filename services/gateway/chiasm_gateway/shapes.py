@@ -10,6 +10,7 @@ from pydantic_core import PydanticCustomError
 
 from chiasm.errors import InvalidRequestError
 from chiasm.limits import MAX_JSON_VALUES, MAX_NESTING, MAX_TEXT_CHARACTERS, json_levels
+from chiasm_gateway.data_urls import cut_out_long_urls
 
 _UNION_TAGS = {
     "text_part",
@@ -38,8 +39,13 @@ class Shape(BaseModel):
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
+        body, long_urls = cut_out_long_urls(body)
         value = _read_json(body)
-        characters = sum(len(node) for level in json_levels(value) for node in level if isinstance(node, str))
+        nodes = [node for level in json_levels(value) for node in level]
+        characters = sum(len(long_urls.get(node, node)) for node in nodes if isinstance(node, str))
+        for node in nodes if long_urls else ():
+            if isinstance(node, dict):
+                node.update({key: long_urls.get(item, item) for key, item in node.items() if isinstance(item, str)})
         try:
             request = cls.model_validate(value)
         except ValidationError as error:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from aiohttp import web
 
 from chiasm.capacity import Account, ReplyBuffer
+from chiasm.uploads import Files
 from chiasm.v1.decoder_pb2 import Usage
 from chiasm_gateway.tally import Tally, total_usage
 
@@ -26,6 +27,7 @@ class Visit:
     account: Account = field(init=False)  # these two once it is admitted
     reply_buffer: ReplyBuffer = field(init=False)
     model: str = ""  # until it has named one that is served
+    files: Files = field(default_factory=dict)  # its large media, which its request names by digest
     tallies: list[Tally] = field(default_factory=list)  # one for each prompt
     stream: web.StreamResponse | None = None  # once its headers are sent
 

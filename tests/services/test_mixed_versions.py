@@ -1,0 +1,83 @@
+"""A gateway before decoders of other releases, played by a proxy that changes what a real one says of itself."""
+
+from contextlib import contextmanager
+
+import grpc
+import pytest
+
+from chiasm import features
+from chiasm.client import message
+from chiasm.errors import InvalidRequestError
+from chiasm.v1 import decoder_pb2 as wire
+from chiasm.v1.common_pb2 import Media
+from chiasm.v1.decoder_pb2_grpc import DecoderServicer, DecoderStub, add_DecoderServicer_to_server
+from tests.support.mock_server import serving
+from tests.support.pictures import blotches, image_part, saved, user
+from tests.support.processes import Service, fetch, wait_until
+
+CHAT = "/v1/chat/completions"
+BRIEF = {"messages": [user("Hi")], "max_tokens": 3, "temperature": 0}
+LATER_FIELD = b"\xf8\x06\x01"  # number 111
+
+
+@contextmanager
+def gateway_before_other_release(stack, change_description):
+    class Proxy(DecoderServicer):
+        def Describe(self, request, context):
+            description = real.Describe(request)
+            description.generates_many = False
+            change_description(description)
+            return description
+
+        def Load(self, request, context):
+            return real.Load(request)
+
+        def Generate(self, request, context):
+            received.append(request)
+            return real.Generate(request)
+
+    received = []
+    with (
+        grpc.insecure_channel(stack.addresses("decoder")[0]) as channel,
+        serving(add_DecoderServicer_to_server, Proxy()) as address,
+    ):
+        real = DecoderStub(channel)
+        with Service("gateway", f"--decoder-address={address}") as gateway:
+            wait_until(lambda: fetch(f"{gateway.url}/health")[0] == 200)
+            yield gateway, received
+
+
+def test_the_first_release_gets_only_what_it_knows(tiny_vlm):
+    body = BRIEF | {"messages": [user(image_part(saved(blotches(9, 9)) + bytes(2**21)))]}
+    with gateway_before_other_release(tiny_vlm, lambda it: it.ClearField("features")) as (gateway, received):
+        assert gateway.post(CHAT, body)[1]["choices"] == tiny_vlm.post(CHAT, body)[1]["choices"]
+    assert [request.early_usage for request in received] == [False]
+    assert {"GenerateRequest.early_usage", "UploadRequest.data"} <= features.DECODER.missing_from([])
+    assert "GenerateRequest.so_far" not in features.DECODER.missing_from([])
+
+
+def test_what_either_side_lacks_is_refused_by_name(tiny_vlm):
+    def change(description):
+        description.features.remove("Sampling.min_p")
+        description.features.remove("Detail.DETAIL_LOW")
+        description.output_format.tool_syntax = "harmony"
+
+    with gateway_before_other_release(tiny_vlm, change) as (gateway, received):
+        for body, expected, name in [
+            ({"min_p": 0.1}, 400, "lacks Sampling.min_p"),
+            ({"messages": [user(image_part(b"x", detail="low"))]}, 400, "lacks Detail.DETAIL_LOW"),
+            ({"tools": [{"function": {"name": "f"}}]}, 503, "uses the tool-call format 'harmony'"),
+        ]:
+            status, reply = gateway.post(CHAT, BRIEF | body)
+            assert (status, name in reply["error"]["message"]) == (expected, True)
+        assert (gateway.post(CHAT, BRIEF)[0], len(received)) == (200, 1)
+
+
+def test_a_service_refuses_a_field_of_a_later_release(tiny_vlm):
+    request = wire.GenerateRequest(chat=wire.Chat(messages=[message("user", "Hi")]))
+    request.chat.messages[0].content[0].MergeFromString(LATER_FIELD)
+    channel = grpc.insecure_channel(tiny_vlm.addresses("decoder")[0])
+    with channel, pytest.raises(grpc.RpcError, match="field 111 of Part"):
+        list(DecoderStub(channel).Generate(request))
+    with pytest.raises(InvalidRequestError, match="field 111 of Media"):
+        tiny_vlm.encoders[0].plan(Media.FromString(LATER_FIELD))
