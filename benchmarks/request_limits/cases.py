@@ -102,10 +102,8 @@ def prompt_of(tokens: int) -> Call:
 @cache
 def _clip(size: tuple[int, int], seconds: int, one_keyframe: bool = False) -> bytes:
     """At 30 frames a second, with a keyframe every two seconds."""
-    codec, options = (
-        ("libvpx-vp9", {"deadline": "realtime"}) if one_keyframe else ("libx264", {"preset": "veryfast", "crf": "40"})
-    )
-    short = encode_video([Image.new("RGB", size, "teal")] * 60, 30, codec, "mp4", gop_size=60, options=options)
+    frames, preset = (64, "ultrafast") if one_keyframe else (60, "veryfast")
+    short = encode_video([Image.new("RGB", size, "teal")] * frames, 30, "libx264", "mp4", options={"preset": preset})
     return bytes(repeated(short, seconds // 2, one_keyframe=one_keyframe))
 
 

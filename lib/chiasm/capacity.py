@@ -81,26 +81,18 @@ class ReplyBuffer:
         self._account = account
         self.max_bytes = max_bytes
         self._refusal = refusal
-        self._bytes = self._counted = self._expected = 0
-
-    def expect(self, size: int) -> None:
-        """Reserves room now for a reply that may grow to this size."""
-        self._account.reserve(size)
-        self._counted += size
-        self._expected += size
+        self._bytes = 0
 
     def add(self, size: int) -> None:
         """The bytes count even if it raises."""
         self._bytes += size
+        self._account.count(size)
         if self._bytes > self.max_bytes:
             raise InvalidRequestError(self._refusal, code=REPLY_TOO_LARGE)
-        if (more := self._bytes - self._counted) > 0:
-            # An ordinary answer that has begun is not ended because others have filled the process's memory.
-            (self._account.reserve if self._bytes > _ORDINARY_REPLY_BYTES else self._account.count)(more)
-            self._counted += more
+        # An ordinary answer that has begun is not ended because others have filled the process's memory.
+        if self._bytes > _ORDINARY_REPLY_BYTES:
+            self._account.reserve(0)
 
     def remove(self, size: int) -> None:
         self._bytes -= size
-        if (less := self._counted - max(self._bytes, self._expected)) > 0:
-            self._account.count(-less)
-            self._counted -= less
+        self._account.count(-size)

@@ -1,5 +1,6 @@
 """gRPC calls: dialling, tracking, and the one mapping between Chiasm's errors and gRPC status."""
 
+import asyncio
 import logging
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
@@ -92,10 +93,15 @@ def end_from_error(error: Exception) -> CallEnd:
 async def errors_as_status(context: Context) -> AsyncIterator[None]:
     try:
         yield
+    except grpc.aio.InternalError as error:  # a read or a write just as the caller left
+        raise asyncio.CancelledError from error
     except Exception as error:
         end = end_from_error(error)
         trailers = (("chiasm-param", end.param), ("chiasm-code", end.code), ("chiasm-answered", "1"))
-        await context.abort(_NUMBERED[end.status], end.message, tuple(each for each in trailers if each[1]))
+        try:
+            await context.abort(_NUMBERED[end.status], end.message, tuple(each for each in trailers if each[1]))
+        except grpc.aio.InternalError as too_late:
+            raise asyncio.CancelledError from too_late
 
 
 @contextmanager

@@ -262,10 +262,10 @@ class EncoderOptions(ModelOptions):
     )
     max_image_pixels: PositiveInt = Field(default=120_000_000, description="A larger image is refused from its header.")
     media_memory_mib: int = Field(
-        default=1536,
-        ge=192,
+        default=2048,
+        ge=256,
         description="Memory for the processes that decode images and videos. Files wait their turn for it, and one "
-        "that needs more than a third is the only large file to be decoded.",
+        "that needs more than a quarter is decoded with no other of its kind.",
     )
     media_decode_timeout: int = Field(
         default=120, ge=1, description="Seconds of processor time allowed for decoding one image or video."

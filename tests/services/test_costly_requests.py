@@ -43,7 +43,7 @@ def stack(shared_stack):
     wait_until(lambda: is_at_rest(shared_stack))
     assert shared_stack.post(CHAT, BRIEF)[0] == 200
     assert set(shared_stack.children()) == set(services)
-    assert "Traceback" not in shared_stack.log
+    assert "Traceback" not in shared_stack.log, shared_stack.log[-3000:]
 
 
 def is_at_rest(stack):
@@ -91,9 +91,7 @@ def with_image(data, **options):
 @cache
 def endless_clip():
     """Reaching its frames takes far longer than the limit, because it has only one keyframe."""
-    short = encode_video(
-        [Image.new("RGB", (1920, 1080))] * 30, 30, "libvpx-vp9", "mp4", options={"deadline": "realtime"}
-    )
+    short = encode_video([Image.new("RGB", (1920, 1080))] * 32, 30, "libx264", "mp4", options={"preset": "ultrafast"})
     return {"messages": [user(video_part(repeated(short, 3000, one_keyframe=True)))]}
 
 
@@ -199,9 +197,10 @@ def test_an_endless_video_holds_up_no_image_and_is_decoded_only_while_it_is_want
     clip = endless_clip()
     with open_request(stack, BRIEF | clip):
         wait_until(lambda: stack.encoders[0].load().queued_units)
+        wait_until(lambda: stack.encoders[0].load().media_workers)
         assert stack.post(CHAT, BRIEF | with_image(saved(blotches(30, 30))))[0] == 200
-        [decoding] = wait_until(lambda: len(found := workers(stack, "encoder")) == 1 and found)
-    wait_until(lambda: not decoding.is_running())
+        assert stack.encoders[0].load().media_workers
+    wait_until(lambda: not workers(stack, "encoder"))
     assert "took more than 3 seconds (--media-decode-timeout)" in refusal(stack, clip)
 
 
@@ -231,6 +230,21 @@ def test_large_clips_take_turns_for_memory(stack):
             most = max(most, stack.encoders[0].load().media_workers)
     assert [reply.result()[0] for reply in replies] == [200] * 12
     assert 1 <= most <= 5  # three that decode, and two that read headers
+
+
+def test_large_clips_that_wait_for_memory_hold_up_no_small_one(stack):
+    frames = [Image.new("RGB", (3840, 2160))] * 32
+    large = repeated(
+        encode_video(frames, 30, "libx264", "mp4", options={"preset": "ultrafast"}), 300, one_keyframe=True
+    )
+    with ExitStack() as clients:
+        for salt in "abcde":
+            clients.enter_context(
+                open_request(stack, BRIEF | {"messages": [user(video_part(large))], "cache_salt": salt})
+            )
+        wait_until(lambda: stack.decoder.load().running + stack.decoder.load().waiting == 5)
+        assert stack.post(CHAT, BRIEF | {"messages": [user(video_part(encode_video(clip_frames(3), 1)))]})[0] == 200
+        assert stack.metric("chiasm_requests_in_flight") == 5
 
 
 def test_queued_images_stay_within_the_embedding_budget_and_get_their_usual_answers(stack):

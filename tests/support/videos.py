@@ -44,7 +44,10 @@ def video_part(data, **options):
 
 
 def repeated(video, times, *, one_keyframe=False):
-    """A long MP4 from the packets of a short one, which takes no encoding."""
+    """A long MP4 from the packets of a short one, which takes no encoding.
+
+    `one_keyframe` needs H.264 with no B-frames and a multiple of 16 frames, after which its frame numbers start again.
+    """
     file = io.BytesIO()
     with av.open(io.BytesIO(video)) as source, av.open(file, "w", format="mp4") as output:
         stream = output.add_stream_from_template(source.streams.video[0])
@@ -52,7 +55,7 @@ def repeated(video, times, *, one_keyframe=False):
         length = sum(each.duration for each in packets)
         for turn in range(times):
             for each in packets:
-                model = packets[1] if one_keyframe and turn and each.is_keyframe else each
+                model = packets[16] if one_keyframe and turn and each.is_keyframe else each
                 copy = av.Packet(bytes(model))
                 copy.pts, copy.dts, copy.duration = each.pts + turn * length, each.dts + turn * length, each.duration
                 copy.is_keyframe, copy.time_base, copy.stream = model.is_keyframe, each.time_base, stream

@@ -196,6 +196,18 @@ def test_no_other_spelling_of_a_call_escapes_a_strict_tool(vocabulary, syntax, t
             },
             {"a": [{"a": []}]},
         ),
+        (
+            {
+                "properties": {
+                    "a": {"type": "array", "$defs": {"x": {"$id": "urn:x", "type": "null"}}, "items": {"$ref": "urn:x"}}
+                }
+            },
+            {"a": [None]},
+        ),
+        (
+            {"properties": {"title": {"enum": [{"title": 1}], "title": "T"}}, "required": ["title"]},
+            {"title": {"title": 1}},
+        ),
         ({"properties": {}, "required": ["unlisted"]}, {"unlisted": "x"}),
         ({"properties": {f"p{n}": {"type": "boolean"} for n in range(600)}}, {"p7": True}),
     ],
@@ -211,8 +223,10 @@ def test_a_tools_grammar_grows_no_faster_than_its_schema(is_shared):
     def size(count):
         fields = {f"f{n}": {"type": "integer"} for n in range(count if is_shared else 1)}
         schema = {
-            "properties": {f"p{n}": {"$ref": f"#/$defs/d{0 if is_shared else n}"} for n in range(count)},
-            "$defs": {f"d{n}": {"type": "array", "items": {"$ref": "#/$defs/item"}} for n in range(count)},
+            "properties": {f"p{n}": {"$ref": f"#/$defs/d{n}"} for n in range(count)},
+            "$defs": {
+                f"d{n}": {"type": "array", "title": f"{n}", "items": {"$ref": "#/$defs/item"}} for n in range(count)
+            },
         }
         schema["$defs"]["item"] = {"type": "object", "properties": fields}
         chat = Chat(tools=[Tool(name="f", parameters=json.dumps(schema), strict=True)])

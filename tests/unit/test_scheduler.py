@@ -178,6 +178,20 @@ def test_embeddings_that_were_evicted_are_fetched_again_after_a_preemption():
     assert first.generated == second.generated == 9
 
 
+def test_small_images_overtake_a_large_one_only_while_that_waits_for_an_older_one():
+    simulation = Simulation(blocks=99, max_rows=20)
+    slow = simulation.add(prompt(("slow", 8)))
+    simulation.step()
+    simulation.add(prompt(("large", 19)))
+    for name in "abc":
+        simulation.add(prompt((name, 2)))
+    simulation.step()
+    simulation.end(slow)
+    simulation.add(prompt(("late", 1)))
+    simulation.step()
+    assert [unit.digest for _, unit in simulation.asked] == ["slow", "a", "b", "c"]
+
+
 def test_a_cached_image_waits_for_no_grant():
     simulation = Simulation(max_rows=8)
     simulation.add(prompt(("a", 8), [1]))

@@ -1,5 +1,6 @@
 import io
 from fractions import Fraction
+from itertools import dropwhile
 
 import av
 import numpy as np
@@ -53,6 +54,7 @@ def x264(parameters):
     [
         *(("libx264", each, x264("bframes=3"), True) for each in ("mp4", "matroska", "mpegts", "flv")),
         *(("libx264", each, x264("bframes=3:open-gop=1"), True) for each in ("mp4", "mpegts")),
+        ("libx264", "mpegts", x264("bframes=3:b-adapt=0:open-gop=1") | {"skip": 3}, True),  # cut inside an open group
         ("libx264", "avi", x264("bframes=0"), True),
         ("libx265", "mp4", {"options": {"x265-params": "keyint=12:log-level=0"}}, True),
         ("libvpx-vp9", "webm", {"gop_size": 12}, True),
@@ -66,9 +68,10 @@ def x264(parameters):
 def test_seeking_gives_the_pixels_that_decoding_from_the_start_does(codec, container, how, can_seek):
     file = encode_video(PAN, 25, codec, container, **how)
     with av.open(io.BytesIO(file)) as opened:
-        expected = [frame.to_ndarray(format="rgb24") for frame in opened.decode(video=0)]
+        packets = dropwhile(lambda packet: not packet.is_keyframe, opened.demux(video=0))
+        expected = [frame.to_ndarray(format="rgb24") for packet in packets for frame in packet.decode()]
     scan = videos.scan(file, 10**6)
-    for first in range(80, 120):
+    for first in range(80, len(expected)):
         reader = videos.FrameReader(file, scan, 10**6)
         for wanted in (first, first - 50):
             assert np.array_equal(reader.read(wanted), expected[wanted])

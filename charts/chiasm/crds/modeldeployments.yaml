@@ -415,10 +415,10 @@ spec:
                     default: 120000000
                   mediaMemoryMib:
                     description: Memory for the processes that decode images and videos. Files wait their turn for it, and
-                      one that needs more than a third is the only large file to be decoded.
-                    minimum: 192
+                      one that needs more than a quarter is decoded with no other of its kind.
+                    minimum: 256
                     type: integer
-                    default: 1536
+                    default: 2048
                   mediaDecodeTimeout:
                     description: Seconds of processor time allowed for decoding one image or video.
                     minimum: 1

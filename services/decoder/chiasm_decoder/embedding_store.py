@@ -34,10 +34,13 @@ class EmbeddingStore:
         while request := self._queue.first(by_size=self._is_turn_of_smallest):
             units = _ungranted(request, needed_spans(request))  # fewer, if its prefix has been cached meanwhile
             if units and not self._make_room(sum(units.values())):
-                if not all(holder in self._queue for holder in self._pinned):
+                if all(holder in self._queue for holder in self._pinned):
+                    # No holder can finish without a further grant, so one must overdraw, and always the same one.
+                    request = max(self._pinned, key=self._pinned.__getitem__, default=request)
+                elif smallest := self._overtaker(request, sum(units.values()), needed_spans):
+                    request, self._is_turn_of_smallest = smallest, True
+                else:
                     return
-                # No holder can finish without a further grant, so one request must overdraw, and always the same one.
-                request = max(self._pinned, key=self._pinned.__getitem__, default=request)
                 units = _ungranted(request, needed_spans(request))
             if size := sum(units.values()):
                 self.bytes += size
@@ -66,6 +69,16 @@ class EmbeddingStore:
         request.awaits_grant = False
         request.granted_units.clear()
         request.embeddings.clear()
+
+    def _overtaker(
+        self, blocked: Request, size: int, needed_spans: Callable[[Request], Iterable[Span]]
+    ) -> Request | None:
+        """The smallest request, if it fits and `blocked` has to wait for older ones anyway. So that cannot starve."""
+        smallest = self._queue.first(by_size=True)
+        if not smallest or not self._make_room(sum(_ungranted(smallest, needed_spans(smallest)).values())):
+            return None
+        older = sum(held for holder, held in self._pinned.items() if holder.arrival < blocked.arrival)
+        return smallest if older and older + size > self._max_bytes else None
 
     def _make_room(self, size: int) -> bool:
         while self.bytes + size > self._max_bytes and self._evictable:

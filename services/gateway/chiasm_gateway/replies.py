@@ -77,8 +77,8 @@ class Reply(ABC):
         return {**chunk, "usage": usage} if usage or self._options.include_usage else chunk
 
 
-def reserve_whole_reply(buffer: ReplyBuffer, tokens: int, top_logprobs: int | None, cause: str) -> None:
-    """Reserves what a reply that is not streamed can grow to, or refuses it. `cause` names the fields that decide."""
+def require_reply_fits(buffer: ReplyBuffer, tokens: int, top_logprobs: int | None, cause: str) -> None:
+    """Refuses a reply that is not streamed and could outgrow its buffer. `cause` names the fields that decide."""
     size = tokens * (_TOKEN_BYTES + (0 if top_logprobs is None else (1 + top_logprobs) * _LOGPROB_BYTES))
     if size > buffer.max_bytes:
         raise InvalidRequestError(
@@ -86,7 +86,6 @@ def reserve_whole_reply(buffer: ReplyBuffer, tokens: int, top_logprobs: int | No
             f"is {buffer.max_bytes // MIB} MiB (--max-reply-mib).",
             code=REPLY_TOO_LARGE,
         )
-    buffer.expect(size)
 
 
 def ending(delta: wire.ChoiceDelta) -> Json:

@@ -28,13 +28,12 @@ from chiasm_gateway.json_parts import GrowingArray
 from chiasm_gateway.line import Responses
 from chiasm_gateway.media import MediaFetch
 from chiasm_gateway.observer import Observer, watch
-from chiasm_gateway.replies import Reply, reserve_whole_reply, token_text
+from chiasm_gateway.replies import Reply, require_reply_fits, token_text
 from chiasm_gateway.transport import json_reply, large_json_reply, read_body, stream_reply
 from chiasm_gateway.visit import Visit, visit_of
 
 _PLAYGROUND_FILES = {"/": "index.html", "/playground.js": "playground.js", "/playground.css": "playground.css"}
 _PLAYGROUND_HEADERS = {"Content-Security-Policy": "default-src 'self'; img-src data:", "Cache-Control": "no-cache"}
-_ASSUMED_TOKENS = 1024  # are reserved for an answer with no max_tokens, and more as it grows
 _SCORED_PER_TURN, _TOKENIZED_PER_TURN = 128, 8192  # tokens become JSON before other requests get the event loop
 
 _Chat = TypeVar("_Chat", bound=schema.ChatRequest)
@@ -76,7 +75,7 @@ class Routes:
     async def _chat(self, request: web.Request) -> web.StreamResponse:
         chat, generate, model = await self._read_chat(request, schema.ChatRequest)
         visit = visit_of(request)
-        _reserve_reply(visit, chat, [generate], model)
+        _check_reply_size(visit, chat, [generate], model)
         reply = ChatReply(chat, visit.id, model.name, visit.reply_buffer)
         return await _answer(
             request, chat, reply, self._decoders.generate(model, generate, visit.new_tally(), visit.files)
@@ -91,7 +90,7 @@ class Routes:
 
         completion, generates = await self._read(request, parse)
         model = self._find(request, completion.model)
-        _reserve_reply(visit, completion, generates, model)
+        _check_reply_size(visit, completion, generates, model)
         streams = [self._decoders.generate(model, each, visit.new_tally()) for each in generates]
         responses = streams[0] if len(streams) == 1 else merge(streams, completion.n)
         reply = CompletionReply(completion, visit.id, model.name, visit.reply_buffer)
@@ -107,7 +106,7 @@ class Routes:
         scoring = wire.ScoreRequest(request=generate, answer_token_ids=given.answer_token_ids)
         tally, tokens = visit_of(request).new_tally(), min(len(given.answer_token_ids), model.max_model_len)
         top_logprobs = min(given.top_logprobs, MAX_TOP_LOGPROBS)
-        reserve_whole_reply(tally.buffer, tokens, top_logprobs, f"{tokens} tokens and top_logprobs={top_logprobs}")
+        require_reply_fits(tally.buffer, tokens, top_logprobs, f"{tokens} tokens and top_logprobs={top_logprobs}")
         scored: wire.ScoreResponse = await self._decoders.ask(model, "Score", scoring, visit_of(request).files, tally)
         tally.usage, logprobs = scored.usage, GrowingArray(tally.buffer)
         for start in range(0, len(scored.logprobs), _SCORED_PER_TURN):
@@ -188,17 +187,17 @@ class Routes:
         return {"id": name, "object": "model", "created": self._started, "owned_by": "chiasm", "max_model_len": context}
 
 
-def _reserve_reply(
+def _check_reply_size(
     visit: Visit, given: schema.GenerationRequest, generates: list[wire.GenerateRequest], model: Model
 ) -> None:
-    """A value that is out of range is left for the decoder to refuse, in its own words."""
+    """With no max_tokens, a reply is only counted as it grows. A value out of range is the decoder's to refuse."""
     first, choices = generates[0], given.n * len(generates)
     top_logprobs = first.top_logprobs if first.HasField("top_logprobs") else None
     max_tokens = first.stopping.max_tokens
     if given.stream or max_tokens > model.max_model_len or (top_logprobs or 0) > MAX_TOP_LOGPROBS:
         return
-    cause = f"n={choices}, max_tokens={max_tokens or 'unset'} and top_logprobs={top_logprobs or 0}"
-    reserve_whole_reply(visit.reply_buffer, choices * (max_tokens or _ASSUMED_TOKENS), top_logprobs, cause)
+    cause = f"n={choices}, max_tokens={max_tokens} and top_logprobs={top_logprobs or 0}"
+    require_reply_fits(visit.reply_buffer, choices * max_tokens, top_logprobs, cause)
 
 
 async def _answer(

@@ -5,7 +5,7 @@ import hashlib
 import pickle
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -84,13 +84,19 @@ class GrammarPool:
 
     @asynccontextmanager
     async def open(self, spec: GrammarSpec, cache_salt: str) -> AsyncIterator[RequestGrammar]:
-        async with self._request_places:
+        """A request takes a place once its grammar is compiled, and keeps no worker alive while it waits for one."""
+        async with AsyncExitStack() as held:
             async with self._compiled(spec, cache_salt) as compiled:
-                worker = await self._matchers.fork(compiled.worker)
-            try:
-                yield RequestGrammar(worker, compiled.first_bitmask, spec.param)
-            finally:
-                worker.close()
+                worker = None
+                if not self._request_places.locked():
+                    await held.enter_async_context(self._request_places)
+                    worker = await self._matchers.fork(compiled.worker)
+            if worker is None:
+                await held.enter_async_context(self._request_places)
+                async with self._compiled(spec, cache_salt) as compiled:
+                    worker = await self._matchers.fork(compiled.worker)
+            held.callback(worker.close)
+            yield RequestGrammar(worker, compiled.first_bitmask, spec.param)
 
     def close(self) -> None:
         while self._entries:

@@ -10,13 +10,19 @@ _KNOWN_FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", 
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _LARGEST_EXACT = 2**53 - 1
 _DATA = {"const", "enum", "default", "examples"}  # keywords whose values are no schemas
+_ANNOTATIONS = ("title", "description", "$comment", "default", "examples")
 _BY_NAME = {"properties", "patternProperties", "$defs", "definitions"}
 
 
 def enforceable(schema: Schema) -> Schema:
-    """A format that no standard defines is only a note. Bounds are narrowed to what a double holds exactly."""
+    """A format that no standard defines is only a note. Bounds are narrowed to what a double holds exactly.
+
+    Annotations are dropped, so that parameters that differ only in those share one rule of the grammar.
+    """
 
     def rewrite(node: dict[str, Any]) -> None:
+        for key in _ANNOTATIONS:
+            node.pop(key, None)
         if isinstance(node.get("format"), str) and node["format"] not in _KNOWN_FORMATS:
             del node["format"]
         for key in _BOUNDS:
@@ -42,13 +48,13 @@ def detached(part: Schema, root: Schema) -> Schema:
     def rewrite(node: dict[str, Any]) -> None:
         if reference := _local_reference(node):
             if reference not in names:
-                names[reference] = f"part{len(names)}"
+                names[reference] = f"referenced-{len(names)}"
                 pending.append(reference)
             if _resolve(reference, root) is not None:  # or llguidance names the reference as it was written
                 node["$ref"] = f"#/$defs/{names[reference]}"
 
-    alone = dict(_rewritten(_without_definitions(part), rewrite))
-    definitions = {}
+    alone = dict(_rewritten(part, rewrite))
+    definitions = dict(own) if isinstance(own := alone.get("$defs"), dict) else {}  # which an $id may name
     for reference in pending:  # which grows meanwhile
         if (target := _resolve(reference, root)) is not None:
             definitions[names[reference]] = _rewritten(_without_definitions(target), rewrite)

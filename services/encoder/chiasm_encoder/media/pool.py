@@ -1,7 +1,7 @@
 """The encoder's media workers, and the memory that they may use (--media-memory-mib).
 
-A third of it is for ordinary images, and a third for videos and large images, so that neither kind waits for the other.
-A file reserves an estimate from its header. The last third is for reading headers, and for estimates that are too low.
+Ordinary images, ordinary videos and large files each have a quarter, so that no kind waits for another. A file reserves
+an estimate from its header. The last quarter is for reading headers, and for estimates that are too low.
 """
 
 import asyncio
@@ -26,19 +26,20 @@ _PROCESS_BYTES = 8 * MIB
 # For each pixel. An image takes four bytes, and is copied to convert or turn it. A video has reference frames.
 _IMAGE_BYTES, _FRAME_BYTES, _TILE_BYTES = 10, 20, 12
 _ORDINARY_PIXELS, _ORDINARY_FILE_BYTES = 26_000_000, 16 * MIB
+_ORDINARY_FRAME_PIXELS = 1920 * 1200
 _ORDINARY_HEADERS, _OTHER_HEADERS = 8, 2  # that are read at once
 
 
 class MediaPool:
     def __init__(self, options: EncoderOptions) -> None:
-        third, pixels = options.media_memory_mib * MIB // 3, options.max_image_pixels
+        quarter, pixels = options.media_memory_mib * MIB // 4, options.max_image_pixels
         seconds = options.media_decode_timeout
         self.group = WorkerGroup(
-            WorkerLimits("Decoding the file", seconds, "--media-decode-timeout", third, "--media-memory-mib")
+            WorkerLimits("Decoding the file", seconds, "--media-decode-timeout", quarter, "--media-memory-mib")
         )
         self.image_server = ForkServer(MediaDecoder, pixels, False)
         self.video_server = ForkServer(MediaDecoder, pixels, True)
-        self.ordinary_memory, self.other_memory = MemoryBudget(third), MemoryBudget(third)
+        self.image_memory, self.video_memory, self.large_file_memory = (MemoryBudget(quarter) for _ in range(3))
         self._ordinary_headers = asyncio.Semaphore(_ORDINARY_HEADERS)
         self._other_headers = asyncio.Semaphore(_OTHER_HEADERS)
 
@@ -96,7 +97,7 @@ class ImageReader(_Reader):
     def __init__(self, pool: MediaPool, data: bytes, size: Size, specs: list[TileSpec]) -> None:
         self._pixels, self._specs = math.prod(size), specs
         is_ordinary = self._pixels <= _ORDINARY_PIXELS and len(data) <= _ORDINARY_FILE_BYTES
-        super().__init__(pool, data, pool.ordinary_memory if is_ordinary else pool.other_memory)
+        super().__init__(pool, data, pool.image_memory if is_ordinary else pool.large_file_memory)
 
     async def cut(self, unit: int) -> Tile:
         if not (worker := self._worker):
@@ -109,7 +110,8 @@ class ImageReader(_Reader):
 
 class VideoReader(_Reader):
     def __init__(self, pool: MediaPool, data: bytes, scan: Scan, groups: list[list[int]], spec: TileSpec) -> None:
-        super().__init__(pool, data, pool.other_memory)
+        is_ordinary = math.prod(scan.clip[:2]) <= _ORDINARY_FRAME_PIXELS
+        super().__init__(pool, data, pool.video_memory if is_ordinary else pool.large_file_memory)
         self._scan, self._groups, self._spec = scan, groups, spec
 
     async def cut(self, unit: int) -> Tile:

@@ -53,9 +53,11 @@ class _Packets:
     def seconds(self) -> NDArray[np.float64]:
         return self.times * float(self.time_base.numerator) / self.time_base.denominator
 
-    def index(self) -> SeekIndex | None:
+    def index(self, first_time: int | None) -> SeekIndex | None:
+        """From the first frame that can be decoded, which in a capture may not be the first to be shown."""
         is_usable = self.has_timestamps and np.diff(self.times).all() and (np.diff(self.keyframe_times) > 0).all()
-        return SeekIndex(self.times, self.keyframe_times) if is_usable else None
+        times = self.times[self.times >= first_time] if is_usable and first_time is not None else self.times[:0]
+        return SeekIndex(times, self.keyframe_times) if len(times) else None
 
 
 def scan(data: bytes, max_pixels: int) -> Scan:
@@ -87,7 +89,7 @@ def scan(data: bytes, max_pixels: int) -> Scan:
     }
     corrections = [text for text, holds in applies.items() if holds]
     clip = Clip(width, height, len(starts), rate)
-    return Scan(clip, corrections, _TURNS.get(corner), None if is_even else starts, packets.index())
+    return Scan(clip, corrections, _TURNS.get(corner), None if is_even else starts, packets.index(frame.pts))
 
 
 class FrameReader:
@@ -110,7 +112,7 @@ class FrameReader:
         """In the file's own pixels, which may not be square."""
         wanted = self._scan.shown_at(even_frame)
         with _reporting_damage():
-            if self._index and not self._seek(self._index, wanted):
+            if self._index and not self._seek(self._index, min(wanted, len(self._index.frame_times) - 1)):
                 self._index = None
                 self._reopen()
             if not self._index:
