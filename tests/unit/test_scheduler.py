@@ -131,7 +131,7 @@ def test_random_arrivals_cancellations_and_pressure_keep_the_cache_right_and_end
         if chance.random() < 0.3:
             content = prompt(*chance.choices(parts, k=chance.randint(1, 4)))
             options = {"priority": chance.choice([0, 0, -1, 1]), "cache_salt": chance.choice(["", "", "a"])}
-            simulation.add(content, chance.randint(1, 12), chance.choice([1, 1, 3]), **options)
+            simulation.add(content, chance.randint(1, 12), chance.choice([1, 1, 3, 9]), **options)
         if simulation.live and chance.random() < 0.1:
             simulation.end(chance.choice(simulation.live))
         if simulation.asked and chance.random() < 0.4:
@@ -317,6 +317,18 @@ def test_choices_compute_their_prompt_once():
     simulation = Simulation()
     simulation.add(prompt([1] * 17), choices=4)
     assert simulation.step().tokens == 17 + 3
+
+
+def test_many_choices_take_turns_beside_another_request_and_not_when_alone():
+    simulation = Simulation(blocks=400, max_sequences=41, max_tokens=64)
+    simulation.add(prompt([1]), max_tokens=30, choices=40)
+    simulation.step()
+    assert simulation.step(prefill=6).tokens == 40
+    neighbour = simulation.add(prompt([2]), max_tokens=30)
+    simulation.step()
+    queued = simulation.add(prompt([3]))
+    assert [simulation.step(prefill=6).tokens for _ in range(8)] == [1 + 4 + 6] * 8
+    assert ({each.generated for each in simulation.live[:40]}, neighbour.generated, queued.generated) == ({5}, 9, 0)
 
 
 def test_the_pool_evicts_the_stalest_prefix_from_its_tail():

@@ -20,6 +20,8 @@ from chiasm_decoder.embedding_store import EmbeddingStore
 from chiasm_decoder.request_queue import RequestQueue
 from chiasm_decoder.sequence import Embedding, Request, Sequence, Span, Unit
 
+_UNRATIONED_CHOICES = 4
+
 
 class Chunk(NamedTuple):
     sequence: Sequence
@@ -114,11 +116,13 @@ class Scheduler:
         """The caller must run the steps in order, and append each sampled token, or a stand-in, before the next."""
         step = self._step
         self._grant_embeddings()
-        for sequence in list(self.running):
-            if sequence.is_decoding and not sequence.is_held and self._has_room(self._max_tokens):
+        decoding = [each for each in self.running if each.is_decoding and not each.is_held]
+        resting = _resting_choices(decoding, prefill_beside_decoding)
+        for sequence in decoding:
+            if sequence.blocks and sequence not in resting and self._has_room(self._max_tokens):
                 self._decode(sequence)
         limit = min(self._max_tokens, step.tokens + prefill_beside_decoding) if step.chunks else self._max_tokens
-        self._take_prompts(limit)
+        self._take_prompts(limit, resting)
         if not step.chunks:  # the engine is about to rest, and a request may just have lost its cached prefix
             self._grant_embeddings()
         self._step = Step()
@@ -140,13 +144,13 @@ class Scheduler:
         if self._groups[request].waiting:
             self._queue.add(request, len(request.prompt.token_ids))
 
-    def _take_prompts(self, limit: int) -> None:
+    def _take_prompts(self, limit: int, resting: set[Sequence]) -> None:
         """Merges the running sequences that have tokens left with the queue, in the order whose turn it is."""
         by_length = self._is_turn_of_shortest
         order = _by_length if by_length else _by_rank
-        served = {chunk.sequence for chunk in self._step.chunks}
+        served = {chunk.sequence for chunk in self._step.chunks} | resting
         running = deque(sorted((each for each in self.running if each not in served), key=order))
-        places = self._max_sequences - sum(each.is_held for each in running)
+        places = self._max_sequences - len(resting) - sum(each.is_held for each in running)
         is_admitting = True
         while self._has_room(limit):
             head = self._queue.first(by_size=by_length) if is_admitting and len(self._step.chunks) < places else None
@@ -164,7 +168,7 @@ class Scheduler:
         if by_length or self._step.prefill_tokens:
             self._is_turn_of_shortest = not by_length and is_admitting
         if by_length and not self._step.prefill_tokens:  # an empty step would let the engine rest
-            self._take_prompts(limit)
+            self._take_prompts(limit, resting)
 
     def _has_room(self, limit: int) -> bool:
         return self._step.tokens < limit and len(self._step.chunks) < self._max_sequences
@@ -284,6 +288,21 @@ class Scheduler:
     def _release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.blocks)
         sequence.blocks, sequence.computed = [], 0
+
+
+def _resting_choices(decoding: list[Sequence], budget: int) -> set[Sequence]:
+    """Those that sit out a step, so that a request with many choices does not slow the streams beside it.
+
+    Each request decodes its first few choices. The others share `budget` rows, and those furthest behind go first.
+    """
+    if len(decoding) <= _UNRATIONED_CHOICES + budget or decoding[0].request is decoding[-1].request:
+        return set()
+    taken, rationed = Counter[Request](), []
+    for sequence in sorted(decoding, key=lambda each: each.generated):
+        taken[sequence.request] += 1
+        if taken[sequence.request] > _UNRATIONED_CHOICES:
+            rationed.append(sequence)
+    return set(rationed[budget:])
 
 
 def _by_rank(sequence: Sequence) -> tuple[int, ...]:
