@@ -326,9 +326,21 @@ def test_many_choices_take_turns_beside_another_request_and_not_when_alone():
     assert simulation.step(prefill=6).tokens == 40
     neighbour = simulation.add(prompt([2]), max_tokens=30)
     simulation.step()
-    queued = simulation.add(prompt([3]))
+    queued = simulation.add(prompt([3]), choices=5)
     assert [simulation.step(prefill=6).tokens for _ in range(8)] == [1 + 4 + 6] * 8
     assert ({each.generated for each in simulation.live[:40]}, neighbour.generated, queued.generated) == ({5}, 9, 0)
+
+
+def test_requests_with_many_choices_do_not_keep_an_ordinary_one_out():
+    simulation = Simulation(blocks=999, max_sequences=32, max_tokens=64)
+    *_, queued = [simulation.add(prompt([n]), max_tokens=50, choices=16) for n in range(3)]
+    for _ in range(3):
+        simulation.step(prefill=4)
+    ordinary = simulation.add(prompt([1, 2, 3]), max_tokens=5, choices=2)
+    for _ in range(6):
+        simulation.step(prefill=4)
+    assert (ordinary.generated, queued.generated) == (5, 0)
+    simulation.drain()
 
 
 def test_the_pool_evicts_the_stalest_prefix_from_its_tail():

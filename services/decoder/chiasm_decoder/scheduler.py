@@ -62,6 +62,7 @@ class Scheduler:
         self._max_tokens = max_tokens
         self._groups: dict[Request, _Group] = {}
         self._queue = RequestQueue()  # requests with a waiting sequence, unless that waits for an embedding
+        self._few_choices_queue = RequestQueue()  # those of them whose choices never sit out a step
         self._arrivals = count()
         self._step = Step()
         self._is_turn_of_shortest = False
@@ -91,7 +92,7 @@ class Scheduler:
             self._release(sequence)
             self._mark_prefilled(sequence)
             if not group.waiting:
-                self._queue.discard(request)
+                self._dequeue(request)
             if not group.sequences:
                 self.embeddings.release(request)
                 del self._groups[request]
@@ -143,6 +144,12 @@ class Scheduler:
     def _enqueue(self, request: Request) -> None:
         if self._groups[request].waiting:
             self._queue.add(request, len(request.prompt.token_ids))
+            if len(request.choices) <= _UNRATIONED_CHOICES:
+                self._few_choices_queue.add(request, len(request.prompt.token_ids))
+
+    def _dequeue(self, request: Request) -> None:
+        self._queue.discard(request)
+        self._few_choices_queue.discard(request)
 
     def _take_prompts(self, limit: int, resting: set[Sequence]) -> None:
         """Merges the running sequences that have tokens left with the queue, in the order whose turn it is."""
@@ -150,10 +157,12 @@ class Scheduler:
         order = _by_length if by_length else _by_rank
         served = {chunk.sequence for chunk in self._step.chunks} | resting
         running = deque(sorted((each for each in self.running if each not in served), key=order))
-        places = self._max_sequences - len(resting) - sum(each.is_held for each in running)
+        places = self._max_sequences - sum(each.is_held for each in running)
         is_admitting = True
         while self._has_room(limit):
-            head = self._queue.first(by_size=by_length) if is_admitting and len(self._step.chunks) < places else None
+            # The places of resting choices go to ordinary requests, or two with n=128 would keep all others out.
+            queue = self._queue if len(self._step.chunks) < places - len(resting) else self._few_choices_queue
+            head = queue.first(by_size=by_length) if is_admitting and len(self._step.chunks) < places else None
             if head and not (running and order(running[0]) < order(self._groups[head].waiting[0])):
                 sequence = self._groups[head].waiting[0]
                 is_admitting = self._offer_blocks(sequence)
@@ -194,7 +203,7 @@ class Scheduler:
         may_begin = end > start and len(group.waiting) == len(group.sequences) and not lacks_grant
         if may_begin and len(self.running) < self._max_sequences:
             self._admit(sequence, cached, may_evict=False)
-        self._queue.discard(request)
+        self._dequeue(request)
         return True
 
     def _admit(self, sequence: Sequence, cached: list[int], may_evict: bool) -> bool:
@@ -216,7 +225,7 @@ class Scheduler:
         waiting = self._groups[sequence.request].waiting
         waiting.remove(sequence)
         if not waiting:
-            self._queue.discard(sequence.request)
+            self._dequeue(sequence.request)
         insort(self.running, sequence, key=_by_rank)
         return True
 
