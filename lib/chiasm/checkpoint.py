@@ -1,38 +1,32 @@
 """Finds a model's files, downloading them if need be, and reads what needs no tensor library."""
 
 import json
-import math
+import logging
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from fnmatch import fnmatch
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
-from huggingface_hub import errors as hub_errors
-from safetensors import SafetensorError, safe_open
-
 from chiasm.errors import StartupError
 from chiasm.families import FAMILIES, Family
+from chiasm.hub import Repository
 from chiasm.quantization import Scheme, read_scheme
+from chiasm.weight_files import TensorInfo, choose_weight_files, list_tensors
 
-_WANTED_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "model*.safetensors"]
+log = logging.getLogger(__name__)
 
-
-@dataclass(frozen=True)
-class TensorInfo:
-    file: Path
-    elements: int
-    dtype: str  # as safetensors names it
+_SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model"]
+_TEMPLATE_FOLDER = "additional_chat_templates/"
 
 
 class Checkpoint:
-    def __init__(self, name: str, folder: Path, is_dummy: bool = False) -> None:
+    def __init__(self, name: str, folder: Path, is_dummy: bool = False, vision_only: bool = False) -> None:
         self.name = name
         self.is_dummy = is_dummy  # its weights are made up, and its weight files are never read
         self.folder = folder
+        self.repository: Repository | None = None  # if it comes from the Hub
+        self._vision_only = vision_only
         if not (folder / "config.json").is_file():
             raise StartupError(f"{name} has no config.json, so it is not a model in the Hugging Face layout.")
         self.config = self.read_json("config.json")
@@ -41,27 +35,50 @@ class Checkpoint:
         self.quantization = read_scheme(name, quantization) if quantization else Scheme()
 
     @classmethod
-    def open(cls, name: str, revision: str | None = None, load_format: str = "auto") -> "Checkpoint":
+    def open(
+        cls, name: str, revision: str | None = None, load_format: str = "auto", *, vision_only: bool = False
+    ) -> "Checkpoint":
+        """With `vision_only`, shards that hold no vision weights are neither downloaded nor read."""
         is_dummy = load_format == "dummy"
         folder = Path(name).expanduser()
         if folder.is_dir():
             if revision:
                 raise StartupError(f"--revision applies to models on the Hub, and {name} is a folder.")
-            return cls(name, folder.absolute(), is_dummy)
+            return cls(name, folder.absolute(), is_dummy, vision_only)
         if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
             raise StartupError(f"The model {name!r} is neither a folder nor a Hub name such as owner/model.")
         # The config comes first, so that an unsupported model is refused before its weights are fetched.
-        with _hub_errors(name, revision):
-            config = huggingface_hub.hf_hub_download(name, "config.json", revision=revision)
-        commit = cls(name, Path(config).parent).folder.name
-        with _hub_errors(name, revision):
-            snapshot = huggingface_hub.snapshot_download(
-                name,
-                revision=commit,
-                allow_patterns=_WANTED_FILES,
-                ignore_patterns=["*/*", *["*.safetensors"] * is_dummy],
-            )
-        return cls(name, Path(snapshot), is_dummy)
+        [config] = Repository(name, revision).download(["config.json"])
+        checkpoint = cls(name, config.parent, is_dummy, vision_only)
+        checkpoint.repository = Repository(name, revision=config.parent.name)
+        checkpoint._download(checkpoint.repository)
+        return checkpoint
+
+    def _download(self, repository: Repository) -> None:
+        """The weights come last. So a cache that has them has everything, and can serve while the Hub is away."""
+        try:
+            is_cached = self.is_dummy or bool(self._choose_weights(self.file_names()))
+        except StartupError:
+            is_cached = False
+        try:
+            names = repository.list_files(retry=not is_cached)
+        except StartupError as error:
+            if not is_cached:
+                raise
+            log.warning("Using the cached files of %s, because the Hub did not list them: %s", self.name, error.__cause__)
+            return
+        small = [name for name in names if any(fnmatch(name, pattern) for pattern in _SMALL_FILES)]
+        repository.download([name for name in small if "/" not in name.removeprefix(_TEMPLATE_FOLDER)])
+        self.weight_files = repository.download(self._choose_weights(names))
+
+    def file_names(self) -> list[str]:
+        return [path.name for path in self.folder.iterdir() if path.is_file()]
+
+    def _choose_weights(self, names: list[str]) -> list[str]:
+        if self.is_dummy:
+            return []
+        prefixes = self.vision_prefixes if self._vision_only and self.vision_prefixes else ("",)
+        return choose_weight_files(self.name, names, self.read_json, prefixes)
 
     def read_json(self, file_name: str) -> dict[str, Any]:
         """The file's object, or an empty one if the checkpoint has no such file."""
@@ -91,36 +108,21 @@ class Checkpoint:
     def published_dtype(self) -> str | None:
         return self.config.get("dtype") or self.config.get("torch_dtype")
 
+    @property
+    def vision_prefixes(self) -> tuple[str, ...]:
+        return self.family.vision.prefixes if self.family.vision else ()
+
     @cached_property
     def weight_files(self) -> list[Path]:
-        if self.is_dummy:
-            return []
-        shards = self.read_json("model.safetensors.index.json").get("weight_map", {}).values()
-        files = [self.folder / name for name in sorted(set(shards)) or ["model.safetensors"]]
-        for file in files:
-            if not file.is_file():
-                raise StartupError(f"{self.name} lacks {file.name}. Chiasm reads weights in safetensors form only.")
-        return files
+        return [self.folder / name for name in self._choose_weights(self.file_names())]
 
     @cached_property
     def tensors(self) -> dict[str, TensorInfo]:
-        tensors = {}
-        for file in self.weight_files:
-            try:
-                file.open("rb").close()  # safetensors reports any refusal as a missing file
-                with safe_open(file, "numpy") as weights:
-                    for name in weights.keys():  # noqa: SIM118 (not a dict)
-                        view = weights.get_slice(name)
-                        tensors[name] = TensorInfo(file, math.prod(view.get_shape()), view.get_dtype())
-            except PermissionError as error:
-                raise StartupError(f"This process's user may not read {file}.") from error
-            except (OSError, SafetensorError) as error:
-                raise StartupError(f"{file} is damaged or incomplete: {error}") from error
-        return tensors
+        return {name: tensor for file in self.weight_files for name, tensor in list_tensors(file).items()}
 
     def weight_bytes(self, *, language: bool, dtype: str, widened_on_use: bool = True) -> int:
         """The memory that the language model, or else the vision side, takes once loaded."""
-        vision = self.family.vision.prefixes if self.family.vision else ()
+        vision = self.vision_prefixes
 
         def size(name: str, tensor: TensorInfo) -> int:
             if tensor.dtype == "I32":  # eight AWQ codes
@@ -143,17 +145,3 @@ def _family(name: str, config: dict[str, Any]) -> Family:
             f"Supported: {', '.join(sorted(FAMILIES))}."
         )
     return FAMILIES[model_type]
-
-
-@contextmanager
-def _hub_errors(name: str, revision: str | None) -> Iterator[None]:
-    try:
-        yield
-    except hub_errors.RevisionNotFoundError as error:
-        raise StartupError(f"{name} has no revision {revision!r} on the Hub.") from error
-    except (OSError, ValueError, hub_errors.HfHubHTTPError) as error:
-        reason = next(filter(None, str(error.__cause__ or error).splitlines()), type(error).__name__).rstrip(".")
-        raise StartupError(
-            f"The model {name!r} is not a folder, and could not be fetched from the Hugging Face Hub ({reason}). "
-            "Check the name and the network; a private or gated model needs HF_TOKEN."
-        ) from error

@@ -1,7 +1,7 @@
 """The architectures that Chiasm serves. A row points at one file in the encoder, and a variant in the decoder."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -11,6 +11,13 @@ class Vision:
     placeholders: Mapping[str, tuple[str, ...]]  # by kind of media: what a chat template may write for an item
     slot_tokens: Mapping[str, str]  # by kind of media: the token that fills a slot
     layout: str | None = None  # in chiasm_decoder/layouts: the makers' prompt, if the template has no place for media
+    # By kind of media: the placeholder between its start and end markers, where the template and not the encoder
+    # writes those.
+    marked: Mapping[str, str] = field(default_factory=dict)
+
+    def as_text(self, kind: str) -> str:
+        """What stands for an image or a video in a message that the template takes only as text."""
+        return self.marked.get(kind, self.placeholders[kind][0])
 
 
 @dataclass(frozen=True)
@@ -26,9 +33,19 @@ _VISUAL = ("visual.", "model.visual.")
 _NESTED = ("model.language_model", "language_model.model", "model")
 
 _QWEN_PADS = {"image": "<|image_pad|>", "video": "<|video_pad|>"}
-_QWEN = Vision("qwen_vl", _VISUAL, {kind: (pad,) for kind, pad in _QWEN_PADS.items()}, _QWEN_PADS)
+_QWEN = Vision(
+    "qwen_vl",
+    _VISUAL,
+    {kind: (pad,) for kind, pad in _QWEN_PADS.items()},
+    _QWEN_PADS,
+    marked={kind: f"<|vision_start|>{pad}<|vision_end|>" for kind, pad in _QWEN_PADS.items()},
+)
 _GLM = Vision(
-    "glm4v", _VISUAL, {"image": ("<|image|>",), "video": ("<|video|>",)}, dict.fromkeys(_QWEN_PADS, "<|image|>")
+    "glm4v",
+    _VISUAL,
+    {"image": ("<|image|>",), "video": ("<|video|>",)},
+    dict.fromkeys(_QWEN_PADS, "<|image|>"),
+    marked={kind: f"<|begin_of_{kind}|><|{kind}|><|end_of_{kind}|>" for kind in _QWEN_PADS},
 )
 _INTERNVL = Vision(
     "internvl",

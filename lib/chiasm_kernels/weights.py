@@ -2,6 +2,7 @@
 
 import logging
 import math
+import mmap
 import zlib
 from collections.abc import Iterator
 from typing import TypeAlias
@@ -13,6 +14,7 @@ from torch import Tensor
 from chiasm.checkpoint import Checkpoint
 from chiasm.errors import StartupError
 from chiasm.machine import free_memory, require_memory
+from chiasm.weight_files import DTYPES, TensorInfo
 from chiasm_kernels.packed import Packed, one_below_another
 
 log = logging.getLogger(__name__)
@@ -92,14 +94,12 @@ class Weights:
             return _made_up(full_name, shapes[0])
         if name not in self:
             raise StartupError(f"{self._checkpoint.name} lacks the weight {full_name}.")
-        # A mapping for each tensor, which goes when it does: loading never holds a second copy of the model.
-        with safe_open(self._checkpoint.tensors[full_name].file, "pt") as file:
-            tensor: Tensor = file.get_tensor(full_name)
+        tensor = self._checkpoint.tensors[full_name]
         if tensor.shape not in shapes:
             raise StartupError(
                 f"The weight {full_name} has the shape {list(tensor.shape)}, but config.json implies {list(shapes[0])}."
             )
-        return tensor
+        return _mapped(full_name, tensor)
 
     def layers(self, name: str, count: int) -> Iterator["Weights"]:
         """The numbered layers under `name`, with progress in the log."""
@@ -124,6 +124,19 @@ def stack(
         biases += [part.get("bias", width)[own]] if "bias" in parts[0] else []
         start += width
     return one_below_another(matrices), torch.cat(biases) if biases else None
+
+
+def _mapped(name: str, info: TensorInfo) -> Tensor:
+    """A mapping for each tensor, which goes when it does: loading never holds a second copy of the model."""
+    if info.file.suffix != ".bin":
+        with safe_open(info.file, "pt") as weights:
+            tensor: Tensor = weights.get_tensor(name)
+        return tensor
+    skipped = info.span.start % mmap.ALLOCATIONGRANULARITY
+    with info.file.open("rb") as file:
+        data = mmap.mmap(file.fileno(), skipped + len(info.span), access=mmap.ACCESS_COPY, offset=info.span.start - skipped)
+    flat = torch.frombuffer(data, dtype=getattr(torch, DTYPES[info.dtype][0]), offset=skipped)
+    return flat.as_strided(info.shape, info.strides).contiguous()
 
 
 def _cut(matrix: Tensor, rows: Tensor, columns: range) -> Tensor:

@@ -183,7 +183,7 @@ class Fingerprint(google.protobuf.message.Message):
     PARTS_FIELD_NUMBER: builtins.int
     @property
     def parts(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
-        """By name, such as "weights" or "preprocessing": a digest, or a setting's value."""
+        """By name, such as "config" or "preprocessing": a digest, or a setting's value."""
 
     def __init__(
         self,

@@ -17,9 +17,17 @@ DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 class EncoderDescribeRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    SAMPLED_WEIGHTS_FIELD_NUMBER: builtins.int
+    sampled_weights: builtins.bool
+    """Asks for the fingerprint that decoders report, with the part "vision weights". Without it, the encoder hashes every
+    weight file in the background, and once that is done reports the first release's part "weights" instead.
+    """
     def __init__(
         self,
+        *,
+        sampled_weights: builtins.bool = ...,
     ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["sampled_weights", b"sampled_weights"]) -> None: ...
 
 global___EncoderDescribeRequest = EncoderDescribeRequest
 

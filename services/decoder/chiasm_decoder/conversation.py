@@ -27,7 +27,7 @@ class Habits:
     """What a template can take. The defaults ask the least of it."""
 
     roles_with_parts: frozenset[str] = frozenset()  # their content is a list, and not a string
-    media_parts: frozenset[str] = frozenset()  # the kinds that it writes a placeholder for
+    media_parts: frozenset[tuple[str, str]] = frozenset()  # each role and kind of media that it writes a placeholder for
     system: Literal["anywhere", "first", "never"] = "never"
     tools: Literal["variable", "message", "never"] = "never"
     calls: Literal["objects", "strings", "metadata", "never"] = "never"
@@ -142,15 +142,16 @@ class Conversation:
         return [{"role": "user", "content": content}, *others]
 
     def _content(self, turn: Turn) -> str | list[dict[str, str]]:
-        def as_text(part: str | Kind) -> str:
-            return part if isinstance(part, str) else self.vision.placeholders[part.value][0] if self.vision else ""
+        """The template places media where it can. Elsewhere they are written as text, with the same markers."""
 
-        if turn["role"] not in self.habits.roles_with_parts:
+        def as_text(part: str | Kind) -> str:
+            return part if isinstance(part, str) else self.vision.as_text(part.value) if self.vision else ""
+
+        placed = {kind for kind in Kind if (turn["role"], kind.value) in self.habits.media_parts}
+        if turn["role"] not in self.habits.roles_with_parts and placed.isdisjoint(turn["content"]):
             return "\n".join(map(as_text, turn["content"]))
         return [
-            {"type": part.value}
-            if isinstance(part, Kind) and part.value in self.habits.media_parts
-            else {"type": "text", "text": as_text(part)}
+            {"type": part.value} if isinstance(part, Kind) and part in placed else {"type": "text", "text": as_text(part)}
             for part in turn["content"] or [""]
         ]
 

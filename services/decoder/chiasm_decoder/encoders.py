@@ -12,7 +12,7 @@ import grpc
 from chiasm import features
 from chiasm.capacity import Account
 from chiasm.errors import ChiasmError, InvalidRequestError, MismatchError, NotFoundError, UnavailableError
-from chiasm.fingerprint import require_match
+from chiasm.fingerprint import Fingerprints, require_match
 from chiasm.media import by_digest, digest_of, kind_of
 from chiasm.peers import PROBE_TIMEOUT, Peer, PeerPool, by_affinity
 from chiasm.quarantine import QUARANTINE_SECONDS, TOO_MANY_TRIES, Crashes, Quarantine
@@ -59,8 +59,8 @@ class Item:
 
 
 class Encoders:
-    def __init__(self, addresses: list[str], fingerprint: Fingerprint, tls_dir: str | None) -> None:
-        self._fingerprint = fingerprint
+    def __init__(self, addresses: list[str], fingerprints: Fingerprints, tls_dir: str | None) -> None:
+        self._fingerprints = fingerprints
         self._quarantine = Quarantine()
         self.uploads = Uploads()  # the files that callers have sent apart from their requests
         self.pool = PeerPool("encoder", addresses, EncoderStub, self._probe, tls_dir)
@@ -82,9 +82,9 @@ class Encoders:
         self._quarantine.clear(_file_key(item.media, caller))
 
     async def _probe(self, stub: Any) -> wire.EncoderDescribeResponse:
-        request = wire.EncoderDescribeRequest()
+        request = wire.EncoderDescribeRequest(sampled_weights=True)
         description: wire.EncoderDescribeResponse = await stub.Describe(request, timeout=PROBE_TIMEOUT)
-        require_match(self._fingerprint, description.fingerprint)
+        require_match(await self._fingerprints.comparable_to(description.fingerprint), description.fingerprint)
         return description
 
     async def _plan(self, place: str, media: Media, caller: Caller) -> Item:
@@ -94,8 +94,8 @@ class Encoders:
             problem = "has no bytes, and no open Upload has its digest" if media.digest else "is empty"
             raise InvalidRequestError(f"The {kind_of(media)} {problem}.", param=place)
 
-        async def ask(stub: Any, sent: Media) -> wire.PlanResponse:
-            request = wire.PlanRequest(media=sent, fingerprint=self._fingerprint, origin=caller.origin)
+        async def ask(stub: Any, fingerprint: Fingerprint, sent: Media) -> wire.PlanResponse:
+            request = wire.PlanRequest(media=sent, fingerprint=fingerprint, origin=caller.origin)
             plan: wire.PlanResponse = await stub.Plan(request, timeout=caller.seconds_left())
             return plan
 
@@ -111,9 +111,9 @@ class Encoders:
                     raise
 
     async def _encode(self, item: Item, units: list[Unit], deliver: Deliver, caller: Caller, attempts: int) -> None:
-        async def ask(missing: dict[int, Unit], stub: Any, sent: Media) -> None:
+        async def ask(missing: dict[int, Unit], stub: Any, fingerprint: Fingerprint, sent: Media) -> None:
             request = wire.EncodeRequest(
-                media=sent, fingerprint=self._fingerprint, units=list(missing), origin=caller.origin
+                media=sent, fingerprint=fingerprint, units=list(missing), origin=caller.origin
             )
             call = stub.Encode(request, timeout=caller.seconds_left())
             try:
@@ -151,7 +151,7 @@ class Encoders:
         place: str,
         media: Media,
         data: bytes,
-        ask: Callable[[Any, Media], Awaitable[_Result]],
+        ask: Callable[[Any, Fingerprint, Media], Awaitable[_Result]],
         caller: Caller,
     ) -> _Result:
         """Names the file by its digest, and sends its bytes only if the encoder lacks them."""
@@ -166,19 +166,20 @@ class Encoders:
                 param=place,
                 code=TOO_MANY_TRIES,
             )
+        fingerprint = await self._fingerprints.comparable_to(_description(encoder).fingerprint)
         was_connected = encoder.is_connected
         encoder.in_flight += 1
         try:
             try:
-                return await ask(encoder.stub, named)
+                return await ask(encoder.stub, fingerprint, named)
             except grpc.RpcError as status:
                 if not isinstance(error_from_status(status), NotFoundError):
                     raise
             if is_large(data) and can_upload(missing):
                 async with uploaded(encoder.stub, data, caller.origin.cache_salt):
-                    return await ask(encoder.stub, named)
+                    return await ask(encoder.stub, fingerprint, named)
             named.data = data
-            return await ask(encoder.stub, named)
+            return await ask(encoder.stub, fingerprint, named)
         except grpc.RpcError as status:
             error = error_from_status(status, "encoder")
         finally:

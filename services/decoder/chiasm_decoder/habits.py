@@ -3,11 +3,14 @@
 import re
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from chiasm.client import message
 from chiasm.errors import InvalidRequestError
+from chiasm.families import Vision
 from chiasm.output.formats import ToolSyntax
+from chiasm.v1.common_pb2 import KIND_UNSPECIFIED, KIND_VIDEO, Media
 from chiasm.v1.decoder_pb2 import Chat, Message, Tool, ToolCall
 from chiasm_decoder.conversation import Habits
 
@@ -26,7 +29,7 @@ def find_habits(render: Callable[[Chat, Habits], str], syntax: ToolSyntax) -> Ha
         nonlocal habits
         for candidate in candidates:
             trial = replace(habits, **candidate)
-            if shows_all(Chat(messages=turns, tools=tools), lambda chat: render(chat, trial)):  # noqa: B023 (called at once)
+            if shows_all(Chat(messages=turns, tools=tools), partial(_render_with, render, trial)):
                 habits = trial
                 return
 
@@ -52,6 +55,40 @@ def find_habits(render: Callable[[Chat, Habits], str], syntax: ToolSyntax) -> Ha
     rich = Message(role="assistant", content=answer.content, tool_calls=[first, second])
     adopt([ask, call, result, rich, result], {"rich_calls": True})  # some templates do worse in a second round
     return habits
+
+
+def find_media_parts(
+    render: Callable[[Chat, Habits], str], habits: Habits, vision: Vision
+) -> frozenset[tuple[str, str]]:
+    """The roles and kinds of media for which the template writes a placeholder, given a list of parts.
+
+    Another role counts only if the template marks the placeholder there as it does for a user.
+    """
+    ask, again = message("user", "Pr0be0"), message("user", "Pr0be2")
+    call = Message(role="assistant", tool_calls=[ToolCall(id="a1b2c3d4e", name="Pr0be5", arguments="{}")])
+
+    def rendered(role: str, kind: str) -> str:
+        own = message(role, "Pr0be1", Media(kind=KIND_VIDEO if kind == "video" else KIND_UNSPECIFIED))
+        own.tool_call_id = call.tool_calls[0].id if role == "tool" else ""
+        turns = {"user": [own], "system": [own, ask], "assistant": [ask, own, again], "tool": [ask, call, own]}
+        trial = replace(habits, media_parts=frozenset([(name_of(role), kind)]))
+        chat, with_trial = Chat(messages=turns[role]), partial(_render_with, render, trial)
+        return with_trial(chat) if shows_all(chat, with_trial) else ""
+
+    def name_of(role: str) -> str:
+        return (habits.result_role or role) if role == "tool" else role
+
+    found = set()
+    for kind, placeholders in vision.placeholders.items():
+        for_user = rendered("user", kind) if "user" in habits.roles_with_parts else ""
+        if mark := next((text for text in (vision.as_text(kind), *placeholders) if text in for_user), None):
+            roles = [role for role in ("user", "system", "assistant", "tool") if mark in rendered(role, kind)]
+            found |= {(name_of(role), kind) for role in roles}
+    return frozenset(found)
+
+
+def _render_with(render: Callable[[Chat, Habits], str], habits: Habits, chat: Chat) -> str:
+    return render(chat, habits)
 
 
 def shows_all(chat: Chat, render: Callable[[Chat], str]) -> bool:

@@ -159,7 +159,8 @@ class Jobs:
     def _forbids_thinking(self, chat: Chat, markers: ReasoningFormat | None) -> bool:
         """Also refuses the variables that the template would ignore."""
         variables = read_object(chat.template_variables, "chat_template_kwargs")
-        unused = {name: value for name, value in variables.items() if not self.prompts.template.uses(name)}
+        template = self.prompts.templates.for_chat(chat)
+        unused = {name: value for name, value in variables.items() if not template.uses(name)}
         wish = unused.pop("enable_thinking", None)
         if wish is not None and wish is not False and not (wish is True and markers):
             unused["enable_thinking"] = wish

@@ -16,7 +16,7 @@ from chiasm import features
 from chiasm.capacity import BufferLimit, RequestLimit
 from chiasm.checkpoint import Checkpoint
 from chiasm.documents import short_digest
-from chiasm.fingerprint import take_fingerprint
+from chiasm.fingerprint import Fingerprints, sample_digest
 from chiasm.machine import MIB
 from chiasm.output.wire import format_to_wire
 from chiasm.pulse import Pulse
@@ -40,7 +40,7 @@ from chiasm_decoder.ranks import Followers
 from chiasm_decoder.runner import Runner
 from chiasm_decoder.scheduler import Scheduler
 from chiasm_decoder.service import DecoderService
-from chiasm_decoder.template_sources import load_template, read_source
+from chiasm_decoder.template_sources import load_templates, read_sources
 from chiasm_decoder.vocabulary import Vocabulary
 from chiasm_kernels.select import free_memory, prepare_kernels
 from chiasm_kernels.shard import Shard
@@ -87,11 +87,12 @@ def assemble(settings: DecoderSettings) -> DecoderService:
     vocabulary = Vocabulary(
         checkpoint, config.vocabulary, filter(None, [settings.reasoning_start, settings.reasoning_end])
     )
-    source = read_source(checkpoint, vocabulary.chat_template, settings.chat_template)
+    sources = read_sources(checkpoint, settings.chat_template)
     clues = " ".join([checkpoint.config["model_type"], *vocabulary.added.values()])
-    markers, syntax = choose_markers(settings, source, clues), choose_syntax(settings, source, clues)
+    markers = choose_markers(settings, "".join(sources.values()), clues)
+    syntax = choose_syntax(settings, sources.get("tool_use", sources["default"]), clues)
     log.info("Reasoning format: %s. Tool syntax: %s", *(each.name if each else "none" for each in (markers, syntax)))
-    template = load_template(checkpoint, vocabulary, source, syntax, settings)
+    templates = load_templates(checkpoint, vocabulary, sources, syntax, settings)
     context = choose_context(settings, config.context, config.context_reason)
     runner, (context, blocks), step_tokens = _load_model(settings, checkpoint, config, context)
     kernels, block_size = runner.kernels, settings.block_size
@@ -99,18 +100,20 @@ def assemble(settings: DecoderSettings) -> DecoderService:
     media_limits = settings.media_limits(checkpoint.family)
     for kind in sorted({kind for kind, count in settings.limit_mm_per_prompt.items() if count} - media_limits.keys()):
         log.warning("This model takes no %s, whatever --limit-mm-per-prompt allows", kind)
-    fingerprint = take_fingerprint(checkpoint, settings)
-    encoders = Encoders(settings.encoder_address if media_limits else [], fingerprint, settings.tls_dir)
-    prompts = PromptBuilder(vocabulary, template, encoders, media_limits, context, markers)
-    options = OptionReader(checkpoint, [vocabulary.eos_token_id, template.end_of_turn()], config.vocabulary, context)
+    fingerprints = Fingerprints(checkpoint, settings)
+    encoders = Encoders(settings.encoder_address if media_limits else [], fingerprints, settings.tls_dir)
+    prompts = PromptBuilder(vocabulary, templates, encoders, media_limits, context, markers)
+    end_tokens = [vocabulary.eos_token_id, *(template.end_of_turn() for template in templates.all)]
+    options = OptionReader(checkpoint, end_tokens, config.vocabulary, context)
     grammars = GrammarPool(vocabulary, options.end_tokens, settings)
     thought_masks = make_thought_masks(vocabulary, options.end_tokens, markers.end) if markers else {}
     output_format = format_to_wire(markers, syntax)
     what_decides_answers = [
-        dict(fingerprint.parts),
+        dict(fingerprints.current.parts),
+        sample_digest(checkpoint.tensors),
         checkpoint.read_json("generation_config.json"),
         vocabulary.digest,
-        template.source,
+        [template.source for template in templates.all],
         settings.media_placement,
         str(output_format),
         kernels.dtype_name,
@@ -121,7 +124,7 @@ def assemble(settings: DecoderSettings) -> DecoderService:
     return DecoderService(
         description=DecoderDescribeResponse(
             served_names=settings.served_model_name or [settings.model],
-            fingerprint=fingerprint,
+            fingerprint=fingerprints.current,
             max_model_len=context,
             media_limits=media_limits,
             dtype=kernels.dtype_name,

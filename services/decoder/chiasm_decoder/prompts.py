@@ -16,7 +16,7 @@ from chiasm_decoder import slots
 from chiasm_decoder.chats import check_chat, text_bytes
 from chiasm_decoder.encoders import Caller, Encoders, Item
 from chiasm_decoder.sequence import Prompt
-from chiasm_decoder.template import ChatTemplate
+from chiasm_decoder.template_sources import Templates
 from chiasm_decoder.video_fit import shrink_videos
 from chiasm_decoder.vocabulary import Vocabulary
 
@@ -49,7 +49,7 @@ class PromptBuilder:
     """`room` is a number of tokens. Text that is surely longer is refused before all of it has been read."""
 
     vocabulary: Vocabulary
-    template: ChatTemplate
+    templates: Templates
     encoders: Encoders
     media_limits: Mapping[str, int]
     context: int
@@ -92,12 +92,12 @@ class PromptBuilder:
 
     def _render(self, chat: Chat, room: int) -> str:
         self._require_room(_texts(chat), room, "messages")
-        text = self.template.render(chat, self.markers)
+        text = self.templates.for_chat(chat).render(chat, self.markers)
         self._require_room([text], room, "messages")
         return text
 
     def _assemble(self, text: str, items: list[Item]) -> BuiltPrompt:
-        if not items or not (vision := self.template.vision):
+        if not items or not (vision := self.templates.default.vision):
             return BuiltPrompt(Prompt(array("i", self.vocabulary.encode(text))), text.replace(self.vocabulary.seam, ""))
         token_ids = self.vocabulary.encode(slots.lay_out(text, vision, items))
         shown = slots.lay_out(text, vision, items, for_people=True).replace(self.vocabulary.seam, "")

@@ -19,7 +19,7 @@ def lay_out(text: str, vision: Vision, items: list[Item], *, for_people: bool = 
     if [kinds[placeholder] for placeholder in pieces[1::2]] != [kind_of(item.media) for item in items]:
         raise InvalidRequestError(
             f"The chat template made room for {len(pieces) // 2} pictures or videos, and the request has "
-            f"{len(items)}, or has them in another order. Media belongs in a user's message.",
+            f"{len(items)}, or has them in another order. Try them in a user's message.",
             param="messages",
         )
     for index, item in enumerate(items):

@@ -13,11 +13,11 @@ from chiasm.errors import InvalidRequestError, StartupError
 from chiasm.families import Vision
 from chiasm.output.formats import ReasoningFormat, ToolSyntax
 from chiasm.output.thought import Phase, phase_after
-from chiasm.v1.common_pb2 import KIND_UNSPECIFIED, KIND_VIDEO, Media
+from chiasm.v1.common_pb2 import Media
 from chiasm.v1.decoder_pb2 import ENDING_BARE, ENDING_CONTINUE, ENDING_UNSPECIFIED, Chat
 from chiasm_decoder.chats import begun_answer, read_date, read_object
 from chiasm_decoder.conversation import DESCRIBED_SYNTAX, Conversation, Habits
-from chiasm_decoder.habits import QUESTION, find_habits, shows_all
+from chiasm_decoder.habits import QUESTION, find_habits, find_media_parts, shows_all
 from chiasm_decoder.vocabulary import Vocabulary
 
 _OUR_VARIABLES = {
@@ -27,6 +27,11 @@ _OUR_VARIABLES = {
     "chat_template",
     "conversations",
     "continue_final_message",
+}
+
+_STAND_IN_TOOL = {
+    "type": "function",
+    "function": {"name": "tool", "description": "", "parameters": {"type": "object", "properties": {}}},
 }
 
 # transformers passes a template only plain data, so its clock is replaced by a macro that reads a table.
@@ -46,7 +51,10 @@ class ChatTemplate:
         syntax: ToolSyntax | None,
         vision: Vision | None,
         placement: str = "model",
+        needs_tools: bool = False,
     ) -> None:
+        """`needs_tools` is for a `tool_use` template, which may fail on a chat that has none."""
+        self._needs_tools = needs_tools
         self.source = source
         self.vision = vision
         self._media_first = placement == "first"
@@ -60,16 +68,16 @@ class ChatTemplate:
             raise StartupError(str(error)) from error
         if not shows_all(QUESTION, self.render):
             raise StartupError("The chat template leaves out what the user wrote.")
-        kinds = frozenset(kind for kind in (vision.placeholders if vision else ()) if self._places(kind) is not None)
-        self._habits = replace(self._habits, media_parts=kinds)
-        if placement == "as-written" and self._places("image") == "first":
+        if vision:
+            self._habits = replace(self._habits, media_parts=find_media_parts(self._render, self._habits, vision))
+        if placement == "as-written" and self._moves_images_first():
             raise StartupError(
                 "This chat template moves pictures before the text. Change --media-placement or --chat-template."
             )
 
     @property
     def places_pictures(self) -> bool:
-        return "image" in self._habits.media_parts
+        return ("user", "image") in self._habits.media_parts
 
     def uses(self, variable: str) -> bool:
         return variable in self._variables
@@ -116,29 +124,19 @@ class ChatTemplate:
         after = self._vocabulary.encode(rendered.partition("Pr0be")[2].lstrip())
         return after[0] if after and after[0] in self._vocabulary.special_ids else None
 
-    def _places(self, kind: str) -> str | None:
-        """Where the template puts a part of this kind that follows text: "first", "last", or nowhere."""
-        if not self.vision or "user" not in self._habits.roles_with_parts:
-            return None
-        chat = Chat(
-            messages=[message("user", "Pr0be", Media(kind=KIND_VIDEO if kind == "video" else KIND_UNSPECIFIED))]
-        )
-        try:
-            sides = self._render(chat, replace(self._habits, media_parts=frozenset([kind]))).split("Pr0be")
-        except InvalidRequestError:
-            return None
-        found = (
-            place
-            for place, side in zip(("first", "last"), sides, strict=False)
-            if any(it in side for it in self.vision.placeholders[kind])
-        )
-        return next(found, None)
+    def _moves_images_first(self) -> bool:
+        if not self.vision or not self.places_pictures:
+            return False
+        before = self.render(Chat(messages=[message("user", "Pr0be", Media())])).partition("Pr0be")[0]
+        return any(placeholder in before for placeholder in self.vision.placeholders["image"])
 
     def _render(self, chat: Chat, habits: Habits) -> str:
         conversation = Conversation(
             self._vocabulary, habits, self._syntax or DESCRIBED_SYNTAX, self.vision, self._media_first
         )
         turns, tools = conversation.arrange(chat)
+        if self._needs_tools and not chat.tools:  # only while the template is being tried out
+            tools = [_STAND_IN_TOOL]
         given = conversation.protect(read_object(chat.template_variables, "chat_template_kwargs"))
         variables: dict[str, Any] = {name: value for name, value in given.items() if self.uses(name)}
         variables |= {"tools": tools, "add_generation_prompt": chat.ending == ENDING_UNSPECIFIED}

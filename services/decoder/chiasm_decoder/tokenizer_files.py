@@ -28,9 +28,11 @@ GLM_SPLIT = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|{_NO_WORDS}"
 def load_tokenizer(checkpoint: Checkpoint, size: int) -> Any:
     files, config = {path.name for path in checkpoint.folder.iterdir()}, checkpoint.read_json("tokenizer_config.json")
     try:
-        if "tokenizer.json" in files or "vocab.json" in files:
-            loader = PreTrainedTokenizerFast if config.get("auto_map") and "tokenizer.json" in files else AutoTokenizer
-            return loader.from_pretrained(checkpoint.folder, trust_remote_code=False)
+        if "tokenizer.json" in files:
+            # AutoTokenizer would rebuild it as the class that its config names, and that label is often wrong.
+            return PreTrainedTokenizerFast.from_pretrained(checkpoint.folder, trust_remote_code=False)
+        if "vocab.json" in files:
+            return AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
         listed = {int(i): entry for i, entry in config.get("added_tokens_decoder", {}).items()}
         if "tokenizer.model" in files and config.get("tokenizer_class") == "ChatGLM4Tokenizer":
             backend = _from_tiktoken((checkpoint.folder / "tokenizer.model").read_bytes(), listed, GLM_SPLIT)
@@ -47,9 +49,7 @@ def load_tokenizer(checkpoint: Checkpoint, size: int) -> Any:
         raise StartupError(f"Cannot load the tokenizer of {checkpoint.name}: {error}") from error
 
     named = {name: _content(config[name]) for name in ("bos_token", "eos_token") if config.get(name)}
-    template = checkpoint.folder / "chat_template.jinja"
-    source = template.read_text(encoding="utf-8") if template.is_file() else config.get("chat_template")
-    return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=source, **named)
+    return PreTrainedTokenizerFast(tokenizer_object=backend, **named)
 
 
 def _from_sentencepiece(data: bytes, listed: Mapping[int, Any], config: Mapping[str, Any]) -> Tokenizer:

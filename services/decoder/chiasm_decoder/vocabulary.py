@@ -23,6 +23,7 @@ BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + i): byte for i, 
 
 _CONTROL_TOKEN = re.compile("<[|｜].+[|｜]>")
 _SLICE_CHARACTERS = 4096
+_ROUND_TRIP_TEXT = "Two words, 42 more.\nAnd a café."
 
 
 class Vocabulary:
@@ -39,7 +40,6 @@ class Vocabulary:
 
         self.digest = hashlib.sha256(tokenizer.to_str().encode()).hexdigest()
         self.named_tokens: dict[str, str] = loaded.special_tokens_map  # bos_token and the like, for templates
-        self.chat_template: str | dict[str, str] | None = loaded.chat_template
         self.eos_token_id: int | None = loaded.eos_token_id
         self.added: dict[int, str] = {token_id: token.content for token_id, token in added.items()}
         vision = checkpoint.family.vision
@@ -85,6 +85,16 @@ class Vocabulary:
         self._non_marker_start = _first_characters(text for text in specials if not any(text in it for it in markers))
         self._special_prefixes = {token[:end] for token in specials for end in range(1, len(token))}
         self._longest_special = max(map(len, specials), default=0)
+        self._require_round_trip(checkpoint.name)
+
+    def _require_round_trip(self, name: str) -> None:
+        """A tokenizer that is put together wrongly raises nothing, but drops spaces or bytes."""
+        token_ids = self.encode(_ROUND_TRIP_TEXT)
+        spelled = b"".join(self.pieces[i] for i in token_ids if i < len(self.pieces)).decode(errors="replace")
+        if spelled.removeprefix(" ") != _ROUND_TRIP_TEXT:
+            raise StartupError(
+                f"The tokenizer of {name} changes text: {_ROUND_TRIP_TEXT!r} comes back from its tokens as {spelled!r}."
+            )
 
     def protect(self, text: str, *, but_markers: bool = False) -> str:
         """Make `encode` treat this as plain text, whatever is joined to its end."""

@@ -8,7 +8,7 @@ from functools import partial
 
 from chiasm import features
 from chiasm.checkpoint import Checkpoint
-from chiasm.fingerprint import take_fingerprint
+from chiasm.fingerprint import Fingerprints
 from chiasm.machine import MIB
 from chiasm.pulse import Pulse
 from chiasm.server import serving
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 @asynccontextmanager
 async def running(settings: EncoderSettings) -> AsyncIterator[None]:
-    checkpoint = Checkpoint.open(settings.model, settings.revision, settings.load_format)
+    checkpoint = Checkpoint.open(settings.model, settings.revision, settings.load_format, vision_only=True)
     kernels = prepare_kernels(checkpoint, settings, language=False)
     log.info("Loading the vision tower at %s on %s", kernels.dtype_name, kernels.device)
     model = load_vision_model(checkpoint, kernels)
@@ -45,16 +45,17 @@ async def running(settings: EncoderSettings) -> AsyncIterator[None]:
     cache = ByteCache(settings.embedding_cache_mib * MIB)
     max_pixels = settings.max_batch_mib * MIB / model.pixel_bytes
     queue = TileQueue(tower.embed, cache, 1 if on_cpu else max_batch, max_batch, max_pixels)
+    fingerprints = Fingerprints(checkpoint, settings)
     description = EncoderDescribeResponse(
         model=settings.model,
-        fingerprint=take_fingerprint(checkpoint, settings),
+        fingerprint=fingerprints.current,
         hidden_size=model.hidden_size,
         dtype=kernels.dtype_name,
         device=str(kernels.device),
         features=features.ENCODER.names,
     )
     kinds = checkpoint.family.vision.placeholders if checkpoint.family.vision else {}
-    service = EncoderService(settings, description, Sources(model, pool, settings), kinds, pool, queue)
+    service = EncoderService(settings, description, fingerprints, Sources(model, pool, settings), kinds, pool, queue)
     register = partial(add_EncoderServicer_to_server, service)
     metrics.show_load(service.load)
     lanes = [asyncio.create_task(queue.run()) for _ in range(1 if on_cpu else 2)]  # a second waits on the GPU

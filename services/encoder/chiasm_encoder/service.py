@@ -1,5 +1,6 @@
 """The `chiasm.v1.Encoder` service."""
 
+import copy
 import time
 from collections.abc import Collection, Iterator
 from contextlib import aclosing
@@ -8,7 +9,7 @@ import torch
 
 from chiasm import features
 from chiasm.errors import InvalidRequestError, NotFoundError
-from chiasm.fingerprint import require_match
+from chiasm.fingerprint import Fingerprints, require_match
 from chiasm.machine import MIB
 from chiasm.media import by_digest, digest_of, kind_of
 from chiasm.rpc import Context, errors_as_status, tracked
@@ -33,12 +34,14 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer):
         self,
         options: EncoderOptions,
         description: wire.EncoderDescribeResponse,
+        fingerprints: Fingerprints,
         sources: Sources,
         kinds: Collection[str],
         pool: MediaPool,
         queue: TileQueue,
     ) -> None:
         self._description = description
+        self._fingerprints = fingerprints
         self._sources = sources
         self._kinds = kinds
         self._pool = pool
@@ -49,7 +52,11 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer):
         self._plans = 0
 
     async def Describe(self, request: wire.EncoderDescribeRequest, context: Context) -> wire.EncoderDescribeResponse:
-        return self._description
+        if request.sampled_weights:
+            return self._description
+        description = copy.copy(self._description)
+        description.fingerprint.CopyFrom(await self._fingerprints.of_whole_files())
+        return description
 
     async def Load(self, request: wire.EncoderLoadRequest, context: Context) -> wire.EncoderLoadResponse:
         return self.load()
@@ -109,7 +116,7 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer):
     async def _open(self, request: wire.PlanRequest | wire.EncodeRequest) -> tuple[Media, Source]:
         features.ENCODER.require_known(request)
         if request.HasField("fingerprint"):
-            require_match(request.fingerprint, self._description.fingerprint)
+            require_match(request.fingerprint, await self._fingerprints.comparable_to(request.fingerprint))
         media = request.media
         if media.detail not in Detail.values() or media.kind not in Kind.values():
             raise InvalidRequestError(f"The detail {media.detail} or the kind {media.kind} is unknown to this encoder.")

@@ -1,0 +1,133 @@
+"""Downloads a model's files from the Hugging Face Hub into huggingface_hub's cache."""
+
+import errno
+import fcntl
+import logging
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+import huggingface_hub
+import psutil
+from huggingface_hub import constants
+from huggingface_hub import errors as hub_errors
+
+from chiasm.errors import StartupError
+
+log = logging.getLogger(__name__)
+
+_Result = TypeVar("_Result")
+
+_PASSING_STATUSES = {408, 429, 500, 502, 503, 504}
+_RETRY_SECONDS = 60
+_LISTING_SECONDS = 20
+_PARALLEL_DOWNLOADS = 8
+
+
+@dataclass(frozen=True)
+class Repository:
+    name: str
+    revision: str | None
+
+    def download(self, file_names: list[str]) -> list[Path]:
+        """Returns the files' paths in the cache. Those that are there already are not fetched again."""
+        fetch = partial(huggingface_hub.hf_hub_download, self.name, revision=self.revision)
+        self._remove_abandoned_files()
+        with _removing_partial_files_on_signal(), ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as threads:
+            return [Path(path) for path in threads.map(lambda file: self._ask(partial(fetch, file)), file_names)]
+
+    def list_files(self, *, retry: bool) -> list[str]:
+        describe = partial(huggingface_hub.model_info, self.name, revision=self.revision, timeout=_LISTING_SECONDS)
+        return [file.rfilename for file in self._ask(describe, retry=retry).siblings or []]
+
+    def sha256(self, file_name: str) -> str:
+        """Of a weight file, without downloading it."""
+        url = huggingface_hub.hf_hub_url(self.name, file_name, revision=self.revision)
+        return str(self._ask(partial(huggingface_hub.get_hf_file_metadata, url)).etag)
+
+    def _ask(self, call: Callable[[], _Result], *, retry: bool = True) -> _Result:
+        """Tries again for a minute while the Hub is busy or down, and raises a StartupError with the true cause."""
+        deadline, delay = time.monotonic() + _RETRY_SECONDS, 1
+        while True:
+            try:
+                return call()
+            except Exception as error:  # from huggingface_hub, its HTTP client, Xet or the disk
+                status = _status(error)
+                if not retry or status not in _PASSING_STATUSES or time.monotonic() + delay > deadline:
+                    raise StartupError(self._explain(error)) from error
+            log.warning("The Hub answered %s for %s. Trying again in %d s", status, self.name, delay)
+            time.sleep(delay)
+            delay *= 2
+
+    def _explain(self, error: Exception) -> str:
+        causes, status = list(_causes(error)), _status(error)
+        text, cache = " ".join(map(str, causes)), constants.HF_HUB_CACHE
+        # By their text, because Xet reports the system's errors as RuntimeErrors.
+        if any(os.strerror(code) in text for code in (errno.ENOSPC, errno.EDQUOT)):
+            return f"The disk of {cache} is too full for {self.name}. Free some space, or set HF_HUB_CACHE."
+        if any(os.strerror(code) in text for code in (errno.EROFS, errno.EACCES)):
+            return f"Cannot download {self.name}, because {cache} cannot be written. Set HF_HUB_CACHE."
+        if isinstance(error, hub_errors.RevisionNotFoundError):
+            return f"{self.name} has no revision {self.revision!r} on the Hub."
+        reason = next(filter(None, str(error.__cause__ or error).splitlines()), type(error).__name__).rstrip(".")
+        if status in _PASSING_STATUSES:
+            remedy = "The Hub is limiting requests" if status == 429 else "The Hub is unavailable"
+            reason, remedy = f"HTTP {status}", f"{remedy}, so try again later."
+        elif status in (401, 403, 404):
+            remedy = "Check the name; a private or gated model needs HF_TOKEN."
+        else:
+            remedy = "Check the network, and HF_ENDPOINT and HF_HUB_OFFLINE if they are set."
+        return (
+            f"The model {self.name!r} is not a folder, and could not be fetched from the Hugging Face Hub "
+            f"({reason}). {remedy}"
+        )
+
+    def _remove_abandoned_files(self) -> None:
+        """Removes the partial files of processes that were killed. A running download holds its file's lock."""
+        cache, folder = Path(constants.HF_HUB_CACHE), "--".join(["models", *self.name.split("/")])
+        for file in (cache / folder / "blobs").glob("*.incomplete"):
+            lock_file = cache / ".locks" / folder / f"{file.name.partition('.')[0]}.lock"
+            with suppress(OSError), lock_file.open("a") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                file.unlink()
+
+
+@contextmanager
+def _removing_partial_files_on_signal() -> Iterator[None]:
+    """SIGINT and SIGTERM end the process at once, and leave no partial file. No later download could use one."""
+
+    def stop(number: int, _: object) -> None:
+        for file in psutil.Process().open_files():
+            if file.path.endswith(".incomplete"):
+                Path(file.path).unlink(missing_ok=True)
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+        os._exit(128 + number)  # a container's first process ignores the default action
+
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    earlier = {number: signal.signal(number, stop) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error:
+        yield error
+        error = error.__cause__
+
+
+def _status(error: Exception) -> int | None:
+    """The HTTP status behind an error, if the Hub answered."""
+    responses = (getattr(cause, "response", None) for cause in _causes(error))
+    return next((response.status_code for response in responses if response is not None), None)
