@@ -15,7 +15,7 @@ _STATES = {
 }
 
 
-def describe(explained: wire.ExplainResponse, model: str) -> Json:
+def describe(explained: wire.ExplainResponse, model: str, ignored_fields: list[str]) -> Json:
     start, sampling = explained.start, explained.sampling
     markers = start.output_format.reasoning
     values = {field.name: getattr(sampling, field.name) for field in wire.Sampling.DESCRIPTOR.fields}
@@ -41,6 +41,7 @@ def describe(explained: wire.ExplainResponse, model: str) -> Json:
         },
         "tool_call_parser": start.output_format.tool_syntax or None,
         "constrained": explained.is_constrained,
+        "ignored_fields": ignored_fields,
     }
 
 

@@ -9,6 +9,7 @@ from aiohttp.typedefs import Handler
 from chiasm.errors import InvalidRequestError
 from chiasm.settings import GatewayOptions
 from chiasm_gateway.failures import UnauthorizedError
+from chiasm_gateway.unknown_fields import IGNORED_HEADER, header_value
 from chiasm_gateway.visit import ID_HEADER, visit_of
 
 
@@ -36,11 +37,13 @@ class Guards:
     async def add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
         response.headers[ID_HEADER] = visit_of(request).id
         response.headers["X-Content-Type-Options"] = "nosniff"
+        if ignored := visit_of(request).ignored_fields:
+            response.headers[IGNORED_HEADER] = header_value(ignored)
         if self._origins:
             response.headers["Vary"] = "Origin"
         if self._is_allowed_origin(request):
             response.headers["Access-Control-Allow-Origin"] = "*" if "*" in self._origins else request.headers["Origin"]
-            response.headers["Access-Control-Expose-Headers"] = f"{ID_HEADER}, Retry-After"
+            response.headers["Access-Control-Expose-Headers"] = f"{ID_HEADER}, Retry-After, {IGNORED_HEADER}"
 
     def _is_allowed_origin(self, request: web.Request) -> bool:
         return "Origin" in request.headers and not self._origins.isdisjoint({"*", request.headers["Origin"].lower()})

@@ -23,6 +23,7 @@ BUFFERED = Gauge("chiasm_buffered_bytes", "Memory in use under --max-buffered-mi
 FIRST_TOKEN = Histogram("chiasm_time_to_first_token_seconds", "From arrival.", ["model"], buckets=SECONDS)
 DURATION = Histogram("chiasm_request_duration_seconds", "Of complete answers.", ["model"], buckets=SECONDS)
 RESUMPTIONS = Counter("chiasm_resumptions", "Answers that went on with another decoder.", ["model"])
+IGNORED_FIELDS = Counter("chiasm_ignored_fields", "Unknown keys that were ignored in requests.")
 TOKENS = {name: Counter(f"chiasm_{name}", meaning, ["model"]) for name, meaning in _TOKEN_COUNTS.items()}
 
 

@@ -11,13 +11,13 @@ from aiohttp import web
 
 from chiasm.api import REVISION_HEADER
 from chiasm.documents import Json
-from chiasm.errors import UnavailableError
+from chiasm.errors import InvalidRequestError, UnavailableError
 from chiasm.limits import MAX_TOP_LOGPROBS, require_media_counts
 from chiasm.machine import MIB
 from chiasm.settings import GatewayOptions
 from chiasm.telemetry.metrics import show_metrics
 from chiasm.v1 import decoder_pb2 as wire
-from chiasm_gateway import explanation, failures, schema, translate
+from chiasm_gateway import explanation, failures, metrics, schema, translate
 from chiasm_gateway.admission import Admission
 from chiasm_gateway.chat_reply import ChatReply, logprob_entries
 from chiasm_gateway.completion_reply import CompletionReply, merge
@@ -37,7 +37,8 @@ _PLAYGROUND_HEADERS = {"Content-Security-Policy": "default-src 'self'; img-src d
 _SCORED_PER_TURN, _TOKENIZED_PER_TURN = 128, 8192  # tokens become JSON before other requests get the event loop
 
 _Chat = TypeVar("_Chat", bound=schema.ChatRequest)
-_Parsed = TypeVar("_Parsed")
+_Given = TypeVar("_Given", bound=schema.ModelRequest)
+_Wire = TypeVar("_Wire")
 
 
 class Routes:
@@ -83,12 +84,7 @@ class Routes:
 
     async def _complete(self, request: web.Request) -> web.StreamResponse:
         visit = visit_of(request)
-
-        def parse(body: bytes) -> tuple[schema.CompletionRequest, list[wire.GenerateRequest]]:
-            completion = schema.CompletionRequest.parse(body)
-            return completion, translate.completion_requests(completion, visit)
-
-        completion, generates = await self._read(request, parse)
+        completion, generates = await self._read(request, schema.CompletionRequest, translate.completion_requests)
         model = self._find(request, completion.model)
         _check_reply_size(visit, completion, generates, model)
         streams = [self._decoders.generate(model, each, visit.new_tally()) for each in generates]
@@ -99,7 +95,7 @@ class Routes:
     async def _explain(self, request: web.Request) -> web.Response:
         _, generate, model = await self._read_chat(request, schema.ChatRequest)
         explained = await self._decoders.ask(model, "Explain", generate, visit_of(request).files)
-        return json_reply(explanation.describe(explained, model.name))
+        return json_reply(explanation.describe(explained, model.name, visit_of(request).ignored_fields))
 
     async def _score(self, request: web.Request) -> web.StreamResponse:
         given, generate, model = await self._read_chat(request, schema.ScoreRequest)
@@ -115,12 +111,8 @@ class Routes:
         return await large_json_reply(request, {"object": "chat.score", "model": model.name, "logprobs": logprobs})
 
     async def _tokenize(self, request: web.Request) -> web.StreamResponse:
-        def parse(body: bytes) -> tuple[schema.TokenizeRequest, wire.TokenizeRequest, list[translate.Link]]:
-            given = schema.TokenizeRequest.parse(body)
-            return given, *translate.tokenize_request(given, visit)
-
         visit = visit_of(request)
-        given, tokenize, links = await self._read(request, parse)
+        given, (tokenize, links) = await self._read(request, schema.TokenizeRequest, translate.tokenize_request)
         model = await self._attach_media(request, given, links)
         result: wire.TokenizeResponse = await self._decoders.ask(model, "Tokenize", tokenize, visit.files)
         tokens, texts = GrowingArray(visit.reply_buffer), GrowingArray(visit.reply_buffer)
@@ -132,9 +124,9 @@ class Routes:
         return await large_json_reply(request, body | {"token_strs": texts if given.return_token_strs else None})
 
     async def _detokenize(self, request: web.Request) -> web.Response:
-        given = await self._read(request, schema.DetokenizeRequest.parse)
+        given, detokenize = await self._read(request, schema.DetokenizeRequest, translate.detokenize_request)
         model = self._find(request, given.model)
-        result = await self._decoders.ask(model, "Detokenize", wire.DetokenizeRequest(token_ids=given.tokens))
+        result = await self._decoders.ask(model, "Detokenize", detokenize)
         return json_reply({"prompt": result.text})
 
     async def _list_models(self, request: web.Request) -> web.Response:
@@ -151,17 +143,26 @@ class Routes:
         self._directory.require_healthy()
         return json_reply({"status": "ok"})
 
-    async def _read(self, request: web.Request, parse: Callable[[bytes], _Parsed]) -> _Parsed:
+    async def _read(
+        self, request: web.Request, shape: type[_Given], to_wire: Callable[[_Given, Visit], _Wire]
+    ) -> tuple[_Given, _Wire]:
+        """Reads and checks the body, and returns it together with its translation for the decoder."""
+        visit = visit_of(request)
+
+        def parse(body: bytes) -> tuple[_Given, _Wire]:
+            given = shape.parse(body)
+            ignored = given.ignored_fields()
+            if ignored and self._options.strict_requests:
+                problem = f"The request has unknown fields, which --strict-requests refuses: {', '.join(ignored)}."
+                raise InvalidRequestError(problem, param=ignored[0], code="unsupported_parameter")
+            visit.ignored_fields = ignored
+            metrics.IGNORED_FIELDS.inc(len(ignored))
+            return given, to_wire(given, visit)
+
         return await read_body(request, parse, self._options.client_timeout)
 
     async def _read_chat(self, request: web.Request, shape: type[_Chat]) -> tuple[_Chat, wire.GenerateRequest, Model]:
-        visit = visit_of(request)
-
-        def parse(body: bytes) -> tuple[_Chat, wire.GenerateRequest, list[translate.Link]]:
-            chat = shape.parse(body)
-            return chat, *translate.chat_request(chat, visit)
-
-        chat, generate, links = await self._read(request, parse)
+        chat, (generate, links) = await self._read(request, shape, translate.chat_request)
         return chat, generate, await self._attach_media(request, chat, links)
 
     def _find(self, request: web.Request, name: str | None) -> Model:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Discriminator, Field, Tag
 
 from chiasm import limits
+from chiasm_gateway import unsupported_fields
 from chiasm_gateway.shapes import Shape
 
 
@@ -28,26 +29,42 @@ JsonObject = dict[str, Any]
 
 
 class MediaUrl(Shape):
+    labels: ClassVar = {"uuid"}
+    unsupported: ClassVar = unsupported_fields.OF_MEDIA
+
     url: str
-    detail: Literal["auto", "low", "high"] = "auto"
+    detail: Literal["auto", "low", "high", "original"] = "auto"
 
 
 MediaSource = Annotated[MediaUrl, BeforeValidator(lambda url: {"url": url} if isinstance(url, str) else url)]
 
 
 class TextPart(Shape):
+    labels: ClassVar = {"uuid"}
+
     type: Literal["text"]
     text: str
 
 
-class ImagePart(Shape):
+class MediaPart(Shape):
+    labels: ClassVar = {"uuid"}
+    unsupported: ClassVar = unsupported_fields.OF_MEDIA_PART
+
+
+class ImagePart(MediaPart):
     type: Literal["image_url"]
     source: MediaSource = Field(alias="image_url")
 
 
-class VideoPart(Shape):
+class VideoPart(MediaPart):
     type: Literal["video_url"]
     source: MediaSource = Field(alias="video_url")
+
+
+def _refusal_as_text(part: Any) -> Any:
+    """A refusal is what the assistant said."""
+    is_refusal = isinstance(part, dict) and part.get("type") == "refusal"
+    return {**part, "type": "text", "text": part.get("refusal")} if is_refusal else part
 
 
 def _part_tag(part: Any) -> str | None:
@@ -62,6 +79,7 @@ Part = Annotated[
     Discriminator(
         _part_tag, custom_error_type="part", custom_error_message="The type should be text, image_url or video_url"
     ),
+    BeforeValidator(_refusal_as_text),
 ]
 Content = Annotated[
     list[Part],
@@ -71,9 +89,11 @@ Content = Annotated[
 
 
 class CalledFunction(Shape):
+    labels: ClassVar = {"parsed_arguments"}  # the openai client's copy of the arguments
+    may_be_empty: ClassVar = {"arguments"}
+
     name: str
     arguments: str | JsonObject = ""
-    parsed_arguments: Any = None  # the openai client's copy of the arguments
 
 
 class ToolCall(Shape):
@@ -84,7 +104,9 @@ class ToolCall(Shape):
 
 
 class Message(Shape):
-    harmless: ClassVar = {"annotations": [[]], "refusal": [""]}
+    labels: ClassVar = {"id", "parsed"}  # the openai client adds `parsed`, its copy of the content
+    unsupported: ClassVar = unsupported_fields.OF_MESSAGE
+    may_be_empty: ClassVar = {"content"}
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Content | None = None
@@ -93,7 +115,7 @@ class Message(Shape):
     reasoning_content: str = ""
     tool_calls: Annotated[list[ToolCall], _at_most(limits.MAX_PARTS)] = []
     tool_call_id: str = ""
-    parsed: Any = None  # the openai client's copy of the content
+    refusal: Any = None
 
 
 def _count_parts(messages: Any) -> Any:
@@ -117,6 +139,8 @@ class Function(Shape):
 
 
 class Tool(Shape):
+    unsupported: ClassVar = unsupported_fields.OF_TOOL
+
     type: Literal["function"] = "function"
     function: Function
 
@@ -138,13 +162,13 @@ class JsonSchema(Shape):
 
 
 class ResponseFormat(Shape):
+    unsupported: ClassVar = unsupported_fields.OF_RESPONSE_FORMAT
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
 
 class StreamOptions(Shape):
-    harmless: ClassVar = {"include_obfuscation": [False]}
-
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
@@ -154,21 +178,6 @@ class ModelRequest(Shape):
 
 
 class GenerationRequest(ModelRequest):
-    harmless: ClassVar = {
-        "best_of": [1],
-        "echo": [False],
-        "function_call": ["none"],
-        "functions": [[]],
-        "include_stop_str_in_output": [False],
-        "modalities": [["text"]],
-        "service_tier": ["auto", "default"],
-        "skip_special_tokens": [True],
-        "store": [False],
-        "suffix": [""],
-        "use_beam_search": [False],
-        "verbosity": ["medium"],
-    }
-
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     n: Annotated[Count, Field(ge=1, le=limits.MAX_CHOICES)] = 1
@@ -194,12 +203,6 @@ class GenerationRequest(ModelRequest):
     stop_token_ids: TokenIds = []
     ignore_eos: bool = False
 
-    # Labels for OpenAI's own records and routing, which never change an answer.
-    user: str = ""
-    safety_identifier: str = ""
-    prompt_cache_key: str = ""
-    metadata: JsonObject = {}
-
 
 class Conversation(ModelRequest):
     messages: Messages
@@ -223,7 +226,7 @@ class Conversation(ModelRequest):
 
 
 class ChatRequest(Conversation, GenerationRequest):
-    harmless: ClassVar = GenerationRequest.harmless
+    unsupported: ClassVar = unsupported_fields.OF_CHAT
 
     logprobs: bool = False
     top_logprobs: Count = 0
@@ -252,6 +255,8 @@ def _prompts(prompt: Any) -> Any:
 
 
 class CompletionRequest(GenerationRequest):
+    unsupported: ClassVar = unsupported_fields.OF_COMPLETION
+
     prompt: Annotated[list[str | list[int]], BeforeValidator(_prompts)]
     max_tokens: Count | None = 16
     logprobs: Annotated[Count, Field(le=limits.MAX_TOP_LOGPROBS)] | None = None
@@ -260,6 +265,9 @@ class CompletionRequest(GenerationRequest):
 
 
 class TokenizeRequest(Conversation):
+    unsupported: ClassVar = unsupported_fields.OF_CONVERSATION
+    may_be_empty: ClassVar = {"prompt"}
+
     messages: Messages = []
     prompt: str | None = None
     add_special_tokens: bool | None = None

@@ -81,6 +81,10 @@ def tokenize_request(given: schema.TokenizeRequest, visit: Visit) -> tuple[wire.
     return request, []
 
 
+def detokenize_request(given: schema.DetokenizeRequest, visit: Visit) -> wire.DetokenizeRequest:
+    return wire.DetokenizeRequest(token_ids=given.tokens)
+
+
 def fill_chat(chat: wire.Chat, given: schema.Conversation) -> list[Link]:
     """In place, which saves copying a large request."""
     if given.continue_final_message and given.add_generation_prompt:
@@ -116,6 +120,8 @@ def _add_message(chat: wire.Chat, message: schema.Message, place: str) -> list[L
         added.tool_calls.add(
             id=call.id, name=call.function.name, arguments=arguments if isinstance(arguments, str) else _dump(arguments)
         )
+    if message.role == "assistant" and isinstance(message.refusal, str) and not message.content:
+        added.content.add(text=message.refusal)
     links = []
     for j, part in enumerate(message.content or []):
         if isinstance(part, schema.TextPart):

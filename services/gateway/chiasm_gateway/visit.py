@@ -27,6 +27,7 @@ class Visit:
     account: Account = field(init=False)  # these two once it is admitted
     reply_buffer: ReplyBuffer = field(init=False)
     model: str = ""  # until it has named one that is served
+    ignored_fields: list[str] = field(default_factory=list)  # the unknown keys in its body
     files: Files = field(default_factory=dict)  # its large media, which its request names by digest
     tallies: list[Tally] = field(default_factory=list)  # one for each prompt
     stream: web.StreamResponse | None = None  # once its headers are sent
