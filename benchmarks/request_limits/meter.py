@@ -26,10 +26,11 @@ class Cost:
 
 class Meter:
     def __init__(self, supervisor: psutil.Process, cap_mib: float) -> None:
+        """The cap is on what the server takes beyond its memory now, which depends on the dtype of its KV cache."""
         self.highest_mib = 0.0
         self._supervisor = supervisor
         self._services = supervisor.children()
-        self._cap_mib = cap_mib
+        self._cap_mib = self.memory_mib() + cap_mib
 
     @property
     def has_lost_a_service(self) -> bool:
@@ -71,6 +72,7 @@ class Meter:
         used = self._memory_by_process()
         self.highest_mib = max(self.highest_mib, total := sum(used.values()) / MIB)
         if total > self._cap_mib:
+            print(f"The server has {total:.0f} MiB, over the cap of {self._cap_mib:.0f}.", flush=True)
             max(used, key=used.__getitem__).kill()
         return total
 
