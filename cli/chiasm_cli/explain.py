@@ -47,4 +47,6 @@ def _describe(seen: Json) -> str:
         budget = "" if reasoning["budget"] is None else f", at most {reasoning['budget']} tokens"
         facts["Reasoning"] = f"{' ... '.join(reasoning['markers'])}, {reasoning['state']}{budget}"
     facts["Tool calls"] = seen["tool_call_parser"] or "none"
+    if ignored := seen.get("ignored_fields"):
+        facts["Ignored"] = ", ".join(ignored)
     return "\n".join([seen["prompt"], "", *(f"{name:<11} {value}" for name, value in facts.items())])

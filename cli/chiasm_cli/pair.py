@@ -10,7 +10,7 @@ from chiasm_cli.replica import Replica, derive, next_metrics_port, run_until_sto
 
 
 async def run(settings: PairSettings) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # a download blocks the event loop, and can be resumed
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # a download blocks the event loop
     checkpoint = Checkpoint.open(settings.model, settings.revision, settings.load_format)
     files = {"model": str(checkpoint.folder), "revision": None}
     ports = {"port": settings.encoder_port, "metrics_port": next_metrics_port(settings, 1)}

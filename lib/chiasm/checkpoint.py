@@ -65,7 +65,9 @@ class Checkpoint:
         except StartupError as error:
             if not is_cached:
                 raise
-            log.warning("Using the cached files of %s, because the Hub did not list them: %s", self.name, error.__cause__)
+            log.warning(
+                "Using the cached files of %s, because the Hub did not list them: %s", self.name, error.__cause__
+            )
             return
         small = [name for name in names if any(fnmatch(name, pattern) for pattern in _SMALL_FILES)]
         repository.download([name for name in small if "/" not in name.removeprefix(_TEMPLATE_FOLDER)])

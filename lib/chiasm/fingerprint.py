@@ -38,7 +38,9 @@ class Fingerprints:
             "--max-video-frames": str(options.max_video_frames),
             **({"--quantization": "int8"} if options.quantization == "int8" else {}),
         }
-        vision = {name: tensor for name, tensor in checkpoint.tensors.items() if name.startswith(checkpoint.vision_prefixes)}
+        vision = {
+            name: tensor for name, tensor in checkpoint.tensors.items() if name.startswith(checkpoint.vision_prefixes)
+        }
         self.current = Fingerprint(parts=self._settings | {"vision weights": sample_digest(vision)})
         self._of_whole_files: Fingerprint | None = None
         self._hashing: threading.Thread | None = None
@@ -61,9 +63,15 @@ class Fingerprints:
                 weights = "dummy"
             else:
                 names = repository.list_files(retry=True) if repository else checkpoint.file_names()
-                files = [checkpoint.folder / name for name in choose_weight_files(checkpoint.name, names, checkpoint.read_json)]
+                files = [
+                    checkpoint.folder / name
+                    for name in choose_weight_files(checkpoint.name, names, checkpoint.read_json)
+                ]
                 weights = short_digest(
-                    [repository.sha256(file.name) if repository and not file.exists() else _sha256(file) for file in files]
+                    [
+                        repository.sha256(file.name) if repository and not file.exists() else _sha256(file)
+                        for file in files
+                    ]
                 )
             self._of_whole_files = Fingerprint(parts=self._settings | {"weights": weights})
         except (OSError, StartupError) as error:

@@ -8,6 +8,9 @@ from chiasm.machine import MIB
 from chiasm.v1.common_pb2 import KIND_VIDEO, Media
 from chiasm.v1.decoder_pb2 import Chat
 
+# A video may be given as this, followed by its frames: images in base64, with commas between them.
+FRAME_LIST_PREFIX = b"video/jpeg;base64,"
+
 
 def kind_of(media: Media) -> str:
     return "video" if media.kind == KIND_VIDEO else "image"

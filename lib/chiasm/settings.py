@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import (
     AfterValidator,
@@ -79,6 +80,12 @@ def _check_hosts(hosts: list[str]) -> list[str]:
         if set(host) & set("/*@ ") or host.count(":") == 1:
             raise ValueError(f"{host!r} must be a bare host name or address, with no scheme, port or wildcard")
     return hosts
+
+
+def _check_proxy(url: str | None) -> str | None:
+    if url is not None and not ((parts := urlsplit(url)).scheme in ("http", "https") and parts.hostname):
+        raise ValueError("it must be an http or https URL, such as http://proxy:3128")
+    return url
 
 
 def _one_of(names: list[str], meaning: str) -> Any:
@@ -274,6 +281,9 @@ class EncoderOptions(ModelOptions):
 
 class GatewayOptions(Listener):
     port: Port = 8000
+    strict_requests: bool = Field(
+        default=False, description="Refuse a request with unknown fields. Otherwise they are ignored and reported."
+    )
     max_body_mib: int = Field(default=64, ge=1, le=120, description="The largest request body.")
     request_timeout: float | None = Field(
         default=None, gt=0, le=86400, description="Seconds after which a request is stopped. Default: never."
@@ -284,6 +294,9 @@ class GatewayOptions(Listener):
     allowed_origins: Words = Field(default=[], description="Web origins that may call the API (CORS), or *.")
     allowed_media_domains: Annotated[Words, AfterValidator(_check_hosts)] = Field(
         default=[], description="The only hosts that media is fetched from, private or not. Default: any public host."
+    )
+    media_proxy: Annotated[str | None, AfterValidator(_check_proxy)] = Field(
+        default=None, description="The URL of an HTTP proxy through which media is fetched. Default: none."
     )
     max_media_mib: int = Field(default=64, ge=1, le=128, description="The most that is fetched for one request.")
     media_timeout: float = Field(default=10, gt=0, description="Seconds allowed for fetching one request's media.")

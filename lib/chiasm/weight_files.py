@@ -74,7 +74,7 @@ def choose_weight_files(
             raise StartupError(f"{model} has the shards of several saves, and no {index_name} that names one set.")
         if whole:
             return whole[0]
-        if expected := indexed or next(iter(sets), None):
+        if expected := indexed or (sets[0] if sets else []):
             raise StartupError(f"{model} lacks {next(file for file in expected if file not in names)}.")
     raise StartupError(f"{model} lacks model.safetensors, pytorch_model.bin, and shards of either.")
 
@@ -155,4 +155,6 @@ class _TensorLister(pickle.Unpickler):
         element_bytes = DTYPES[dtype][2]
         if math.prod(shape) and not 0 <= first <= last < len(storage) // element_bytes:
             raise pickle.UnpicklingError("a tensor lies outside its storage")
-        return TensorInfo(self._file, dtype, shape, storage[first * element_bytes : (last + 1) * element_bytes], strides)
+        return TensorInfo(
+            self._file, dtype, shape, storage[first * element_bytes : (last + 1) * element_bytes], strides
+        )

@@ -134,7 +134,9 @@ def _mapped(name: str, info: TensorInfo) -> Tensor:
         return tensor
     skipped = info.span.start % mmap.ALLOCATIONGRANULARITY
     with info.file.open("rb") as file:
-        data = mmap.mmap(file.fileno(), skipped + len(info.span), access=mmap.ACCESS_COPY, offset=info.span.start - skipped)
+        data = mmap.mmap(
+            file.fileno(), skipped + len(info.span), access=mmap.ACCESS_COPY, offset=info.span.start - skipped
+        )
     flat = torch.frombuffer(data, dtype=getattr(torch, DTYPES[info.dtype][0]), offset=skipped)
     return flat.as_strided(info.shape, info.strides).contiguous()
 

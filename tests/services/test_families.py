@@ -1,5 +1,6 @@
 """A tiny checkpoint of every family, through the three services, against transformers at float32."""
 
+import base64
 import io
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -20,9 +21,9 @@ from chiasm_kernels.cpu import CpuKernels
 from tests.support import families, tiny
 from tests.support.families import CHATS, CLIPS, VISION_FAMILIES
 from tests.support.oracle import check_answer, score
-from tests.support.pictures import image_part, user
+from tests.support.pictures import image_part, saved, user
 from tests.support.processes import Stack
-from tests.support.videos import clip_frames, encode_video, video_part
+from tests.support.videos import clip_frames, encode_video, video_part, with_bad_frames
 
 RECORDED = json.loads((Path(__file__).parents[1] / "recorded_prompts.json").read_text())
 PRESSURE = ["--dtype=float32", "--max-num-batched-tokens=19", "--block-size=8", "--kv-cache-tokens=720"]
@@ -206,3 +207,28 @@ def test_the_real_smolvlm2_describes_a_video(data):
     with Stack("HuggingFaceTB/SmolVLM2-256M-Video-Instruct", "--max-video-frames=4") as stack:
         body = {"messages": [user(video, "Describe this video.")], "temperature": 0, "max_tokens": 40}
         assert "bottle" in stack.post("/v1/chat/completions", body)[1]["choices"][0]["message"]["content"]
+
+
+def explain_video(stack, part):
+    status, reply = stack.post("/v1/explain", {"messages": [user(part, "What happens?")]})
+    assert status == 200, reply
+    return reply["videos"][0]
+
+
+def test_a_bad_frame_is_skipped_and_explained(served):
+    stack = served[2]
+    clean = encode_video(clip_frames(40), 10, "libx264", "mp4", gop_size=40, options={"x264-params": "scenecut=0"})
+    damaged = video_part(with_bad_frames(clean, [12]))
+    seen, expected = (explain_video(stack, part) for part in (damaged, video_part(clean)))
+    assert (seen["tokens"], seen["corrections"]) == (expected["tokens"], ["damaged frames skipped or concealed (1)"])
+    assert len(converse(stack, [user(damaged, "What happens?")])[1]) == 12
+
+
+def test_a_list_of_frames_is_a_video_of_one_frame_a_second(served):
+    stack = served[2]
+    frames = clip_frames(4)
+    url = "data:video/jpeg;base64," + ",".join(base64.b64encode(saved(frame)).decode() for frame in frames)
+    listed, encoded = {"type": "video_url", "video_url": {"url": url}}, video_part(encode_video(frames, 1))
+    assert explain_video(stack, listed)["frames"] == 4
+    ours, expected = (converse(stack, [user(part, "What happens?")]) for part in (listed, encoded))
+    assert ours[:2] == expected[:2] and ours[2] == pytest.approx(expected[2], abs=1e-3)

@@ -8,7 +8,7 @@ from urllib.parse import unquote
 import pytest
 
 from tests.support.pictures import user
-from tests.support.processes import chiasm, fetch
+from tests.support.processes import Service, chiasm, fetch, wait_until
 from tests.support.reciter import PICTURE
 
 HELLO = {"model": "reciter", "messages": [user("plain")], "max_tokens": 1}
@@ -91,7 +91,7 @@ REFUSALS = [
         "messages[0].content[0]: The type should be text, image_url or video_url",
     ),
     ({"modalities": ["audio"]}, "modalities is not supported"),
-    ({"store": True}, "store is not supported"),
+    ({f"unknown_{n}": 1 for n in range(65)}, "up to 64 different unknown keys"),
 ]
 
 
@@ -154,9 +154,33 @@ def test_pictures_on_an_allowed_host_are_fetched_side_by_side_and_through_redire
     assert look(several_models, site, "http://127.0.0.1:{}/together/1", "HTTP://127.0.0.1:{}/to//together/2") == 18
 
 
-def test_a_signed_url_is_fetched_as_written(several_models, site):
-    assert look(several_models, site, "http://127.0.0.1:{}/a%3Ab%2Cc?key=A%2FB&x=1 2") == 9
-    assert site.paths == ["/a%3Ab%2Cc?key=A%2FB&x=1%202"]
+@pytest.mark.parametrize(
+    ("written", "sent"),
+    [
+        ("/a%3Ab%2Cc?key=A%2FB&x=1 2", "/a%3Ab%2Cc?key=A%2FB&x=1%202"),
+        ("/猫/a%2Fb%7e.png?k=%2f&sig=Zz%2B9%3D&é#part", "/%E7%8C%AB/a%2Fb%7e.png?k=%2f&sig=Zz%2B9%3D&%C3%A9"),
+        ("/a/../b//c|d^[1]'?x=100%&y=a+b", "/a/../b//c|d^[1]'?x=100%&y=a+b"),
+    ],
+)
+def test_a_signed_url_is_fetched_as_written(several_models, site, written, sent):
+    assert look(several_models, site, f"http://127.0.0.1:{{}}{written}") == 9
+    assert site.paths == [sent]
+
+
+def test_media_goes_through_a_proxy_which_is_never_asked_for_a_private_address(reciter, site):
+    flags = [
+        f"--decoder-address={reciter.addresses('decoder')[0]}",
+        f"--media-proxy=http://127.0.0.1:{site.server_port}",
+    ]
+    with Service("gateway", *flags) as gateway:
+        wait_until(lambda: fetch(f"{gateway.url}/health")[0] == 200)
+        assert look(gateway, site, "http://images.invalid/é%2f") == 9
+        for host in ("127.0.0.1", "localhost", "2130706433", "[::ffff:127.0.0.1]"):
+            assert "leads to a private" in look(gateway, site, f"http://{host}:{{}}/secret")
+        assert site.paths == ["http://images.invalid/%C3%A9%2f"]
+        site.shutdown()
+        site.server_close()
+        assert "--media-proxy cannot be reached" in look(gateway, site, "http://images.invalid/a")
 
 
 @pytest.mark.parametrize(

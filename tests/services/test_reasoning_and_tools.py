@@ -11,7 +11,7 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from tests.support.pictures import image_part, user
 from tests.support.processes import chiasm
-from tests.support.reciter import PICTURE
+from tests.support.reciter import CALLS, PICTURE
 
 CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Köln"]}}, "required": ["city"]}
 WEATHER = [{"type": "function", "function": {"name": "weather", "parameters": CITY}}]
@@ -53,6 +53,37 @@ def ask(server, *parts, model="reciter", **options):
 )
 def test_reasoning_comes_apart_from_the_answer(reciter, cue, options, reasoning, content, finish_reason):
     assert ask(reciter, cue, **options) == (reasoning, content, [], finish_reason)
+
+
+@pytest.mark.parametrize(
+    ("cue", "options", "expected"),
+    [
+        (
+            "think",
+            {"stop": " So"},
+            {"reasoning": "Two. So é🙂", "content": "Four.", "marker": "<think>\n\n</think>\n\n So"},
+        ),
+        (
+            "call",
+            {"tools": WEATHER},
+            {
+                "reasoning": "Is <tool_call> apt?",
+                "tool_call": "".join(call.splitlines()[1] for call in CALLS),
+                "marker": "<think></think>" + "\n<tool_call>\n\n</tool_call>" * 2 + "<|im_end|>",
+            },
+        ),
+    ],
+)
+def test_each_log_probability_names_its_part(reciter, cue, options, expected):
+    request = {"model": "reciter", "messages": [user(cue)], "temperature": 0, "logprobs": True, **options}
+    whole = reciter.openai.chat.completions.create(**request)
+    chunks = [chunk.choices[0].logprobs for chunk in reciter.openai.chat.completions.create(stream=True, **request)]
+    for entries in (whole.choices[0].logprobs.content, [entry for each in chunks if each for entry in each.content]):
+        spelled = {}
+        for entry in entries:
+            spelled[entry.part] = spelled.get(entry.part, b"") + bytes(entry.bytes)
+        assert {part: text.decode() for part, text in spelled.items()} == expected
+        assert len(entries) == whole.usage.completion_tokens
 
 
 def test_reasoning_about_a_picture_is_counted(reciter):

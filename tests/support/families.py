@@ -2,12 +2,15 @@
 
 import json
 import re
+from collections import Counter
 
 import numpy as np
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from chiasm.client import message
+from chiasm.v1.decoder_pb2 import Chat
 from tests.support import tiny
 from tests.support.pictures import blotches, saved
 
@@ -224,3 +227,17 @@ def sample(pixels):
     """A fixed few of many values, which is what a recording keeps."""
     values = np.asarray(pixels, float).ravel()
     return values[np.random.default_rng(0).integers(0, len(values), 100)].round(3).tolist()
+
+
+def marks_in_each_role(template, media):
+    """By role, the markers and placeholders that one image or video adds to a prompt."""
+
+    def markers(role, *parts):
+        turns = [
+            message(each, f"From {each}", *parts[: each == role]) for each in ("system", "user", "assistant", "tool")
+        ]
+        turns[2].tool_calls.add(id="a1b2c3d4e", name="snap", arguments="{}")
+        turns[3].tool_call_id = "a1b2c3d4e"
+        return Counter(re.findall(r"<[^<>\s]+>", template.render(Chat(messages=turns))))
+
+    return {role: markers(role, media) - markers(role) for role in ("system", "user", "assistant", "tool")}

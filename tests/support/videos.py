@@ -61,3 +61,13 @@ def repeated(video, times, *, one_keyframe=False):
                 copy.is_keyframe, copy.time_base, copy.stream = model.is_keyframe, each.time_base, stream
                 output.mux(copy)
     return file.getvalue()
+
+
+def with_bad_frames(mp4, numbers):
+    """Overwrites the start of those packets, so that H.264 cannot be split into its units."""
+    damaged = bytearray(mp4)
+    with av.open(io.BytesIO(mp4)) as container:
+        places = [packet.pos for packet in container.demux() if packet.size]
+    for number in numbers:
+        damaged[places[number] : places[number] + 4] = b"\x7f\xff\xff\xff"
+    return bytes(damaged)

@@ -1,11 +1,8 @@
 """Characters, stop strings, thinking budgets and grammars, with the test in the model's place."""
 
 import json
-import pickle
-import random
 
 import jsonschema
-import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -13,34 +10,23 @@ from hypothesis import strategies as st
 from chiasm.checkpoint import Checkpoint
 from chiasm.errors import InvalidRequestError
 from chiasm.output.calls import write_calls
-from chiasm.output.formats import REASONING_FORMATS, TOOL_SYNTAXES
+from chiasm.output.formats import TOOL_SYNTAXES
 from chiasm.output.thought import Phase
-from chiasm.v1.decoder_pb2 import FINISH_REASON_STOP, Chat, Structure, Tool
+from chiasm.v1.decoder_pb2 import Chat, Structure, Tool
 from chiasm_decoder.choice import Choice
 from chiasm_decoder.grammars.builder import specify_grammar, write_grammar
-from chiasm_decoder.grammars.constrained_choice import ConstrainedChoice, make_thought_masks, unpack_mask
-from chiasm_decoder.grammars.matcher import GrammarMatcher
-from chiasm_decoder.sequence import Options
 from chiasm_decoder.vocabulary import Vocabulary
 from tests.support import tiny
+from tests.support.grammars import THINK, accepts, byte_vocabulary, constrained, options, wander
 from tests.support.outputs import TOOLS, parsed
 
-THINK = REASONING_FORMATS["think"]
 SYNTAXES = sorted({syntax.name for syntax in TOOL_SYNTAXES.values()})
 LETTERS = "abé🙂"
 
 
 @pytest.fixture(scope="module")
 def vocabulary(tmp_path_factory):
-    """Bytes, and a few markers as special tokens."""
-    folder = tiny.save_text_model(tmp_path_factory.mktemp("bytes"))
-    markers = ["<think>", "</think>", "<tool_call>", "<|action_start|>", "<|plugin|>", "<|action_end|>"]
-    tiny.save_tokenizer(folder, special_tokens=tiny.SPECIAL_TOKENS + markers)
-    return Vocabulary(Checkpoint.open(str(folder)), tiny.VOCABULARY)
-
-
-def options(**changes):
-    return Options(**{"max_tokens": 2000, "stop_token_ids": frozenset([tiny.END])} | changes)
+    return byte_vocabulary(tmp_path_factory.mktemp("bytes"))
 
 
 def write(choice, token_ids):
@@ -86,50 +72,6 @@ def test_reasoning_tokens_leave_out_the_markers(vocabulary, spell):
     token_ids = text.encode() if spell == "bytes" else vocabulary.encode(text + "<image>")
     said, progress = write(Choice(options(), vocabulary, THINK, Phase.UNDECIDED), token_ids)
     assert (said, progress.reasoning_tokens) == (text, 4)
-
-
-class InProcess(ConstrainedChoice):
-    """Asks its matcher at once, where a decoder would ask a worker process."""
-
-    def add(self, token_id):
-        progress = super().add(token_id)
-        if not progress.needs_grammar:
-            return progress
-        return self.settle(progress, self.matcher.advance({0: self.take_input(progress)})[0])
-
-
-def constrained(vocabulary, syntax="hermes", phase=Phase.UNDECIDED, tools=(), strict=False, end=tiny.END, **structure):
-    chat = Chat(tools=[Tool(name=name, parameters=json.dumps(TOOLS[name]), strict=strict) for name in tools])
-    spec = specify_grammar(Structure(**structure), chat, TOOL_SYNTAXES[syntax], THINK, phase is Phase.UNDECIDED)
-    matcher = GrammarMatcher(pickle.dumps(vocabulary), frozenset([end]))
-    choice = InProcess(
-        Choice(options(thinking_budget=20), vocabulary, THINK, phase),
-        unpack_mask(matcher.compile(spec), len(vocabulary.pieces)),
-        make_thought_masks(vocabulary, frozenset([end]), THINK.end),
-    )
-    choice.matcher = matcher
-    return choice
-
-
-def wander(choice, seed):
-    """As a model that knows nothing but is quick to close what it opened."""
-    chance, text = random.Random(seed), ""
-    while True:
-        allowed = np.flatnonzero(choice.allowed).tolist()
-        closing = [token for token in allowed if token in (*b'"}]<', tiny.END)]
-        progress = choice.add(chance.choice(closing if closing and chance.random() < 0.4 else allowed))
-        text += progress.text
-        if progress.finish_reason:
-            assert progress.finish_reason == FINISH_REASON_STOP
-            return text
-
-
-def accepts(choice, vocabulary, text):
-    tokens = vocabulary.encode(text)
-    while tokens and choice.allowed[tokens[0]]:
-        if choice.add(tokens.pop(0)).finish_reason:
-            return not tokens
-    return not tokens and bool(choice.allowed[tiny.END])
 
 
 @pytest.mark.parametrize("phase", [Phase.UNDECIDED, Phase.OPENED, Phase.CLOSED])
@@ -259,5 +201,5 @@ def test_no_token_runs_past_the_end_of_a_thought_into_a_constrained_answer(smolv
     [({"uniqueItems": True}, "uniqueItems"), ({"type": "dog"}, "dog"), ({"$ref": "#/nowhere"}, "nowhere")],
 )
 def test_a_schema_that_cannot_be_enforced_is_refused(vocabulary, schema, cause):
-    with pytest.raises(InvalidRequestError, match=f"response_format cannot be enforced.*{cause}"):
+    with pytest.raises(InvalidRequestError, match=f"response_format(?=.* cannot be enforced).*{cause}"):
         constrained(vocabulary, json_schema=json.dumps(schema))

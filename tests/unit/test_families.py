@@ -3,11 +3,13 @@
 import asyncio
 import base64
 import io
+import re
 
 import pytest
 import sentencepiece
 import tiktoken
 import torch
+import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from sentencepiece import sentencepiece_model_pb2
@@ -16,17 +18,19 @@ from chiasm.checkpoint import Checkpoint
 from chiasm.client import message
 from chiasm.errors import StartupError
 from chiasm.families import FAMILIES
+from chiasm.output.formats import TOOL_SYNTAXES
 from chiasm.settings import DecoderOptions, DecoderSettings
 from chiasm.v1.common_pb2 import KIND_VIDEO, Media
-from chiasm.v1.decoder_pb2 import Chat
+from chiasm.v1.decoder_pb2 import Chat, Tool
 from chiasm_decoder.main import assemble
-from chiasm_decoder.template_sources import load_template, read_source
+from chiasm_decoder.template_sources import load_templates, read_sources
 from chiasm_decoder.tokenizer_files import MOONLIGHT_SPLIT
 from chiasm_decoder.vocabulary import Vocabulary
 from chiasm_encoder.families import Slots, VideoLimits, load_vision_model
 from chiasm_encoder.media.scan import Clip
 from chiasm_kernels.cpu import CpuKernels
 from tests.support import tiny
+from tests.support.families import marks_in_each_role
 from tests.support.pictures import blotches
 
 VISION = [name for name, family in FAMILIES.items() if family.vision]
@@ -103,8 +107,8 @@ def test_internvls_tiles(towers, size, tiles):
 def render(folder, *turns, **options):
     checkpoint = Checkpoint.open(str(folder))
     vocabulary = Vocabulary(checkpoint, tiny.VOCABULARY)
-    source = read_source(checkpoint, vocabulary.chat_template, options.get("chat_template"))
-    template = load_template(checkpoint, vocabulary, source, None, DecoderOptions(**options))
+    sources = read_sources(checkpoint, options.get("chat_template"))
+    template = load_templates(checkpoint, vocabulary, sources, None, DecoderOptions(**options)).default
     return template.render(Chat(messages=[message(*turn) for turn in turns])).replace(vocabulary.seam, "~")
 
 
@@ -218,3 +222,44 @@ def tiktoken_pair(tmp_path_factory):
 def test_a_tiktoken_model(tiktoken_pair, text):
     ours, theirs = tiktoken_pair
     assert ours.encode(text + "<|im_end|>") == theirs.encode(text + "<|im_end|>", allowed_special="all")
+
+
+TEXT_ONLY_IN_OTHER_ROLES = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{% if message.role == 'user' %}PARTS"
+    "{% else %}{{ '' + message.content }}{% endif %}<|im_end|>\n{% endfor %}"
+)
+
+
+@pytest.mark.parametrize("family", VISION)
+@pytest.mark.parametrize("takes_parts_everywhere", [True, False])
+def test_media_is_marked_alike_in_every_role(family_folders, family, takes_parts_everywhere):
+    checkpoint = Checkpoint.open(str(family_folders[family]))
+    vocabulary, sources = Vocabulary(checkpoint, tiny.VOCABULARY), read_sources(checkpoint, None)
+    if not takes_parts_everywhere and (parts := re.search("{% for part .*?{% endfor %}", sources["default"])):
+        sources = {"default": TEXT_ONLY_IN_OTHER_ROLES.replace("PARTS", parts[0])}
+    template = load_templates(checkpoint, vocabulary, sources, TOOL_SYNTAXES["hermes"], DecoderOptions()).default
+    for kind in checkpoint.family.vision.placeholders:
+        marks = marks_in_each_role(template, Media(kind=KIND_VIDEO if kind == "video" else None))
+        assert marks["user"] and marks == dict.fromkeys(marks, marks["user"])
+
+
+@pytest.mark.parametrize("where", ["tokenizer_config.json", "additional_chat_templates"])
+def test_a_chat_with_tools_takes_the_tool_use_template(tmp_path, where):
+    folder = tiny.save_text_model(tmp_path)
+    tool_use = "Tools: {% for tool in tools %}{{ tool.function.name }} {% endfor %}<tool_call>" + tiny.TEMPLATE
+    if where == "tokenizer_config.json":
+        (folder / "chat_template.jinja").unlink()
+        named = [{"name": "default", "template": tiny.TEMPLATE}, {"name": "tool_use", "template": tool_use}]
+        tiny.edit_json(folder / where, chat_template=named)
+    else:
+        (folder / where).mkdir()
+        (folder / where / "tool_use.jinja").write_text(tool_use)
+    checkpoint, tokenizer = Checkpoint.open(str(folder)), transformers.AutoTokenizer.from_pretrained(folder)
+    vocabulary, sources = Vocabulary(checkpoint, tiny.VOCABULARY), read_sources(checkpoint, None)
+    templates = load_templates(checkpoint, vocabulary, sources, TOOL_SYNTAXES["hermes"], DecoderOptions())
+    for names in ([], ["weather"]):
+        chat = Chat(messages=[message("user", "Hi")], tools=[Tool(name=name) for name in names])
+        tools = [{"type": "function", "function": {"name": name}} for name in names] or None
+        turns = [{"role": "user", "content": "Hi"}]
+        expected = tokenizer.apply_chat_template(turns, tools=tools, add_generation_prompt=True, tokenize=False)
+        assert templates.for_chat(chat).render(chat) == expected and expected.startswith("Tools") == bool(names)

@@ -3,9 +3,12 @@ import asyncio
 import grpc
 import pytest
 
+from chiasm.checkpoint import Checkpoint
 from chiasm.errors import ChiasmError
+from chiasm.fingerprint import Fingerprints
+from chiasm.settings import ModelOptions
 from chiasm.v1 import encoder_pb2
-from chiasm.v1.common_pb2 import Fingerprint, Media, Origin
+from chiasm.v1.common_pb2 import Media, Origin
 from chiasm.v1.encoder_pb2_grpc import EncoderServicer, add_EncoderServicer_to_server
 from chiasm_decoder.encoders import Caller, Encoders
 from tests.support.mock_server import serving
@@ -13,12 +16,12 @@ from tests.support.processes import wait_until
 
 
 @pytest.mark.parametrize("sends_its_unit", [True, False])
-async def test_an_only_encoder_that_is_lost(sends_its_unit):
+async def test_an_only_encoder_that_is_lost(tiny_vlm_folder, sends_its_unit):
     """After its last unit that harms nobody. A file that it is lost with again and again is refused."""
 
     class Dying(EncoderServicer):
         def Describe(self, request, context):
-            return encoder_pb2.EncoderDescribeResponse(hidden_size=1, dtype="float32")
+            return encoder_pb2.EncoderDescribeResponse(hidden_size=1, dtype="float32", fingerprint=fingerprints.current)
 
         def Plan(self, request, context):
             return encoder_pb2.PlanResponse(digest=request.media.digest, layout=[encoder_pb2.Segment(slots=1)])
@@ -29,9 +32,9 @@ async def test_an_only_encoder_that_is_lost(sends_its_unit):
                 yield encoder_pb2.EncodeResponse(rows=1, dtype="float32", data=bytes(4))
             context.abort(grpc.StatusCode.UNAVAILABLE, "Socket closed")
 
-    calls, outcomes = [], []
+    calls, outcomes, fingerprints = [], [], Fingerprints(Checkpoint.open(str(tiny_vlm_folder)), ModelOptions())
     with serving(add_EncoderServicer_to_server, Dying()) as address:
-        encoders, caller = Encoders([address], Fingerprint(), None), Caller(Origin(), None, None)
+        encoders, caller = Encoders([address], fingerprints, None), Caller(Origin(), None, None)
         async with encoders.pool:
             for _ in range(4):
                 await asyncio.to_thread(wait_until, lambda: not encoders.problem())

@@ -53,11 +53,13 @@ def test_long_data_urls_are_parsed_as_any_other_string(slash, indent):
     quoted = json.dumps({"url": first})
     parts = [{"type": "image_url", "image_url": each} for each in ({"url": first}, second)]
     given = {"messages": [{"role": "user", "content": [*parts, {"type": "text", "text": quoted}]}]}
-    body = json.dumps(given | {"metadata": {'a"url': first}}, ensure_ascii=False, indent=indent).replace("/", slash)
+    body = json.dumps(given | {"chat_template_kwargs": {'a"url': first}}, ensure_ascii=False, indent=indent).replace(
+        "/", slash
+    )
     chat = ChatRequest.parse(body.encode())
     *images, text = chat.messages[0].content
     assert [*(each.source.url for each in images), text.text] == [first, second, quoted]
-    assert chat.metadata == {'a"url': first}
+    assert chat.chat_template_kwargs == {'a"url': first}
 
 
 NOT_PUBLIC = """127.0.0.1 0.0.0.0 10.1.2.3 172.16.0.1 192.168.1.1 169.254.1.1 100.64.0.1 192.0.0.200 224.0.0.1

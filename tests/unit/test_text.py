@@ -12,7 +12,7 @@ from chiasm.v1.decoder_pb2 import Chat, GenerateRequest, Sampling
 from chiasm_decoder.options import OptionReader
 from chiasm_decoder.sequence import Prompt
 from chiasm_decoder.template import ChatTemplate
-from chiasm_decoder.template_sources import read_source
+from chiasm_decoder.template_sources import read_sources
 from chiasm_decoder.vocabulary import Vocabulary
 from tests.support import tiny
 
@@ -68,9 +68,7 @@ def test_a_role_token_that_is_not_flagged_as_special_stays_text_too(tmp_path):
 def template(folder, source=None):
     checkpoint = Checkpoint.open(str(folder))
     vocabulary = Vocabulary(checkpoint, tiny.VOCABULARY)
-    return ChatTemplate(
-        read_source(checkpoint, vocabulary.chat_template, source), vocabulary, None, checkpoint.family.vision
-    )
+    return ChatTemplate(read_sources(checkpoint, source)["default"], vocabulary, None, checkpoint.family.vision)
 
 
 @pytest.mark.parametrize("expression", ["m.content", "'' + m.content", "m.content | trim"])

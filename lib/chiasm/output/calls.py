@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 from chiasm.output import json_text
 from chiasm.output.formats import KEY_END, KEY_START, VALUE_END, VALUE_START, ToolSyntax
+from chiasm.output.parts import Part, Span
 from chiasm.output.reader import Reader, Reading
 
 TOOL_NAME = re.compile(r"[\w.:-]{1,128}")
@@ -33,6 +34,10 @@ class Arguments:
 
 class CallReader:
     def __init__(self, syntax: ToolSyntax, tools: Tools) -> None:
+        self.spans: list[Span] = []  # of the text whose part became certain in the last `feed`
+        self._spanned = 0  # the position at which the spans so far end
+        self._body_start = 0  # the position after the latest opening marker
+        self._is_in_call = False
         self._syntax = syntax
         self._tools = tools
         self._reader = Reader()
@@ -42,12 +47,23 @@ class CallReader:
     def feed(self, text: str, *, last: bool = False) -> list[Content | Call | Arguments]:
         self._reader.text += text
         self._reader.has_ended = last
+        self.spans = []
         next(self._reading, None)
+        if self._reader.record is None:  # or else what has been taken may yet be content
+            self._span_to(self._reader.position, Part.TOOL_CALL if self._is_in_call else Part.MARKER)
         events, self._events = self._events, []
         return events
 
+    def _span_to(self, position: int, part: Part) -> None:
+        if position > self._spanned:
+            self.spans.append(Span(part, position - self._spanned))
+            self._spanned = position
+
     def _content(self, text: str) -> None:
+        """`text` is what was taken last."""
         if text:
+            self._span_to(self._reader.position - len(text), Part.MARKER)
+            self._span_to(self._reader.position, Part.CONTENT)
             self._events.append(Content(text))
 
     def _arguments(self, text: str) -> None:
@@ -56,7 +72,8 @@ class CallReader:
 
     def _begin(self, name: str) -> None:
         """From here on it is a call, whatever follows."""
-        self._reader.record = None
+        self._reader.record, self._is_in_call = None, True
+        self._span_to(self._body_start, Part.MARKER)
         self._events.append(Call(name))
 
     def _read_marked(self) -> Reading[None]:
@@ -89,6 +106,7 @@ class CallReader:
         yield from reader.skip(syntax.group_start)
         if (yield from reader.skip_loosely(syntax.start)):
             yield from reader.space()
+            self._body_start = reader.position
             yield from {"object": self._read_object, "named": self._read_named, "pairs": self._read_pairs}[
                 syntax.body
             ]()
@@ -96,6 +114,8 @@ class CallReader:
         if taken is not None:
             self._content("".join(taken))
             return False
+        self._span_to(reader.position, Part.TOOL_CALL)
+        self._is_in_call = False
         yield from self._skip_end(syntax.end)
         return True
 

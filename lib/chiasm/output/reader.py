@@ -15,11 +15,13 @@ Sink: TypeAlias = Callable[[str], object]
 class Reader:
     def __init__(self) -> None:
         self.text = ""  # arrived and not yet taken
+        self.position = 0  # how many characters have been taken
         self.has_ended = False
         self.record: list[str] | None = None  # while it is a list, it gets all that is taken
 
     def take(self, count: int) -> str:
         taken, self.text = self.text[:count], self.text[count:]
+        self.position += len(taken)
         if self.record is not None:
             self.record.append(taken)
         return taken

@@ -905,6 +905,15 @@ class Logprobs(google.protobuf.message.Message):
 
     CHOSEN_FIELD_NUMBER: builtins.int
     TOP_FIELD_NUMBER: builtins.int
+    HIDDEN_BYTES_FIELD_NUMBER: builtins.int
+    DROPS_PARTIAL_CHARACTER_FIELD_NUMBER: builtins.int
+    hidden_bytes: builtins.int
+    """How many bytes at the start of the chosen token are not in the output: all of a stop token or another special
+    token, or the space before an answer's first word. The rest are decoded as UTF-8 into the deltas' text, up to a
+    stop string. It is set in every reply to Generate, except by decoders of the first release.
+    """
+    drops_partial_character: builtins.bool
+    """After this token the output had half a character, which was dropped because the thinking budget was spent."""
     @property
     def chosen(self) -> global___Token: ...
     @property
@@ -916,9 +925,12 @@ class Logprobs(google.protobuf.message.Message):
         *,
         chosen: global___Token | None = ...,
         top: collections.abc.Iterable[global___Token] | None = ...,
+        hidden_bytes: builtins.int | None = ...,
+        drops_partial_character: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["chosen", b"chosen"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["chosen", b"chosen", "top", b"top"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_hidden_bytes", b"_hidden_bytes", "chosen", b"chosen", "hidden_bytes", b"hidden_bytes"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_hidden_bytes", b"_hidden_bytes", "chosen", b"chosen", "drops_partial_character", b"drops_partial_character", "hidden_bytes", b"hidden_bytes", "top", b"top"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_hidden_bytes", b"_hidden_bytes"]) -> typing.Literal["hidden_bytes"] | None: ...
 
 global___Logprobs = Logprobs
 

@@ -123,6 +123,9 @@ class PlanRequest(google.protobuf.message.Message):
     MEDIA_FIELD_NUMBER: builtins.int
     FINGERPRINT_FIELD_NUMBER: builtins.int
     ORIGIN_FIELD_NUMBER: builtins.int
+    DECODE_FRAMES_FIELD_NUMBER: builtins.int
+    decode_frames: builtins.bool
+    """Also decodes the frames that are taken from a video, so that `corrections` lists the damage that only this finds."""
     @property
     def media(self) -> chiasm.v1.common_pb2.Media: ...
     @property
@@ -137,9 +140,10 @@ class PlanRequest(google.protobuf.message.Message):
         media: chiasm.v1.common_pb2.Media | None = ...,
         fingerprint: chiasm.v1.common_pb2.Fingerprint | None = ...,
         origin: chiasm.v1.common_pb2.Origin | None = ...,
+        decode_frames: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["fingerprint", b"fingerprint", "media", b"media", "origin", b"origin"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["fingerprint", b"fingerprint", "media", b"media", "origin", b"origin"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["decode_frames", b"decode_frames", "fingerprint", b"fingerprint", "media", b"media", "origin", b"origin"]) -> None: ...
 
 global___PlanRequest = PlanRequest
 

@@ -23,6 +23,8 @@ class Progress(NamedTuple):
     finish_reason: FinishReason.ValueType = FINISH_REASON_UNSPECIFIED
     stop_reason: int | str | None = None
     needs_grammar: bool = False  # it is not final until a grammar has seen the token, and may yet end the choice
+    hidden_bytes: int = 0  # these two as in decoder.proto's Logprobs
+    drops_partial_character: bool = False
 
 
 class Writer(Protocol):
@@ -79,27 +81,34 @@ class Choice:
 
     def add(self, token_id: int) -> Progress:
         self._generated += 1
+        whole = self._vocabulary.pieces[token_id]
         if token_id in self._options.stop_token_ids:
-            return self._finish("", FINISH_REASON_STOP, token_id)
+            return self._finish("", FINISH_REASON_STOP, token_id)._replace(hidden_bytes=len(whole))
         self._thought_tokens += self._thought.is_open and not self._forced
         del self._forced[:1]
 
-        piece = b"" if token_id in self._vocabulary.hidden_ids else self._vocabulary.pieces[token_id]
+        piece = b"" if token_id in self._vocabulary.hidden_ids else whole
         if self._drop_space and piece:
             piece, self._drop_space = piece.removeprefix(b" "), False
-        text = self._pass_on(self._thought.feed(self._utf8.decode(piece)))
-        if self._stops.found is not None:
-            return Progress(text, self._reasoning_tokens, FINISH_REASON_STOP, self._stops.found)
-        if self._generated == self._options.max_tokens:
-            return self._finish(text, FINISH_REASON_LENGTH)
-        self._steer()
-        return Progress(text, self._reasoning_tokens)
+        progress = self._write(piece)
+        return progress if piece == whole else progress._replace(hidden_bytes=len(whole) - len(piece))
 
     def complete(self, last: Progress) -> Progress:
         """Ends the choice with its last token, after which its grammar allows nothing more."""
         if last.finish_reason:
             return last._replace(finish_reason=FINISH_REASON_STOP)
-        return self._finish(last.text, FINISH_REASON_STOP)
+        return self._finish(last.text, FINISH_REASON_STOP)._replace(hidden_bytes=last.hidden_bytes)
+
+    def _write(self, piece: bytes) -> Progress:
+        text = self._pass_on(self._thought.feed(self._utf8.decode(piece)))
+        if self._stops.found is not None:
+            return Progress(text, self._reasoning_tokens, FINISH_REASON_STOP, self._stops.found)
+        if self._generated == self._options.max_tokens:
+            return self._finish(text, FINISH_REASON_LENGTH)
+        partial_character = self._utf8.getstate()
+        self._steer()
+        is_dropped = partial_character != self._utf8.getstate()
+        return Progress(text, self._reasoning_tokens, drops_partial_character=is_dropped)
 
     def _pass_on(self, pieces: list[tuple[Kind, str]]) -> str:
         """Stop strings apply to the answer alone."""

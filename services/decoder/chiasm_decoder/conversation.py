@@ -27,7 +27,9 @@ class Habits:
     """What a template can take. The defaults ask the least of it."""
 
     roles_with_parts: frozenset[str] = frozenset()  # their content is a list, and not a string
-    media_parts: frozenset[tuple[str, str]] = frozenset()  # each role and kind of media that it writes a placeholder for
+    media_parts: frozenset[tuple[str, str]] = (
+        frozenset()
+    )  # each role and kind of media that it writes a placeholder for
     system: Literal["anywhere", "first", "never"] = "never"
     tools: Literal["variable", "message", "never"] = "never"
     calls: Literal["objects", "strings", "metadata", "never"] = "never"
@@ -151,7 +153,9 @@ class Conversation:
         if turn["role"] not in self.habits.roles_with_parts and placed.isdisjoint(turn["content"]):
             return "\n".join(map(as_text, turn["content"]))
         return [
-            {"type": part.value} if isinstance(part, Kind) and part in placed else {"type": "text", "text": as_text(part)}
+            {"type": part.value}
+            if isinstance(part, Kind) and part in placed
+            else {"type": "text", "text": as_text(part)}
             for part in turn["content"] or [""]
         ]
 

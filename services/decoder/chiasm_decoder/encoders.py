@@ -72,9 +72,9 @@ class Encoders:
             return str(error)
         return ""
 
-    async def plan(self, media: Mapping[str, Media], caller: Caller) -> list[Item]:
-        """`media` is keyed by place in the request."""
-        return await gather_or_cancel(self._plan(place, file, caller) for place, file in media.items())
+    async def plan(self, media: Mapping[str, Media], caller: Caller, *, decode_frames: bool = False) -> list[Item]:
+        """`media` is keyed by place in the request. An older encoder plans without `decode_frames`."""
+        return await gather_or_cancel(self._plan(place, file, caller, decode_frames) for place, file in media.items())
 
     async def encode(self, item: Item, units: Iterable[Unit], deliver: Deliver, caller: Caller) -> None:
         """Delivers each unit as it arrives."""
@@ -87,7 +87,7 @@ class Encoders:
         require_match(await self._fingerprints.comparable_to(description.fingerprint), description.fingerprint)
         return description
 
-    async def _plan(self, place: str, media: Media, caller: Caller) -> Item:
+    async def _plan(self, place: str, media: Media, caller: Caller, decode_frames: bool) -> Item:
         if data := media.data:  # each read of the field copies the file
             media.digest = await digest_of(data, media.digest)
         elif not (data := self.uploads.get(caller.origin.cache_salt, media.digest)):
@@ -96,6 +96,7 @@ class Encoders:
 
         async def ask(stub: Any, fingerprint: Fingerprint, sent: Media) -> wire.PlanResponse:
             request = wire.PlanRequest(media=sent, fingerprint=fingerprint, origin=caller.origin)
+            request.decode_frames = decode_frames and "PlanRequest.decode_frames" in _description(encoder).features
             plan: wire.PlanResponse = await stub.Plan(request, timeout=caller.seconds_left())
             return plan
 
@@ -112,9 +113,7 @@ class Encoders:
 
     async def _encode(self, item: Item, units: list[Unit], deliver: Deliver, caller: Caller, attempts: int) -> None:
         async def ask(missing: dict[int, Unit], stub: Any, fingerprint: Fingerprint, sent: Media) -> None:
-            request = wire.EncodeRequest(
-                media=sent, fingerprint=fingerprint, units=list(missing), origin=caller.origin
-            )
+            request = wire.EncodeRequest(media=sent, fingerprint=fingerprint, units=list(missing), origin=caller.origin)
             call = stub.Encode(request, timeout=caller.seconds_left())
             try:
                 data = bytearray()

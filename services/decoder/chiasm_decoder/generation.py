@@ -170,11 +170,16 @@ class Generation:
     def _fill_delta(self, delta: wire.ChoiceDelta, tokens: list[_Token]) -> None:
         pieces, last = self._vocabulary.pieces, tokens[-1].progress
         delta.text = "".join([token.progress.text for token in tokens])
-        for _, (token_id, logprobs), _ in tokens:
+        for _, (token_id, logprobs), progress in tokens:
             delta.token_ids.append(token_id)
             if logprobs:
                 chosen, *top = (wire.Token(id=each, piece=pieces[each], logprob=value) for each, value in logprobs)
-                delta.logprobs.add(chosen=chosen, top=top)
+                delta.logprobs.add(
+                    chosen=chosen,
+                    top=top,
+                    hidden_bytes=progress.hidden_bytes,
+                    drops_partial_character=progress.drops_partial_character,
+                )
         delta.finish_reason = last.finish_reason
         if isinstance(last.stop_reason, str):
             delta.stop_string = last.stop_reason

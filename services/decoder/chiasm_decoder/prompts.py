@@ -4,7 +4,7 @@ import hashlib
 import sys
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from chiasm.errors import InvalidRequestError
@@ -22,6 +22,7 @@ from chiasm_decoder.vocabulary import Vocabulary
 
 _DEFAULT_ANSWER_TOKENS = 1024
 _SLICE_CHARACTERS = 32_768
+_BYTES_WORTH_RENDERING = 8  # for each token of room
 _TOKENS_LOST_TO_A_CUT = 16
 
 
@@ -69,7 +70,12 @@ class PromptBuilder:
             if excess <= 0 or not (videos := shrink_videos(items, excess)):
                 return built
             replanned = await self.encoders.plan({video.place: video.media for video in videos}, caller)
-            items = list(({item.place: item for item in items} | {item.place: item for item in replanned}).values())
+            items = _updated(items, replanned)
+
+    async def inspect_videos(self, built: BuiltPrompt, caller: Caller) -> BuiltPrompt:
+        """Has the videos' frames decoded, so that their plans list all corrections."""
+        videos = {item.place: item.media for item in built.items if item.plan.frames}
+        return replace(built, items=_updated(built.items, await self.encoders.plan(videos, caller, decode_frames=True)))
 
     async def from_text(self, raw: RawText, room: int = 0) -> BuiltPrompt:
         def assemble(text: str) -> BuiltPrompt:
@@ -91,7 +97,8 @@ class PromptBuilder:
         return await run_in_thread(len(token_ids), assemble)
 
     def _render(self, chat: Chat, room: int) -> str:
-        self._require_room(_texts(chat), room, "messages")
+        if text_bytes(chat) > _BYTES_WORTH_RENDERING * room:  # or else the check of the result is soon enough
+            self._require_room(_texts(chat), room, "messages")
         text = self.templates.for_chat(chat).render(chat, self.markers)
         self._require_room([text], room, "messages")
         return text
@@ -117,6 +124,11 @@ class PromptBuilder:
                     param=param,
                     code="context_length_exceeded",
                 )
+
+
+def _updated(items: list[Item], replanned: list[Item]) -> list[Item]:
+    by_place = {item.place: item for item in replanned}
+    return [by_place.get(item.place, item) for item in items]
 
 
 def _texts(chat: Chat) -> Iterator[str]:

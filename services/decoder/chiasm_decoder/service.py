@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import ExitStack, aclosing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import date
 from functools import partial
 
@@ -78,6 +78,7 @@ class DecoderService(decoder_pb2_grpc.DecoderServicer):
                 job = await self._prepare(request, caller)
                 if job.grammar:
                     await self.jobs.grammars.check(job.grammar, request.cache_salt)
+                job = replace(job, built=await self.jobs.prompts.inspect_videos(job.built, caller))
             seed = request.sampling.seed if request.sampling.HasField("seed") else None
             return explain(job, self.vocabulary, self._start(request, job), seed)
 

@@ -78,12 +78,13 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer):
         async with errors_as_status(context):
             with tracked("Plan", request.origin.request_id, request.origin.traceparent):
                 named, source = await self._open(request)
+                damage = await source.find_damage() if request.decode_frames else []
             return wire.PlanResponse(
                 digest=named.digest,
                 width=source.size[0],
                 height=source.size[1],
                 layout=map(_to_wire, source.segments),
-                corrections=source.corrections,
+                corrections=source.corrections + damage,
                 frames=source.frames,
             )
 

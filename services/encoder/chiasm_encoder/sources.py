@@ -2,6 +2,7 @@
 
 import pickle
 from collections.abc import Awaitable, Callable, Hashable
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar, cast
@@ -26,6 +27,11 @@ class Source:
     segments: list[str | Slots]
     new_reader: Callable[[], TileReader]
     frames: int = 0
+
+    async def find_damage(self) -> list[str]:
+        """Returns the corrections to a video that only decoding its frames can find."""
+        with closing(self.new_reader()) as reader:
+            return await reader.find_damage() if isinstance(reader, VideoReader) else []
 
 
 class Sources:

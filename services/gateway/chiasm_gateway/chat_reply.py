@@ -2,7 +2,7 @@
 
 import secrets
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from chiasm.capacity import ReplyBuffer
 from chiasm.documents import Json
@@ -11,7 +11,8 @@ from chiasm.output.parser import OutputParser, Reasoning
 from chiasm.output.wire import parser_for
 from chiasm.v1 import decoder_pb2 as wire
 from chiasm_gateway.json_parts import GrowingArray, GrowingString
-from chiasm_gateway.replies import Reply, ending, logprob, token_text
+from chiasm_gateway.logprobs import LogprobsByPart
+from chiasm_gateway.replies import Reply, ending
 from chiasm_gateway.schema import ChatRequest
 
 _CALL_BYTES = 1024  # as Python objects
@@ -66,6 +67,7 @@ class ChatReply(Reply):
         offered = [] if chat.tool_choice.type == "none" else chat.tools
         self._tools = {tool.function.name: tool.function.parameters for tool in offered}
         self._parsers: dict[int, OutputParser] = {}
+        self._logprobs = defaultdict[int, LogprobsByPart](lambda: LogprobsByPart(buffer))
         self._call_counts = [0] * chat.n
         self._whole = defaultdict[int, _WholeChoice](lambda: _WholeChoice(buffer))
 
@@ -105,18 +107,13 @@ class ChatReply(Reply):
         return {"tool_calls": [{"index": self._call_counts[choice] - 1, **call}]}
 
     def _closing(self, delta: wire.ChoiceDelta) -> Json:
-        logprobs = {"content": logprob_entries(delta.logprobs), "refusal": None} if self._wants_logprobs else None
-        closing = {"index": delta.index, "logprobs": logprobs, **ending(delta)}
+        """The fields beside the text, of a delta that has just been parsed."""
+        closing = {"index": delta.index, "logprobs": None, **ending(delta)}
+        if self._wants_logprobs:
+            entries = self._logprobs[delta.index].add(delta, self._parsers[delta.index].spans)
+            closing["logprobs"] = {"content": entries, "refusal": None}
         if self._wants_token_ids:
             closing["token_ids"] = list(delta.token_ids)
         if delta.finish_reason == wire.FINISH_REASON_STOP and self._call_counts[delta.index] and not delta.stop_string:
             closing["finish_reason"] = "tool_calls"
         return closing
-
-
-def logprob_entries(logprobs: Iterable[wire.Logprobs]) -> list[Json]:
-    return [{**_token(entry.chosen), "top_logprobs": [_token(top) for top in entry.top]} for entry in logprobs]
-
-
-def _token(token: wire.Token) -> Json:
-    return {"token": token_text(token.piece), "logprob": logprob(token), "bytes": list(token.piece)}

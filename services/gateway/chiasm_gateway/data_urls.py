@@ -11,10 +11,12 @@ import pybase64  # it releases the GIL, and is some thirty times as fast as the 
 
 from chiasm.errors import InvalidRequestError
 from chiasm.machine import MIB
+from chiasm.media import FRAME_LIST_PREFIX
 from chiasm.tasks import run_in_thread
 
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _URL_MEMBER = re.compile(rb'url" ?: ?"(?=data:)')  # neither quote is escaped, so this is no part of a string
+_JPEG_START = "/9j/"  # in base64
 _SLICE = re.compile(r".{1,65536}(?<!%)(?<!%.)|.+", re.DOTALL)  # never ends inside an escape
 
 
@@ -39,22 +41,26 @@ def is_data_url(url: str) -> bool:
     return url[:100].lstrip()[:5].lower() == "data:"
 
 
-async def read_data_url(url: str, place: str) -> bytes:
-    """The media type is not consulted: the encoder finds the format from the bytes."""
+async def read_data_url(url: str, place: str, *, is_video: bool = False) -> bytes:
+    """The media type is not consulted: the encoder finds the format from the bytes.
+
+    A video that is a list of frames, as vLLM takes it, stays in base64, and the encoder decodes those that it needs.
+    """
     if (start := url.find(",") + 1) == 0:
         raise InvalidRequestError(f"{place} has no comma. Write it as data:image/png;base64,iVBOR...", param=place)
     header = url[max(0, start - 1025) : start - 1]
     is_base64 = "base64" in (parameter.strip().lower() for parameter in header.partition(":")[2].split(";"))
-    if is_base64:
+    is_frame_list = is_video and is_base64 and (url.startswith(_JPEG_START, start) or url.find(",", start) >= 0)
+    if is_base64 and not is_frame_list:
         with suppress(ValueError):
             return await run_in_thread(len(url), partial(_decode_plain, url, start))
 
     # Escapes are slow to undo. Between two slices, other requests get their turn, and this one can be cancelled.
-    data = bytearray()
+    data = bytearray(FRAME_LIST_PREFIX if is_frame_list else b"")
     for found in _SLICE.finditer(url, start):
         piece = await run_in_thread(len(url), partial(unquote_to_bytes, found[0]))
         data += piece.translate(_URL_SAFE, b" \t\r\n") if is_base64 else piece
-    if not is_base64:
+    if is_frame_list or not is_base64:
         return bytes(data)
     try:
         return await run_in_thread(len(data), partial(_decode_unpadded, data))

@@ -1,7 +1,10 @@
 """Gets the bytes behind a request's media URLs."""
 
 import asyncio
+import re
 import socket
+import string
+from contextlib import suppress
 from importlib.metadata import version
 from typing import Any
 from urllib.parse import quote
@@ -10,18 +13,21 @@ import aiohttp
 from yarl import URL
 
 from chiasm.capacity import Account
-from chiasm.errors import InvalidRequestError
+from chiasm.errors import InvalidRequestError, UnavailableError
 from chiasm.machine import MIB
 from chiasm.media import digest_of
 from chiasm.settings import GatewayOptions
 from chiasm.tasks import gather_or_cancel
 from chiasm.uploads import Files, is_large
+from chiasm.v1.common_pb2 import KIND_VIDEO
 from chiasm_gateway.addresses import is_public
 from chiasm_gateway.data_urls import is_data_url, read_data_url
 from chiasm_gateway.translate import Link
 
 _MAX_REDIRECTS = 5
 _MAX_URL_CHARACTERS = 8192
+_LOOKUP_SECONDS = 1
+_ORIGIN = re.compile(r"(?:[A-Za-z][A-Za-z0-9+.-]*:)?//[^/?#]*")
 _HEADERS = {"User-Agent": f"chiasm/{version('chiasm')}", "Accept": "image/*, video/*, */*;q=0.5"}
 
 
@@ -54,7 +60,7 @@ class MediaFetch:
 
     async def _read(self, link: Link) -> bytes:
         if is_data_url(link.url):
-            return await read_data_url(link.url, link.place)
+            return await read_data_url(link.url, link.place, is_video=link.media.kind == KIND_VIDEO)
         try:
             async with asyncio.timeout(self._options.media_timeout):
                 return await self._download(link.url)
@@ -62,17 +68,23 @@ class MediaFetch:
             reason = str(error)
         except TimeoutError:
             reason = f"was not fetched within {self._options.media_timeout:g} seconds (--media-timeout)"
+        except aiohttp.ClientProxyConnectionError as error:
+            raise UnavailableError(f"{link.place} could not be fetched: --media-proxy cannot be reached.") from error
+        except aiohttp.ClientHttpProxyError as error:  # whose own text has the proxy's URL
+            reason = f"could not be fetched: the proxy answered HTTP {error.status}"
         except (aiohttp.ClientError, ValueError) as error:
             reason = f"could not be fetched: {str(error)[:300].rstrip('.')}"
         raise InvalidRequestError(f"{link.place} {reason}.", param=link.place, code="invalid_image_url")
 
     async def _download(self, text: str) -> bytes:
-        url = _as_written(text)
-        connector = aiohttp.TCPConnector(socket_factory=self._open_socket)
+        url, proxy = _as_written(text), self._options.media_proxy
+        connector = aiohttp.TCPConnector(socket_factory=None if proxy else self._open_socket)
         async with aiohttp.ClientSession(connector=connector, headers=_HEADERS) as session:
             for _ in range(_MAX_REDIRECTS + 1):
                 self._check(url)
-                async with session.get(url, allow_redirects=False) as response:
+                if proxy:
+                    await self._check_addresses(url)
+                async with session.get(url, allow_redirects=False, proxy=proxy) as response:
                     if response.status // 100 == 3 and "Location" in response.headers:
                         url = url.join(_as_written(response.headers["Location"]))
                     elif response.status == 200:
@@ -90,9 +102,27 @@ class MediaFetch:
     def _open_socket(self, target: tuple[Any, ...]) -> socket.socket:
         """Sees the very address that is about to be dialled, whatever the name resolved to before."""
         family, kind, protocol, _, (address, *_) = target
+        self._check_address(address)
+        return socket.socket(family, kind, protocol)
+
+    async def _check_addresses(self, url: URL) -> None:
+        """A proxy resolves the name itself, so only what it resolves to here, if anything, can be checked."""
+        if self._allowed_hosts:
+            return
+        host = _plain(url).partition("%")[0]
+        try:  # with no thread and no DNS, so that a written address is checked however slow those are
+            targets = socket.getaddrinfo(host, None, flags=socket.AI_NUMERICHOST)
+        except socket.gaierror:
+            targets = []
+            with suppress(socket.gaierror, TimeoutError):
+                async with asyncio.timeout(_LOOKUP_SECONDS):
+                    targets = await asyncio.get_running_loop().getaddrinfo(host, None)
+        for *_, (address, *_) in targets:
+            self._check_address(str(address))
+
+    def _check_address(self, address: str) -> None:
         if not self._allowed_hosts and not is_public(address):
             raise _RefusedError("leads to a private, loopback or link-local address; see --allowed-media-domains")
-        return socket.socket(family, kind, protocol)
 
     async def _read_body(self, response: aiohttp.ClientResponse) -> bytes:
         self._require_room(response.content_length or 0)
@@ -114,7 +144,9 @@ def _as_written(text: str) -> URL:
     if len(text) > _MAX_URL_CHARACTERS:
         raise _RefusedError(f"is no data URL and has {len(text)} characters, over the limit of {_MAX_URL_CHARACTERS}")
     text = text.strip()
-    return URL(quote(text, safe="%/:=&?~#+!$,;'@()*[]"), encoded=True) if text.isascii() else URL(text)
+    origin = found[0] if (found := _ORIGIN.match(text)) else ""
+    rest = quote(text.removeprefix(origin), safe=string.punctuation, errors="surrogateescape")
+    return URL(f"{URL(origin)}{rest}", encoded=True)
 
 
 def _plain(url: URL) -> str:

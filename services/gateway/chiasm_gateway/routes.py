@@ -19,13 +19,14 @@ from chiasm.telemetry.metrics import show_metrics
 from chiasm.v1 import decoder_pb2 as wire
 from chiasm_gateway import explanation, failures, metrics, schema, translate
 from chiasm_gateway.admission import Admission
-from chiasm_gateway.chat_reply import ChatReply, logprob_entries
+from chiasm_gateway.chat_reply import ChatReply
 from chiasm_gateway.completion_reply import CompletionReply, merge
 from chiasm_gateway.decoders import Decoders
 from chiasm_gateway.directory import Directory, Model
 from chiasm_gateway.guards import Guards
 from chiasm_gateway.json_parts import GrowingArray
 from chiasm_gateway.line import Responses
+from chiasm_gateway.logprobs import logprob_entries
 from chiasm_gateway.media import MediaFetch
 from chiasm_gateway.observer import Observer, watch
 from chiasm_gateway.replies import Reply, require_reply_fits, token_text
@@ -112,7 +113,8 @@ class Routes:
 
     async def _tokenize(self, request: web.Request) -> web.StreamResponse:
         visit = visit_of(request)
-        given, (tokenize, links) = await self._read(request, schema.TokenizeRequest, translate.tokenize_request)
+        given, translated = await self._read(request, schema.TokenizeRequest, translate.tokenize_request)
+        tokenize, links = translated
         model = await self._attach_media(request, given, links)
         result: wire.TokenizeResponse = await self._decoders.ask(model, "Tokenize", tokenize, visit.files)
         tokens, texts = GrowingArray(visit.reply_buffer), GrowingArray(visit.reply_buffer)
@@ -162,7 +164,8 @@ class Routes:
         return await read_body(request, parse, self._options.client_timeout)
 
     async def _read_chat(self, request: web.Request, shape: type[_Chat]) -> tuple[_Chat, wire.GenerateRequest, Model]:
-        chat, (generate, links) = await self._read(request, shape, translate.chat_request)
+        chat, translated = await self._read(request, shape, translate.chat_request)
+        generate, links = translated
         return chat, generate, await self._attach_media(request, chat, links)
 
     def _find(self, request: web.Request, name: str | None) -> Model:

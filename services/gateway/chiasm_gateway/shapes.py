@@ -141,7 +141,9 @@ def _explain(error: ValidationError) -> InvalidRequestError:
     kind, context = first["type"], first.get("ctx", {})
     steps = [step for step in first["loc"] if step not in _UNION_TAGS]
     steps += [context["field"]] if kind == "unsupported" else []
-    place = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:MAX_KEY_CHARACTERS]}" for step in steps).lstrip(".")
+    place = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:MAX_KEY_CHARACTERS]}" for step in steps).lstrip(
+        "."
+    )
     if kind == "unsupported":
         message = f"{place} is not supported. {context['advice']}"
         return InvalidRequestError(message, param=place, code="unsupported_parameter")

@@ -54,10 +54,8 @@ def near_miss(key: str, fields: Iterable[str]) -> str | None:
     for field in fields:
         real = _letters(field)
         allowed = 2 if len(real) >= 10 else 1 if len(real) >= 4 else 0
-        if abs(len(real) - len(typed)) <= allowed:
-            shared = sum(block.size for block in SequenceMatcher(a=real, b=typed).get_matching_blocks())
-            if (wrong := max(len(real), len(typed)) - shared) <= allowed:
-                misses.append((wrong, -shared, field))
+        if abs(len(real) - len(typed)) <= allowed and (typos := _typos(real, typed)) <= allowed:
+            misses.append((typos, field))
     return min(misses)[-1] if misses else None
 
 
@@ -67,6 +65,13 @@ def header_value(places: list[str]) -> str:
     if len(value) <= _MAX_HEADER_CHARACTERS:
         return value
     return value[:_MAX_HEADER_CHARACTERS].rpartition(" ")[0] + " ..."
+
+
+def _typos(real: str, typed: str) -> int:
+    """The letters that are added, missing or wrong. One that is only out of place counts once."""
+    edits = [edit for edit in SequenceMatcher(a=real, b=typed).get_opcodes() if edit[0] != "equal"]
+    count = sum(max(real_end - real_start, end - start) for _, real_start, real_end, start, end in edits)
+    return 1 if count == 2 and sorted(real) == sorted(typed) else count
 
 
 def _letters(name: str) -> str:

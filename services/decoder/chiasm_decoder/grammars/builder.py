@@ -13,12 +13,13 @@ from chiasm.output.formats import KEY_END, KEY_START, VALUE_END, VALUE_START, Re
 from chiasm.v1.decoder_pb2 import Chat, Structure
 from chiasm_decoder.chats import read_object
 from chiasm_decoder.grammars import schemas
+from chiasm_decoder.grammars.simplify import is_impossible, simplified
 
 # Every run of whitespace is bounded, or a model that is pushed off its course may write nothing else.
 _JSON_OPTIONS = {"whitespace_pattern": r" |\n[ \t]{0,16}", "whitespace_flexible": True, "coerce_one_of": True}
 _TERMINALS = [r"SPACE: /[ \n]{1,4}/", "TEXT: /(?s:.*)/"]
 _ANY_OBJECT = {"type": "object"}
-_UNENFORCED_IN_BARE_STRINGS = {"pattern", "format"}
+_UNENFORCED_IN_BARE_STRINGS = {"pattern", "format", "not", "if"}
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,10 @@ def write_grammar(spec: GrammarSpec) -> Grammar:
     return Grammar([f"answer: {' | '.join(answers)}", *writer.rules], spec.markers)
 
 
+def json_expression(schema: Mapping[str, Any]) -> str:
+    return f"%json {json.dumps({**simplified(schema), 'x-guidance': _JSON_OPTIONS})}"
+
+
 def _read_schema(text: str, param: str) -> dict[str, Any]:
     schema = read_object(text, param)
     require_within(param, schemas.reference_depth(schema), 0, MAX_REFERENCE_DEPTH, "The depth of the $ref chain in")
@@ -116,7 +121,7 @@ class _Writer:
         self._names: dict[tuple[str, bool], str] = {}  # of the rules, so that parameters of one type share theirs
 
     def json(self, schema: Mapping[str, Any]) -> str:
-        return self._rule(f"%json {json.dumps({**schemas.enforceable(schema), 'x-guidance': _JSON_OPTIONS})}")
+        return self._rule(json_expression(schema))
 
     def calls(
         self, syntax: ToolSyntax, tools: Mapping[str, Mapping[str, Any] | None], only_one: bool, may_talk: bool
@@ -140,7 +145,7 @@ class _Writer:
 
     def _body(self, syntax: ToolSyntax, name: str, schema: Mapping[str, Any] | None) -> str:
         if syntax.body == "pairs":
-            return f"{_literal(name)} {self._pairs(name, schema)}"
+            return f"{_literal(name)} {self._pairs(name, schema and simplified(schema))}"
         schema = _ANY_OBJECT if schema is None else schemas.closed(schema)
         if syntax.body == "object" and not syntax.start and self.has_json_answer:
             # The lexer never backs up, so a literal that begins with a brace would shut out the JSON answer.
@@ -159,7 +164,8 @@ class _Writer:
             or schemas.closed(schema).get("additionalProperties") is False
         ):
             extra = (schema or {}).get("additionalProperties", True)
-            return f"({before} /[^<]{{1,128}}/ {between} {self._value(tool, extra, schema or {})})*"
+            value = self._value(f"{tool} at #/additionalProperties", extra, schema or {})
+            return f"({before} /[^<]{{1,128}}/ {between} {value})*"
         [root, *others] = json_text.alternatives(schema, schema) or [{}]
         properties, required = root.get("properties", {}), root.get("required", [])
         if others or not isinstance(properties, dict) or not isinstance(required, list):
@@ -168,32 +174,35 @@ class _Writer:
             )
         pairs = []
         for key, own in (dict.fromkeys(map(str, required), True) | properties).items():
-            pair = f"{before} {_literal(key)} {between} {self._value(tool, own, schema)}"
+            if is_impossible(own) and key not in required:
+                continue
+            place = f"{tool} at #/properties/{schemas.pointer_step(key)}"
+            pair = f"{before} {_literal(key)} {between} {self._value(place, own, schema)}"
             pairs.append(pair if key in required else f"({pair})?")
         return " ".join(pairs)
 
-    def _value(self, tool: str, schema: Any, root: Mapping[str, Any]) -> str:
-        """With its end tag."""
+    def _value(self, place: str, schema: Any, root: Mapping[str, Any]) -> str:
+        """With its end tag. `place` names the tool and the parameter, for errors."""
         return _either(
-            self._bare_string(tool, option)
+            self._bare_string(place, option)
             if json_text.types_of(option, root) in ({"string"}, set())
             else f"{self.json(schemas.detached(option, root))} {_literal(VALUE_END)}"
             for option in schemas.by_type(json_text.alternatives(schema, root))
         )
 
-    def _bare_string(self, tool: str, schema: Mapping[str, Any]) -> str:
+    def _bare_string(self, place: str, schema: Mapping[str, Any]) -> str:
         end = _literal(VALUE_END)
         if isinstance(values := [schema["const"]] if "const" in schema else schema.get("enum"), list):
             return _either(_literal(str(value) + VALUE_END) for value in values)
-        if keywords := sorted(_UNENFORCED_IN_BARE_STRINGS & schemas.enforceable(schema).keys()):
+        if keywords := sorted(_UNENFORCED_IN_BARE_STRINGS & schema.keys()):
             raise InvalidRequestError(
-                f"This model writes strings bare, so {keywords[0]!r} in {tool} cannot be enforced.", param="tools"
+                f"This model writes strings bare, so {keywords[0]!r} in {place} cannot be enforced.", param="tools"
             )
         if "minLength" not in schema and "maxLength" not in schema:
             return self._rule(f"TEXT {end}", lazy=True)
         low, high = (schema.get(key, "") for key in ("minLength", "maxLength"))
         if not all(bound == "" or isinstance(bound, int) for bound in (low, high)):
-            raise InvalidRequestError(f"minLength and maxLength in {tool} must be integers.", param="tools")
+            raise InvalidRequestError(f"minLength and maxLength in {place} must be integers.", param="tools")
         name = f"BOUNDED{len(self.rules)}"
         self.rules.append(f"{name}: /(?s:.{{{low or 0},{high}}})/ & ~(TEXT {end} TEXT)")
         return self._rule(f"{name} {end}", lazy=True)

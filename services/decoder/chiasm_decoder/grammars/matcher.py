@@ -9,6 +9,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from chiasm.errors import InvalidRequestError
 from chiasm_decoder.grammars.builder import GrammarSpec, write_grammar
+from chiasm_decoder.grammars.refusals import explain_refusal, reason_of
 from chiasm_decoder.vocabulary import Vocabulary
 
 BEGIN_ANSWER = -1  # in place of a token id: a thought has ended, so the grammar starts afresh
@@ -41,7 +42,7 @@ class GrammarMatcher:
 
     def compile(self, spec: GrammarSpec) -> bytes:
         """Returns the bitmask of the first token."""
-        grammar, self._param = write_grammar(spec), spec.param
+        grammar, self._spec = write_grammar(spec), spec
         self._answer = self._first = self._compile(grammar.lark())
         if spec.may_think:
             self._first = self._compile(grammar.lark(may_think=True))
@@ -66,7 +67,8 @@ class GrammarMatcher:
 
     def _compile(self, lark: str) -> LLMatcher:
         matcher = LLMatcher(self._tokenizer, lark, log_level=0, limits=_LIMITS)
-        self._check(matcher)
+        if matcher.is_error():
+            raise explain_refusal(self._spec, matcher.get_error())
         return matcher
 
     def _bitmask(self, matcher: LLMatcher) -> bytes:
@@ -76,8 +78,8 @@ class GrammarMatcher:
 
     def _check(self, matcher: LLMatcher) -> None:
         if matcher.is_error():
-            reason = matcher.get_error().splitlines()[0].rpartition("failed to compile JSON schema: ")[2]
-            raise InvalidRequestError(f"{self._param} cannot be enforced: {reason[:300]}", param=self._param)
+            param = self._spec.param
+            raise InvalidRequestError(f"{param} cannot be enforced: {reason_of(matcher.get_error())}", param=param)
 
 
 @dataclass(frozen=True)

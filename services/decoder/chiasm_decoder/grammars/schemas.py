@@ -1,35 +1,13 @@
-"""Rewrites of JSON schemas, on their way into a grammar."""
+"""Walks and cuts JSON schemas, and follows their references."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 from urllib.parse import unquote
 
 Schema: TypeAlias = Mapping[str, Any]
 
-_KNOWN_FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"}
-_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
-_LARGEST_EXACT = 2**53 - 1
 _DATA = {"const", "enum", "default", "examples"}  # keywords whose values are no schemas
-_ANNOTATIONS = ("title", "description", "$comment", "default", "examples")
 _BY_NAME = {"properties", "patternProperties", "$defs", "definitions"}
-
-
-def enforceable(schema: Schema) -> Schema:
-    """A format that no standard defines is only a note. Bounds are narrowed to what a double holds exactly.
-
-    Annotations are dropped, so that parameters that differ only in those share one rule of the grammar.
-    """
-
-    def rewrite(node: dict[str, Any]) -> None:
-        for key in _ANNOTATIONS:
-            node.pop(key, None)
-        if isinstance(node.get("format"), str) and node["format"] not in _KNOWN_FORMATS:
-            del node["format"]
-        for key in _BOUNDS:
-            if node.get("type") == "integer" and isinstance(node.get(key), int | float):
-                node[key] = max(-_LARGEST_EXACT, min(node[key], _LARGEST_EXACT))
-
-    return dict(_rewritten(schema, rewrite))
 
 
 def closed(schema: Schema) -> Schema:
@@ -50,14 +28,14 @@ def detached(part: Schema, root: Schema) -> Schema:
             if reference not in names:
                 names[reference] = f"referenced-{len(names)}"
                 pending.append(reference)
-            if _resolve(reference, root) is not None:  # or llguidance names the reference as it was written
+            if resolve(reference, root) is not None:  # or llguidance names the reference as it was written
                 node["$ref"] = f"#/$defs/{names[reference]}"
 
-    alone = dict(_rewritten(part, rewrite))
+    alone = dict(rewritten(part, rewrite))
     definitions = dict(own) if isinstance(own := alone.get("$defs"), dict) else {}  # which an $id may name
     for reference in pending:  # which grows meanwhile
-        if (target := _resolve(reference, root)) is not None:
-            definitions[names[reference]] = _rewritten(_without_definitions(target), rewrite)
+        if (target := resolve(reference, root)) is not None:
+            definitions[names[reference]] = rewritten(_without_definitions(target), rewrite)
     return {**alone, "$defs": definitions} if definitions else alone
 
 
@@ -70,7 +48,7 @@ def reference_depth(root: Schema) -> int:
             path.pop()
         elif reference not in seen:
             seen.add(reference)
-            path.append(iter(_references(_resolve(reference, root))))
+            path.append(iter(_references(resolve(reference, root))))
             deepest = max(deepest, len(path) - 1)
     return deepest
 
@@ -86,9 +64,28 @@ def by_type(schemas: list[Schema]) -> Iterable[Schema]:
             yield schema
 
 
+def subschemas(node: Any, path: str = "#") -> Iterator[tuple[str, Schema]]:
+    """Yields each schema with its JSON pointer, the outer before the inner."""
+    if isinstance(node, list):
+        for index, item in enumerate(node):
+            yield from subschemas(item, f"{path}/{index}")
+    elif isinstance(node, dict):
+        yield path, node
+        for key, value in node.items():
+            if key in _BY_NAME and isinstance(value, dict):
+                for name, item in value.items():
+                    yield from subschemas(item, f"{path}/{key}/{pointer_step(name)}")
+            elif key not in _DATA:
+                yield from subschemas(value, f"{path}/{pointer_step(key)}")
+
+
+def pointer_step(name: str) -> str:
+    return name.replace("~", "~0").replace("/", "~1")
+
+
 def _references(schema: Any) -> list[str]:
     found: list[str] = []
-    _rewritten(_without_definitions(schema), lambda node: found.append(_local_reference(node)))
+    rewritten(_without_definitions(schema), lambda node: found.append(_local_reference(node)))
     return list(filter(None, found))
 
 
@@ -97,7 +94,7 @@ def _local_reference(node: Schema) -> str:
     return reference if isinstance(reference, str) and reference.startswith("#") else ""
 
 
-def _resolve(reference: str, root: Schema) -> Any:
+def resolve(reference: str, root: Schema) -> Any:
     """Follows a JSON pointer such as #/$defs/Name. None if it leads nowhere."""
     first, *steps = unquote(reference).split("/")
     node: Any = root if first == "#" else None
@@ -115,17 +112,17 @@ def _without_definitions(schema: Any) -> Any:
     return {key: value for key, value in schema.items() if key not in ("$defs", "definitions")}
 
 
-def _rewritten(node: Any, rewrite: Callable[[dict[str, Any]], None]) -> Any:
+def rewritten(node: Any, rewrite: Callable[[dict[str, Any]], None]) -> Any:
     """A copy in which `rewrite` has changed each schema."""
     if isinstance(node, list):
-        return [_rewritten(item, rewrite) for item in node]
+        return [rewritten(item, rewrite) for item in node]
     if not isinstance(node, dict):
         return node
     copy = dict(node)
     for key, value in node.items():
         if key in _BY_NAME and isinstance(value, dict):
-            copy[key] = {name: _rewritten(item, rewrite) for name, item in value.items()}
+            copy[key] = {name: rewritten(item, rewrite) for name, item in value.items()}
         elif key not in _DATA:
-            copy[key] = _rewritten(value, rewrite)
+            copy[key] = rewritten(value, rewrite)
     rewrite(copy)
     return copy

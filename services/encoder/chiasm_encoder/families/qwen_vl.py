@@ -15,6 +15,7 @@ from chiasm_kernels.plain import Kernels
 from chiasm_kernels.weights import Weights
 
 _FRAMES_PER_SECOND = 2
+_IMAGE_PIXELS, _FRAME_PIXELS = (4 * 28**2, 1280 * 28**2), (128 * 28**2, 768 * 28**2)  # the makers' fewest and most
 
 
 class Model:
@@ -51,7 +52,7 @@ class Model:
         )
 
     def lay_out(self, width: int, height: int, max_tiles: int | None) -> PictureLayout:
-        bounds = native.pixel_bounds(self._image, 4 * 28**2, 1280 * 28**2)
+        bounds = native.pixel_bounds(self._image, *_IMAGE_PIXELS)
         return self._patches.fit(width, height, *bounds, max_tiles).as_picture()
 
     def lay_out_video(self, clip: Clip, limits: VideoLimits) -> VideoLayout:
@@ -61,8 +62,7 @@ class Model:
             1, int(min(wanted, self._video.get("max_frames", 768), limits.frames, clip.frames)) // group * group
         )
         groups = self._patches.group([index * clip.frames // count for index in range(count)])
-        bounds = native.pixel_bounds(self._video, 128 * 28**2, 768 * 28**2)
-        canvas = self._patches.fit(clip.width, clip.height, *bounds, limits.tiles, limits.unit_slots)
+        canvas = self._patches.fit(clip.width, clip.height, *self._frame_bounds(), limits.tiles, limits.unit_slots)
 
         ticks = self._ticks_per_second * group / (count / clip.frames * clip.rate) if self._ticks_per_second else 1
         times = (torch.arange(len(groups)) * ticks).int().tolist()  # in float32, as transformers rounds them
@@ -70,6 +70,13 @@ class Model:
             canvas.slots._replace(time=time, shares_origin=i > 0) for i, time in enumerate(times)
         ]
         return VideoLayout(segments, groups, canvas.tile)
+
+    def _frame_bounds(self) -> tuple[int, int]:
+        """Most checkpoints give video no limit of its own, or a copy of the far higher one for images."""
+        fewest, most = native.pixel_bounds(self._video, *_FRAME_PIXELS)
+        if most == native.pixel_bounds(self._image, *_IMAGE_PIXELS)[1]:
+            most = min(most, _FRAME_PIXELS[1])
+        return fewest, most
 
     def embed(self, tiles: Sequence[Tile], rebalance: Callable[[], None], depth: int | None = None) -> Sequence[Tensor]:
         places = [self._patches.places(tile) for tile in tiles]

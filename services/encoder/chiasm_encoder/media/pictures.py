@@ -2,6 +2,7 @@
 
 import io
 import math
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -12,6 +13,8 @@ from PIL import AvifImagePlugin, ExifTags, Image, UnidentifiedImageError
 
 from chiasm.errors import InvalidRequestError
 from chiasm.limits import MAX_IMAGE_SIDE
+from chiasm_encoder.media.colour_profiles import plan_conversion, to_srgb
+from chiasm_encoder.media.repairs import END_MARKER_ADDED, png_chunks, repair, with_noise_at_end
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
 
@@ -39,19 +42,24 @@ class Header(NamedTuple):
 
 def measure(data: bytes, max_pixels: int) -> Header:
     """Reads no pixels."""
+    data, repairs = repair(data)
     with _opened(data, max_pixels) as image:
         width, height = reversed(image.size) if _orientation(image, data) in _SIDEWAYS else image.size
         corrections = _corrections(image, data)
-    return Header((width, height), corrections)
+    return Header((width, height), repairs + corrections)
 
 
 def decode(data: bytes, max_pixels: float = math.inf) -> Image.Image:
-    """Transparency goes on white, and an animation gives its first frame."""
+    """Gives sRGB. Transparency goes on white, and an animation gives its first frame."""
+    data, repairs = repair(data)
+    if END_MARKER_ADDED in repairs and not data.startswith(b"\x89PNG"):
+        _require_all_pixels(data, max_pixels)
     with _opened(data, max_pixels) as image:
-        turn = _TURNS.get(_orientation(image, data))
+        turn, transform = _TURNS.get(_orientation(image, data)), plan_conversion(image).transform
         _scale_transparent_grey(image, data)
         image.load()
-        pixels = to_rgb(_to_eight_bits(image))
+        pixels = _to_eight_bits(image)
+        pixels = to_rgb(to_srgb(pixels, transform) if transform else pixels)
         return pixels if turn is None else pixels.transpose(turn)
 
 
@@ -91,6 +99,17 @@ def _opened(data: bytes, max_pixels: float) -> Iterator[Image.Image]:
         Image._decompression_bomb_check = usual_check
 
 
+def _require_all_pixels(jpeg: bytes, max_pixels: float) -> None:
+    """For a JPEG that had no end marker, and so may have been cut anywhere."""
+
+    def histogram(data: bytes) -> list[int]:
+        with _opened(data, max_pixels) as image:
+            return image.histogram()
+
+    if histogram(jpeg) != histogram(with_noise_at_end(jpeg)):
+        raise InvalidRequestError("The image is damaged or incomplete: the file is truncated inside its pixels.")
+
+
 def _orientation(image: Image.Image, data: bytes) -> int:
     return 1 if image.format == "TIFF" else _exif_orientation(image, data)  # Pillow turns a TIFF itself
 
@@ -108,13 +127,7 @@ def _exif_orientation(image: Image.Image, data: bytes) -> int:
 
 def _png_chunk(data: bytes, name: bytes) -> bytes:
     """Pillow finds a chunk that follows the pixels only by decoding them."""
-    start = 8
-    while start < len(data) and (kind := data[start + 4 : start + 8]).isalpha():
-        length = int.from_bytes(data[start : start + 4])
-        if kind == name:
-            return data[start + 8 : start + 8 + length]
-        start += 12 + length
-    return b""
+    return next((bytes(chunk[8:-4]) for kind, chunk in png_chunks(data) if kind == name), b"")
 
 
 def _scale_transparent_grey(image: Image.Image, data: bytes) -> None:
@@ -128,15 +141,23 @@ def _as(image: Image.Image, mode: str) -> Image.Image:
 
 
 def _corrections(image: Image.Image, data: bytes) -> list[str]:
-    orientation = _exif_orientation(image, data)
+    orientation, conversion = _exif_orientation(image, data), plan_conversion(image).correction
     applies = {
         f"turned upright (EXIF orientation {orientation})": orientation in _TURNS,
-        "first frame taken": getattr(image, "is_animated", False),
+        "first frame taken": _is_animated(image),
         "reduced to 8 bits": image.mode.startswith(("I", "F")),
         "transparency put on white": image.has_transparency_data,
         f"converted from {image.mode} to RGB": image.mode not in ("RGB", "RGBA"),
+        conversion: bool(conversion),
     }
     return [correction for correction, is_needed in applies.items() if is_needed]
+
+
+def _is_animated(image: Image.Image) -> bool:
+    try:
+        return bool(getattr(image, "is_animated", False))
+    except (OSError, SyntaxError, IndexError, struct.error):  # it ends in the header of its second frame
+        return True
 
 
 def _to_eight_bits(image: Image.Image) -> Image.Image:

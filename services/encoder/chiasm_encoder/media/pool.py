@@ -120,3 +120,10 @@ class VideoReader(_Reader):
             worker = await self._start(self._pool.video_server, _FRAME_BYTES * frame_pixels + _TILE_BYTES * tile_pixels)
             await worker.call(MediaDecoder.open_video, self._data, self._scan)
         return await worker.call(MediaDecoder.video_tile, self._groups[unit], self._spec)
+
+    async def find_damage(self) -> list[str]:
+        """Decodes every unit's frames, and returns the corrections that this took."""
+        for unit in range(len(self._groups)):
+            await self.cut(unit)
+        count = await self._worker.call(MediaDecoder.damaged_frames) if self._worker else 0
+        return [f"damaged frames skipped or concealed ({count})"] if count else []

@@ -24,6 +24,7 @@ from chiasm_encoder.media.scan import Clip, Scan, SeekIndex
 _CONTAINERS = ("mp4", "mov", "matroska", "webm", "avi", "mpegts", "mpeg", "flv", "ogg", "asf", "gif")
 _OPTIONS = {"format_whitelist": ",".join(_CONTAINERS), "protocol_whitelist": "none"}
 _FRAMES_A_DECODER_MAY_DROP = 4
+_MOST_BAD_FRAMES_IN_A_ROW = 8
 _DECODING_ORDER_ONLY = ("avi", "asf")  # containers that do not store when a reordered frame is shown
 _MISSING_SECONDS = 1  # that a header may claim beyond the last packet
 
@@ -49,6 +50,7 @@ class _Packets:
     has_timestamps: bool
     is_damaged: bool
     ends_damaged: bool
+    starts_without_keyframe: bool
 
     def seconds(self) -> NDArray[np.float64]:
         return self.times * float(self.time_base.numerator) / self.time_base.denominator
@@ -67,8 +69,11 @@ def scan(data: bytes, max_pixels: int) -> Scan:
         declared_rate, pixel_aspect = float(stream.average_rate or 25), stream.sample_aspect_ratio or 1
         packets = _read_packets(container, stream)
         _require_whole(data, container, stream, packets, declared_rate)
-    with _opened(data) as (container, stream), closing(_decode(container.demux(stream), stream, max_pixels)) as frames:
-        if (frame := next(frames, None)) is None:
+    with (
+        _opened(data) as (container, stream),
+        closing(_decode(container.demux(stream), stream, max_pixels, set())) as frames,
+    ):
+        if (frame := next(filter(None, frames), None)) is None:
             raise _damaged("no frame can be decoded")
 
     starts = packets.seconds()
@@ -86,6 +91,7 @@ def scan(data: bytes, max_pixels: int) -> Scan:
         "stretched to square pixels": pixel_aspect != 1,
         "variable frame rate, sampled by time": not is_even,
         "damaged in places": packets.is_damaged,
+        "frames before the first keyframe skipped": packets.starts_without_keyframe,
     }
     corrections = [text for text, holds in applies.items() if holds]
     clip = Clip(width, height, len(starts), rate)
@@ -96,17 +102,24 @@ class FrameReader:
     """Decodes from the keyframe before each frame that is asked for, or onwards from the last frame if that is nearer.
 
     Seeking must give the very pixels that decoding from the start gives. So each frame is checked against the index,
-    and at the first surprise the reader goes back to the start, and from then on only counts frames.
+    and at the first surprise the reader goes back to the start, and from then on only counts frames. A frame that
+    cannot be decoded is skipped, and its neighbour stands in for it.
     """
 
     def __init__(self, data: bytes, scanned: Scan, max_pixels: int) -> None:
         self.decoded_frames = 0
+        self._damaged_times: set[int | None] = set()
         self._data = data
         self._scan = scanned
         self._max_pixels = max_pixels
         self._index = scanned.index
         self._file = ExitStack()
         self._reopen()
+
+    @property
+    def damaged_frames(self) -> int:
+        """How many it has met so far."""
+        return len(self._damaged_times)
 
     def read(self, even_frame: int) -> Image.Image:
         """In the file's own pixels, which may not be square."""
@@ -135,15 +148,21 @@ class FrameReader:
         self._decode_from(self._container.demux(self._stream))
 
     def _decode_from(self, packets: "Iterator[av.Packet[av.VideoStream]]") -> None:
-        self._frames = _decode(packets, self._stream, self._max_pixels)
+        self._frames = _decode(packets, self._stream, self._max_pixels, self._damaged_times)
+        self._has_skipped = False
         self._frame: av.VideoFrame | None = None
         self._position = -1  # of that frame in the clip
 
     def _step(self) -> av.VideoFrame | None:
-        if (frame := next(self._frames, None)) is not None:
-            self._frame, self._position = frame, self._position + 1
-            self.decoded_frames += 1
-        return frame
+        for frame in self._frames:
+            if frame is not None:
+                self._frame, self._position = frame, self._position + 1
+                self.decoded_frames += 1
+                return frame
+            self._has_skipped = True
+            if not self._index:
+                self._position += 1
+        return None
 
     def _count_to(self, wanted: int) -> None:
         if wanted < self._position:
@@ -163,7 +182,12 @@ class FrameReader:
             else:
                 return False
         while self._position < wanted:
-            if not (frame := self._step()) or frame.pts != index.frame_times[self._position]:
+            if not (frame := self._step()):
+                return False
+            if self._has_skipped:  # so there is a gap in the frames' times
+                found = int(np.searchsorted(index.frame_times, frame.pts or 0))
+                self._position = min(max(self._position, found), len(index.frame_times) - 1)
+            if frame.pts != index.frame_times[self._position]:
                 return False
         return True
 
@@ -186,6 +210,7 @@ def _read_packets(container: InputContainer, stream: av.VideoStream) -> _Packets
     _discard_others(container, stream)
     times, keyframe_times = array("q"), array("q")
     last, has_timestamps, is_damaged, ends_damaged = None, True, False, False
+    starts_bare = False
     for packet in container.demux(stream):
         if not packet.size:
             continue
@@ -198,6 +223,8 @@ def _read_packets(container: InputContainer, stream: av.VideoStream) -> _Packets
         if keyframe_times and not packet.is_discard:  # a capture may begin with frames that cannot be decoded
             times.append(time)
             last = packet
+        elif not keyframe_times:
+            starts_bare = True
     if last is None or not stream.time_base:
         raise _damaged("it has no frames")
     shown = np.sort(times)
@@ -205,7 +232,14 @@ def _read_packets(container: InputContainer, stream: av.VideoStream) -> _Packets
         has_timestamps &= not np.array_equal(shown, times)  # FFmpeg works them out for some codecs
     duration = last.duration or 0
     return _Packets(
-        stream.time_base, shown, np.array(keyframe_times), duration, has_timestamps, is_damaged, ends_damaged
+        stream.time_base,
+        shown,
+        np.array(keyframe_times),
+        duration,
+        has_timestamps,
+        is_damaged,
+        ends_damaged,
+        starts_bare,
     )
 
 
@@ -248,11 +282,26 @@ def _display_corner(frame: av.VideoFrame) -> tuple[int, int, int, int]:
 
 
 def _decode(
-    packets: "Iterator[av.Packet[av.VideoStream]]", stream: av.VideoStream, max_pixels: int
-) -> Generator[av.VideoFrame, None, None]:
+    packets: "Iterator[av.Packet[av.VideoStream]]", stream: av.VideoStream, max_pixels: int, damaged: set[int | None]
+) -> Generator[av.VideoFrame | None, None, None]:
+    """Yields None for a frame that cannot be decoded. Adds its time to `damaged`, and those of concealed frames."""
+    bad_in_a_row = 0
     for packet in dropwhile(lambda packet: not packet.is_keyframe, packets):
-        for frame in stream.decode(packet):
+        try:
+            frames = stream.decode(packet)
+        except MemoryError:
+            raise
+        except av.FFmpegError as error:
+            if (bad_in_a_row := bad_in_a_row + 1) > _MOST_BAD_FRAMES_IN_A_ROW:
+                raise _damaged(f"more than {_MOST_BAD_FRAMES_IN_A_ROW} frames in a row cannot be decoded") from error
+            damaged.add(packet.dts if packet.pts is None else packet.pts)
+            yield None
+            continue
+        bad_in_a_row = 0
+        for frame in frames:
             require_size("A frame", max_pixels, (frame.width, frame.height))
+            if frame.is_corrupt:
+                damaged.add(frame.pts)
             yield frame
 
 

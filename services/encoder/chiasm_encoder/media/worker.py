@@ -7,6 +7,7 @@ import numpy as np
 
 from chiasm.machine import return_freed_memory
 from chiasm_encoder.media import pictures
+from chiasm_encoder.media.frame_lists import FrameList, is_frame_list
 from chiasm_encoder.media.scan import Scan
 from chiasm_encoder.media.tiles import Tile, TileSpec, cut_tiles
 
@@ -34,10 +35,19 @@ class MediaDecoder:
         return np.asarray(self._tiles[unit])[None]
 
     def scan_video(self, data: bytes) -> Scan:
+        if is_frame_list(data):
+            return FrameList(data, self._max_pixels).scan()
         return self._videos.scan(data, self._max_pixels)
 
     def open_video(self, data: bytes, scan: Scan) -> None:
-        self._reader: FrameReader = self._videos.FrameReader(data, scan, self._max_pixels)
+        self._reader: FrameList | FrameReader
+        if is_frame_list(data):
+            self._reader = FrameList(data, self._max_pixels)
+        else:
+            self._reader = self._videos.FrameReader(data, scan, self._max_pixels)
+
+    def damaged_frames(self) -> int:
+        return self._reader.damaged_frames
 
     def video_tile(self, frames: Sequence[int], spec: TileSpec) -> Tile:
         return np.stack([np.asarray(cut_tiles(self._reader.read(frame), [spec])[0]) for frame in frames])

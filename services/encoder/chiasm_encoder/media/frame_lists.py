@@ -1,0 +1,50 @@
+"""A video that is given as a list of images, in the form that `chiasm.media.FRAME_LIST_PREFIX` describes."""
+
+import binascii
+
+import pybase64
+from PIL import Image
+
+from chiasm.errors import InvalidRequestError
+from chiasm.media import FRAME_LIST_PREFIX
+from chiasm_encoder.media import pictures
+from chiasm_encoder.media.scan import Clip, Scan
+
+_FRAMES_PER_SECOND = 1  # as vLLM assumes; no family samples less often, so each frame is taken
+
+
+def is_frame_list(data: bytes) -> bool:
+    return data.startswith(FRAME_LIST_PREFIX)
+
+
+class FrameList:
+    def __init__(self, data: bytes, max_pixels: int) -> None:
+        self.damaged_frames = 0  # a frame that cannot be read is refused
+        self._frames = data.rstrip(b",").split(b",")[1:]
+        self._max_pixels = max_pixels
+
+    def scan(self) -> Scan:
+        """Reads every frame's header, and no pixels."""
+        if not self._frames:
+            raise InvalidRequestError("The video's list of frames is empty.")
+        first = pictures.measure(self._file(0), self._max_pixels)
+        corrections = dict.fromkeys(first.corrections)
+        for index in range(1, len(self._frames)):
+            header = pictures.measure(self._file(index), self._max_pixels)
+            if header.size != first.size:
+                sizes = ["{}x{}".format(*each.size) for each in (header, first)]
+                raise InvalidRequestError(
+                    f"Frame {index + 1} has {sizes[0]} pixels and the first has {sizes[1]}. They must have one size."
+                )
+            corrections |= dict.fromkeys(header.corrections)
+        return Scan(Clip(*first.size, len(self._frames), _FRAMES_PER_SECOND), list(corrections), None, None, None)
+
+    def read(self, frame: int) -> Image.Image:
+        return pictures.decode(self._file(frame), self._max_pixels)
+
+    def _file(self, index: int) -> bytes:
+        text = self._frames[index].rstrip(b"=")
+        try:
+            return pybase64.b64decode(text + b"=" * (-len(text) % 4), validate=True)
+        except binascii.Error as error:
+            raise InvalidRequestError(f"Frame {index + 1} is not valid base64: {error}.") from error

@@ -1,0 +1,172 @@
+"""Mends an image file whose metadata or ending is damaged, so that Pillow reads its pixels. They are never changed."""
+
+import io
+import random
+import re
+import zlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from PIL import JpegImagePlugin, PngImagePlugin
+
+_PNG_START, _PNG_END = b"\x89PNG\r\n\x1a\n", b"\0\0\0\0IEND\xae\x42\x60\x82"
+_PNG_METADATA = {b"tEXt", b"zTXt", b"iTXt", b"iCCP", b"gAMA", b"cHRM", b"sRGB", b"pHYs"}  # that Pillow parses
+_JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
+_JPEG_MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")  # any but a restart marker
+_JPEG_SCAN, _JPEG_FRAMES = 0xDA, {0xC0, 0xC1, 0xC2, 0xC9, 0xCA}
+_JPEG_METADATA = {*range(0xE0, 0xF0), 0xFE}
+_PADDING = bytes(16)
+_NOISE = bytes(random.Random(0).choices(range(255), k=256))
+_NOISE_AFTER_EACH_RESTART = _NOISE + b"".join(bytes([0xFF, marker]) + _NOISE for marker in range(0xD0, 0xD8))
+
+
+class Repair(NamedTuple):
+    data: bytes
+    corrections: list[str]
+
+
+def repair(data: bytes) -> Repair:
+    if data.startswith(_PNG_START):
+        return _repair_png(data)
+    if data.startswith(_JPEG_START):
+        return _repair_jpeg(data)
+    if data.startswith(b"RIFF") and data[8:12] == b"WEBP":
+        return _repair_webp(data)
+    return Repair(data, [])
+
+
+END_MARKER_ADDED = "missing end marker added"
+_METADATA_SKIPPED = "unreadable metadata skipped"
+
+
+def with_noise_at_end(jpeg: bytes) -> bytes:
+    """libjpeg paints the rest grey if its data ends early. Noise there changes the pixels only if some are missing."""
+    return jpeg.removesuffix(_JPEG_END) + _NOISE_AFTER_EACH_RESTART + _JPEG_END
+
+
+def png_chunks(data: bytes) -> Iterator[tuple[bytes, memoryview]]:
+    """Yields each chunk's type, and the chunk from its length to its checksum. The last may be cut short."""
+    start = len(_PNG_START)
+    while (kind := data[start + 4 : start + 8]).isalpha() and len(kind) == 4:
+        end = start + 12 + int.from_bytes(data[start : start + 4])
+        yield kind, memoryview(data)[start:end]
+        if kind == b"IEND":
+            return
+        start = end
+
+
+def _repair_png(data: bytes) -> Repair:
+    kept, has_end = [memoryview(_PNG_START)], False
+    skipped: dict[str, None] = {}
+    parser = PngImagePlugin.PngStream(io.BytesIO())  # one for all chunks, because it limits their total size
+    for kind, chunk in png_chunks(data):
+        is_optional = kind[:1].islower()
+        if kind == b"IEND":
+            has_end = len(chunk) == len(_PNG_END)
+        elif is_optional and not _is_readable(parser, kind, chunk):
+            skipped[kind.decode()] = None
+        else:
+            kept.append(chunk)
+    corrections = [f"{_METADATA_SKIPPED} ({', '.join(list(skipped)[:8])})"] if skipped else []
+    if not has_end:
+        corrections.append(END_MARKER_ADDED)
+    if not corrections:
+        return Repair(data, [])
+    is_cut = len(kept[-1]) < 12 + int.from_bytes(kept[-1][:4])  # an end marker would then be read as pixels
+    return Repair(b"".join([*kept, b"" if is_cut else _PNG_END]), corrections)
+
+
+def _is_readable(parser: PngImagePlugin.PngStream, kind: bytes, chunk: memoryview) -> bool:
+    if zlib.crc32(chunk[4:-4]) != int.from_bytes(chunk[-4:]):
+        return False
+    if kind in _PNG_METADATA:
+        parser.fp = io.BytesIO(chunk[8:-4])
+        try:
+            parser.call(kind, 0, len(chunk) - 12)
+        except MemoryError:
+            raise
+        except Exception:  # Pillow reports damage with many kinds of exception
+            return False
+    return True
+
+
+def _jpeg_segments(data: bytes) -> Iterator[tuple[int, int, int]]:
+    """Yields each segment's marker, start and end, up to the end marker. Compressed pixels lie between them."""
+    end = len(_JPEG_START)
+    while found := _JPEG_MARKER.search(data, end):
+        start, marker = found.start(), found[0][1]
+        has_length = marker not in (0x01, 0xD8, 0xD9)
+        end = found.end() + (int.from_bytes(data[start + 2 : start + 4]) if has_length else 0)
+        yield marker, start, end
+        if found[0] == _JPEG_END:
+            return
+
+
+def _repair_jpeg(data: bytes) -> Repair:
+    corrections = []
+    if data.endswith(_PADDING):  # as a broken download leaves it; libjpeg would take the zeros for pixels
+        data = data.rstrip(b"\0")
+    if not data.endswith(_JPEG_END) and _lacks_only_end_marker(data):
+        data = data.rstrip(b"\xff") + _JPEG_END
+        corrections.append(END_MARKER_ADDED)
+    if not _is_jpeg_header(data):
+        data = _without_unreadable_segments(data)
+        corrections.append(_METADATA_SKIPPED)
+    return Repair(data, corrections)
+
+
+def _lacks_only_end_marker(data: bytes) -> bool:
+    """Whether a JPEG with no end marker has begun every scan. A progressive one that is cut between two is blurred."""
+    unfinished: set[tuple[int, int]] = set()  # each component's coefficients that still lack their last bit
+    for marker, start, end in _jpeg_segments(data):
+        if marker == _JPEG_END[1]:
+            return False
+        if end > len(data):
+            break
+        if marker in _JPEG_FRAMES:
+            unfinished = {(component, index) for component in data[start + 10 : end : 3] for index in range(64)}
+        elif marker == _JPEG_SCAN and not data[end - 1] & 0x0F:
+            coefficients = range(data[end - 3], data[end - 2] + 1)
+            unfinished -= {(component, index) for component in data[start + 5 : end - 3 : 2] for index in coefficients}
+    return not unfinished
+
+
+def _is_jpeg_header(data: bytes) -> bool:
+    try:
+        JpegImagePlugin.JpegImageFile(io.BytesIO(data))
+    except MemoryError:
+        raise
+    except Exception:
+        return False
+    return True
+
+
+def _without_unreadable_segments(data: bytes) -> bytes:
+    """Tries each segment of metadata alone with the header's other segments."""
+    header, rest = [], b""
+    for marker, start, end in _jpeg_segments(data):
+        header.append((marker, data[start:end]))
+        if marker == _JPEG_SCAN:
+            rest = data[end:]
+            break
+    needed = b"".join(segment for marker, segment in header if marker not in _JPEG_METADATA)
+    kept = [
+        segment
+        for marker, segment in header
+        if marker not in _JPEG_METADATA or _is_jpeg_header(_JPEG_START + segment + needed)
+    ]
+    return b"".join([_JPEG_START, *kept, rest])
+
+
+def _repair_webp(data: bytes) -> Repair:
+    """EXIF and XMP follow the pixels, and libwebp refuses a file that is shorter than its header says."""
+    if 8 + int.from_bytes(data[4:8], "little") <= len(data):
+        return Repair(data, [])
+    end = 12
+    while end + 8 <= len(data):
+        size = int.from_bytes(data[end + 4 : end + 8], "little")
+        if end + 8 + size > len(data):
+            break
+        end += 8 + size + size % 2
+    whole = data[8:end].ljust(end - 8, b"\0")
+    return Repair(b"RIFF" + len(whole).to_bytes(4, "little") + whole, ["incomplete ending skipped"])

@@ -1,0 +1,132 @@
+"""Downloads, by real commands from a stand-in for the Hub that the test runs."""
+
+import hashlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from chiasm import fingerprint
+from chiasm.machine import free_ports
+from tests.support.pictures import blotches, image_part, saved, user
+from tests.support.processes import CHIASM, Service, Stack, wait_until
+
+COMMIT = "c" * 40
+OPEN = "import chiasm.hub; chiasm.hub._RETRY_SECONDS = 2; import chiasm.checkpoint as c; c.Checkpoint.open('a/b')"
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        name = self.path.partition("?")[0].rpartition("/")[2]
+        if status := self.server.trouble(self.path):
+            return self.reply(status, b"")
+        if self.path.startswith("/api/"):
+            siblings = [{"rfilename": file.name} for file in self.server.folder.iterdir()]
+            return self.reply(200, json.dumps({"id": "a/b", "sha": COMMIT, "siblings": siblings}).encode())
+        if self.command == "GET":
+            self.server.fetched.append(name)
+        return self.reply(200, (self.server.folder / name).read_bytes())
+
+    do_GET = do_HEAD
+
+    def reply(self, status, body):
+        self.send_response(status)
+        self.send_header("Content-Length", len(body))
+        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("ETag", f'"{hashlib.sha256(body).hexdigest()}"')
+        self.end_headers()
+        if self.command == "GET" and self.server.stalls and self.path.endswith(".safetensors"):
+            self.wfile.write(body[:1000])
+            self.server.is_closing.wait(60)
+        elif self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(family_folders, tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.folder, server.fetched, server.cache = family_folders["qwen2_5_vl"], [], tmp_path / "cache"
+        server.trouble, server.stalls, server.is_closing = lambda path: None, False, threading.Event()
+        address = f"http://127.0.0.1:{server.server_port}"
+        server.env = os.environ | {"HF_ENDPOINT": address, "HF_HUB_CACHE": str(server.cache), "HF_HUB_OFFLINE": "0"}
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.is_closing.set()
+        server.shutdown()
+
+
+def open_checkpoint(hub, *prefix):
+    """The last line of the error, if any."""
+    done = subprocess.run(
+        [*prefix, sys.executable, "-c", OPEN], env=hub.env, capture_output=True, text=True, timeout=200
+    )
+    return done.stderr.splitlines()[-1] if done.returncode else None
+
+
+def test_an_encoder_fetches_only_its_shards_and_a_whole_model_is_served(hub):
+    places = json.loads((hub.folder / "model.safetensors.index.json").read_text())["weight_map"]
+    needed = {file for name, file in places.items() if "visual" in name}
+    with Service("encoder", "a/b", env=hub.env):
+        assert {name for name in hub.fetched if name.endswith(".safetensors")} == needed < set(places.values())
+    with Stack("a/b", env=hub.env) as stack:
+        body = {"messages": [user(image_part(saved(blotches(9, 9))))], "max_tokens": 1}
+        assert stack.post("/v1/chat/completions", body)[0] == 200
+    assert sorted(hub.fetched) == sorted(set(hub.fetched))
+
+
+@pytest.mark.parametrize(("status", "cause"), [(429, "is limiting requests"), (503, "is unavailable")])
+def test_a_busy_hub_is_named_and_asked_again_and_is_not_needed_once_all_is_cached(hub, status, cause):
+    hub.trouble = lambda path: status if "/api/" in path else None
+    error = open_checkpoint(hub)
+    assert f"HTTP {status}" in error and cause in error and "HF_TOKEN" not in error
+
+    left = {"/api/": [status], ".safetensors": [status]}
+    hub.trouble = lambda path: next((left[key].pop() for key in left if key in path and left[key]), None)
+    assert open_checkpoint(hub) is None and not any(left.values())
+    hub.trouble = lambda path: status if "/api/" in path else None
+    assert open_checkpoint(hub) is None
+
+
+def test_a_full_disk_is_named(hub, tool):
+    hub.cache.mkdir()
+    error = open_checkpoint(hub, tool("bwrap"), "--dev-bind", "/", "/", "--size", "131072", "--tmpfs", str(hub.cache))
+    assert "is too full for a/b" in error and "HF_TOKEN" not in error
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_a_download_that_is_stopped_leaves_no_partial_file(hub, number):
+    def partial_files():
+        return list(hub.cache.rglob("*.incomplete"))
+
+    hub.stalls = True
+    with subprocess.Popen([CHIASM, "serve", "a/b", "--port", f"{free_ports(1)[0]}"], env=hub.env) as process:
+        shards = len(list(hub.folder.glob("*.safetensors")))
+        wait_until(lambda: sum(name.endswith(".safetensors") for name in hub.fetched) == shards and partial_files())
+        process.send_signal(number)
+        assert process.wait(20) == -number
+    if number == signal.SIGKILL:  # nothing can be done then, so the next start cleans up
+        hub.stalls = False
+        assert partial_files() and open_checkpoint(hub) is None
+    assert partial_files() == []
+
+
+def test_a_file_in_the_xet_layout_is_not_read_for_its_hash(tmp_path):
+    digest, shared = "a" * 64, tmp_path / "blobs" / "bb" / ("b" * 64)
+    blob, file = (
+        tmp_path / "models--a--b/blobs" / digest,
+        tmp_path / f"models--a--b/snapshots/{COMMIT}/model.safetensors",
+    )
+    for path in (shared, blob, file):
+        path.parent.mkdir(parents=True)
+    shared.touch()
+    blob.symlink_to(os.path.relpath(shared, blob.parent))
+    file.symlink_to(os.path.relpath(blob, file.parent))
+    assert fingerprint._sha256(file) == digest

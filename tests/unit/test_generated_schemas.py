@@ -1,0 +1,149 @@
+"""Schemas as pydantic, zod and an MCP server generate them: each is enforced, or refused with its path and keyword."""
+
+import datetime
+import decimal
+import enum
+import ipaddress
+import json
+import pathlib
+import re
+import uuid
+from typing import Annotated, Any, Literal
+
+import jsonschema
+import pydantic
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from chiasm.errors import InvalidRequestError
+from chiasm.output.formats import TOOL_SYNTAXES
+from chiasm.output.thought import Phase
+from chiasm_decoder.grammars.simplify import WITHOUT_LOOK_AHEAD
+from tests.support.grammars import accepts, byte_vocabulary, constrained, wander
+from tests.support.outputs import TOOLS, parsed
+
+Colour = enum.Enum("Colour", {"RED": "red", "BLUE": "blue"})
+
+
+class Cat(pydantic.BaseModel):
+    kind: Literal["cat"]
+
+
+class Dog(pydantic.BaseModel):
+    kind: Literal["dog"]
+    friend: "Dog | None" = None
+
+
+PYDANTIC_TYPES = {
+    "string": Annotated[str, pydantic.Field(min_length=1, max_length=8, description="A word.", examples=["a"])],
+    "regex": pydantic.constr(pattern=r"^\w+-\d{2}$"),
+    "number": pydantic.confloat(gt=0, le=1),
+    "multiple": pydantic.conint(multiple_of=5, ge=0),
+    "decimal": decimal.Decimal,
+    "optional": bool | None,
+    "enum": Colour,
+    "tagged_union": Annotated[Cat | Dog, pydantic.Field(discriminator="kind")],
+    "tuple": tuple[bool, int],
+    "list": pydantic.conlist(int, min_length=1, max_length=2),
+    "set": set[int],
+    "record": dict[str, bool],
+    "record_by_enum": dict[Colour, bool],
+    "record_by_literal": dict[Literal["a"], bool],
+    "record_by_pattern": dict[pydantic.constr(pattern="^[a-z]{2}$"), bool],
+    "record_by_length": dict[pydantic.constr(max_length=2), bool],
+    "record_by_uuid": dict[uuid.UUID, bool],
+    "any": Any,
+    "bytes": bytes,
+    "json": pydantic.Json[list[int]],
+    "secret": pydantic.SecretStr,
+    "path": pathlib.Path,
+    "url": pydantic.HttpUrl,
+    "uuid": pydantic.UUID4,
+    "ipv4": ipaddress.IPv4Address,
+    "date": datetime.date,
+    "datetime": datetime.datetime,
+    "duration": datetime.timedelta,
+}
+SCHEMAS = json.loads((pathlib.Path(__file__).parents[1] / "support/generated_schemas/schemas.json").read_text()) | {
+    f"pydantic {name}": pydantic.create_model("Call", value=(kind, ...)).model_json_schema()
+    for name, kind in PYDANTIC_TYPES.items()
+}
+REFUSED = {
+    "zod4 duration": "pattern",
+    "mcp duration": "pattern",
+    "pydantic set": "uniqueItems",
+    "pydantic record_by_uuid": "propertyNames",
+}
+
+
+@pytest.fixture(scope="module")
+def vocabulary(tmp_path_factory):
+    return byte_vocabulary(tmp_path_factory.mktemp("bytes"))
+
+
+@pytest.fixture
+def calling(vocabulary, monkeypatch):
+    def call(schema, syntax, seed):
+        monkeypatch.setitem(TOOLS, "made", schema)
+        text = wander(constrained(vocabulary, syntax, Phase.CLOSED, tools=["made"], tool_name="made"), seed)
+        return json.loads(parsed([text], None, Phase.ANSWER, TOOL_SYNTAXES[syntax])[2][0][1])
+
+    return call
+
+
+@pytest.mark.parametrize("name", sorted(SCHEMAS.keys() - REFUSED.keys()))
+@pytest.mark.parametrize("syntax", ["hermes", "glm45"])
+def test_whatever_the_model_picks_fits(calling, name, syntax):
+    schema = SCHEMAS[name]
+    try:
+        calls = [calling(schema, syntax, seed) for seed in range(3)]
+    except InvalidRequestError as error:
+        assert re.fullmatch(r"This model writes strings bare, .* in made at #/properties/value cannot .*", str(error))
+        assert syntax == "glm45" and {"pattern", "format"} & schema["properties"]["value"].keys()
+    else:
+        for arguments in calls:
+            jsonschema.validate(arguments, schema)
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_a_refusal_names_the_tool_the_path_and_the_keyword(calling, name):
+    with pytest.raises(InvalidRequestError, match=f"tool made has '{REFUSED[name]}' at #/properties/value, which"):
+        calling(SCHEMAS[name], "hermes", 0)
+
+
+@pytest.mark.parametrize("syntax", ["hermes", "llama3", "glm45"])
+def test_the_refusal_finds_the_one_tool_and_keyword_among_many(vocabulary, monkeypatch, syntax):
+    handle = {"type": "string", "maxLength": 8, "pattern": "^(?!-)[a-z-]+$"}
+    listed = {"type": "array", "items": {"anyOf": [{"not": {}}, {"pattern": "^a$"}, {"$ref": "#/$defs/a~1b"}]}}
+    monkeypatch.setitem(TOOLS, "invite", {"properties": {"to": listed}, "$defs": {"a/b": handle}})
+    with pytest.raises(
+        InvalidRequestError, match=r"tool invite has 'pattern' at #/\$defs/a~1b, .*look-ahead"
+    ) as raised:
+        constrained(vocabulary, syntax, tools=TOOLS, must_call=True, json_schema="{}")
+    assert raised.value.param == "tools"
+
+
+@pytest.mark.parametrize(
+    ("schema", "fits", "does_not_fit"),
+    [
+        ({"type": "array", "uniqueItems": False, "minContains": 1, "then": {"const": 1}}, [1, 1], {}),
+        ({"type": "array", "uniqueItems": True, "maxItems": 1, "not": False}, [1], [1, 2]),
+        ({"type": "object", "if": {"required": ["a"]}, "dependentRequired": {}, "minProperties": 0}, {}, []),
+        ({"properties": {"a": {"not": {}}, "b": {}}, "unevaluatedProperties": False}, {"b": 1}, {"a": 1}),
+        ({"propertyNames": {"enum": ["a", "b"]}}, {"b": 1}, {"c": 1}),
+        ({"propertyNames": {"minLength": 2, "maxLength": 3}}, {"abc": 1, "de": 2}, {"a": 1}),
+    ],
+)
+def test_what_constrains_nothing_is_dropped_and_the_rest_is_kept(vocabulary, schema, fits, does_not_fit):
+    def is_possible(value):
+        return accepts(constrained(vocabulary, json_schema=json.dumps(schema)), vocabulary, json.dumps(value))
+
+    assert (is_possible(fits), is_possible(does_not_fit)) == (True, False)
+
+
+@pytest.mark.parametrize(("written", "enforced"), WITHOUT_LOOK_AHEAD.items())
+@given(st.data())
+def test_a_pattern_without_its_look_ahead_matches_the_same_text(written, enforced, data):
+    text = data.draw(st.one_of([st.from_regex(each, alphabet="a0.'+-@") for each in (written, enforced)]))
+    assert re.search(written, text) and re.search(enforced, text)

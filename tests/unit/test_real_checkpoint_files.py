@@ -1,0 +1,204 @@
+"""The makers' own configs, weight indexes, templates and vocabularies, from the test data."""
+
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from chiasm.checkpoint import Checkpoint
+from chiasm.client import message
+from chiasm.errors import StartupError
+from chiasm.families import FAMILIES
+from chiasm.settings import DecoderOptions
+from chiasm.v1.common_pb2 import KIND_VIDEO, Media
+from chiasm.v1.decoder_pb2 import Chat, Tool
+from chiasm_decoder.model.config import read_config
+from chiasm_decoder.model.language_model import LanguageModel
+from chiasm_decoder.output_format import choose_syntax
+from chiasm_decoder.template_sources import load_templates, read_sources
+from chiasm_decoder.vocabulary import Vocabulary
+from chiasm_encoder.families import Slots, VideoLimits, load_vision_model
+from chiasm_encoder.media.scan import Clip
+from chiasm_kernels.cpu import CpuKernels
+from chiasm_kernels.shard import WHOLE
+from chiasm_kernels.weights import Weights
+from tests.support import tiny
+from tests.support.families import marks_in_each_role
+
+SERVED = [
+    "DeepSeek-R1",
+    "DeepSeek-V3",
+    "GLM-4.1V-9B-Thinking",
+    "GLM-4.6V-Flash",
+    "InternVL2-2B",
+    "InternVL3-1B-hf",
+    "QwQ-32B",
+    "Qwen2-VL-2B-Instruct-AWQ",
+    "Qwen2-VL-7B-Instruct",
+    "Qwen2.5-VL-3B-Instruct",
+    "Qwen3-4B",
+    "Qwen3-8B",
+    "glm-4-9b-chat",
+]
+CONFIG_OF = {  # for a folder that has none, one of the same family
+    "DeepSeek-R1-Distill-Qwen-14B": "QwQ-32B",
+    "InternVL2-1B": "InternVL2-2B",
+    "InternVL2_5-8B": "InternVL2-2B",
+    "Kimi-K2-Instruct": "DeepSeek-V3",
+    "deepseek-coder": "Qwen3-8B",
+}
+TEXT = "def f(x):\n    return x + 1  # naïve 日本語"
+TOOL = {"name": "weather", "description": "Tells it.", "parameters": {"type": "object", "properties": {}}}
+
+
+@pytest.fixture
+def real(data, tmp_path):
+    """Opens a copy of a folder, with made-up weights."""
+
+    def open_copy(name, **changes):
+        files = data / "checkpoint-files"
+        folder = shutil.copytree(files / name, tmp_path / name, copy_function=shutil.copyfile)
+        folder.chmod(0o755)
+        shutil.copyfile(files / CONFIG_OF.get(name, name) / "config.json", folder / "config.json")
+        config = json.loads((folder / "config.json").read_text())
+        for part, values in changes.items():
+            config.get(part, config).update(values)
+        (folder / "config.json").write_text(json.dumps(config))
+        return Checkpoint.open(str(folder), load_format="dummy")
+
+    return open_copy
+
+
+def test_each_config_loads_or_is_refused_by_its_architecture(data):
+    loaded = []
+    for path in sorted(data.glob("checkpoint-files/*/config.json")):
+        published = json.loads(path.read_text())
+        try:
+            read_config(Checkpoint.open(str(path.parent), load_format="dummy"))
+            loaded.append(path.parent.name)
+        except StartupError as error:
+            unknown = published["llm_config"] if published["model_type"] in FAMILIES else published
+            assert repr(unknown["model_type"]) in str(error)
+    assert loaded == SERVED
+
+
+@pytest.mark.parametrize("name", sorted(set(SERVED) - {"InternVL2-2B", "glm-4-9b-chat"}))  # which transformers lacks
+def test_a_config_means_what_it_does_to_transformers(real, name):
+    checkpoint = real(name)
+    ours, config = (
+        read_config(checkpoint),
+        transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False),
+    )
+    text = config.get_text_config()
+    sizes = (text.num_hidden_layers, text.hidden_size, text.num_attention_heads, text.num_key_value_heads)
+    assert (ours.layers, ours.hidden_size, ours.heads, ours.kv_heads) == sizes
+    text.num_hidden_layers = 1
+    if factor := checkpoint.config.get("partial_rotary_factor"):  # transformers loses it in GLM-4.1V's flat config
+        text.rope_parameters["partial_rotary_factor"] = factor
+    with torch.device("meta"):
+        model = transformers.AutoModel.from_config(config)
+    rotary = type(model.get_decoder().rotary_emb)(text)
+    torch.testing.assert_close(ours.rope_frequencies, rotary.inv_freq)
+    assert ours.rope_scale == pytest.approx(rotary.attention_scaling)
+
+
+SMALL = {"hidden_size": 64, "intermediate_size": 32, "vocab_size": 300}
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("Qwen3-4B", {"top": SMALL | {"head_dim": 8}}),
+        ("InternVL2_5-8B", {"llm_config": SMALL | {"num_hidden_layers": 32}, "vision_config": SMALL}),
+    ],
+)
+def test_every_name_in_an_index_is_read_and_no_other(real, monkeypatch, name, changes):
+    def record(weights, tensor, *shapes):
+        names_read.add(weights._prefix + tensor)
+        return read(weights, tensor, *shapes)
+
+    checkpoint, names_read, read = real(name, **changes), set(), Weights._read
+    checkpoint.tensors = checkpoint.read_json("model.safetensors.index.json")["weight_map"]
+    monkeypatch.setattr(Weights, "_read", record)
+    LanguageModel(checkpoint, read_config(checkpoint), CpuKernels(torch.float32), WHOLE)
+    assert names_read == {tensor for tensor in checkpoint.tensors if not tensor.startswith(checkpoint.vision_prefixes)}
+    if checkpoint.family.vision:
+        load_vision_model(checkpoint, CpuKernels(torch.float32))
+        assert names_read == checkpoint.tensors.keys()
+
+
+def template_of(checkpoint):
+    """With a stand-in vocabulary, because most folders have no real one."""
+    for name in ("vocab.json", "tokenizer.model", "tokenizer.json"):
+        (checkpoint.folder / name).unlink(missing_ok=True)
+    vocabulary, sources = Vocabulary(checkpoint, 300), read_sources(checkpoint, None)
+    config = checkpoint.read_json("tokenizer_config.json")
+    named = {key: config[key] for key in ("bos_token", "eos_token") if config.get(key)}
+    vocabulary.named_tokens = {key: it if isinstance(it, str) else it["content"] for key, it in named.items()}
+    syntax = choose_syntax(DecoderOptions(), sources["default"], checkpoint.config["model_type"])
+    return load_templates(checkpoint, vocabulary, sources, syntax, DecoderOptions()).default, vocabulary
+
+
+@pytest.mark.parametrize(
+    ("name", "can"),
+    [
+        ("DeepSeek-R1", ""),
+        ("DeepSeek-R1-Distill-Qwen-14B", ""),
+        ("deepseek-coder", ""),
+        ("Kimi-K2-Instruct", "tools"),
+        ("QwQ-32B", "tools"),
+        ("Qwen3-8B", "tools"),
+        ("GLM-4.1V-9B-Thinking", "media"),
+        ("Qwen2-VL-2B-Instruct-AWQ", "media"),
+        ("Qwen2.5-VL-3B-Instruct", "media"),
+    ],
+)
+def test_a_template_renders_as_in_transformers(real, name, can):
+    template, vocabulary = template_of(real(name))
+    turns = [("system", "Be brief."), ("user", TEXT), ("assistant", "Two."), ("user", "Why?")]
+    chat = Chat(messages=[message(*turn) for turn in turns])
+    theirs, tools = [{"role": role, "content": text} for role, text in turns], None
+    if can == "tools":
+        chat.tools.append(Tool(**TOOL | {"parameters": json.dumps(TOOL["parameters"])}))
+        tools = [{"type": "function", "function": TOOL}]
+    if can == "media":
+        chat.messages[-1].CopyFrom(message("user", Media(), Media(kind=KIND_VIDEO), "Why?"))
+        theirs[-1]["content"] = [{"type": "image"}, {"type": "video"}, {"type": "text", "text": "Why?"}]
+    variables = {"tools": tools, "add_generation_prompt": True, **vocabulary.named_tokens}
+    [expected], _ = render_jinja_template([theirs], chat_template=template.source, **variables)
+    assert template.render(chat).replace(vocabulary.seam, "") == expected
+
+    for kind in (None, KIND_VIDEO) if can == "media" else ():
+        marks = marks_in_each_role(template, Media(kind=kind))
+        assert marks["user"] and marks == dict.fromkeys(marks, marks["user"])
+
+
+@pytest.mark.parametrize("name", ["deepseek-coder", "QwQ-32B", "InternVL2-1B", "InternVL2-2B", "glm-4-9b-chat"])
+def test_a_vocabulary_keeps_every_space_and_byte(real, name):
+    vocabulary = Vocabulary(real(name), 152064)
+    token_ids = vocabulary.encode(TEXT)
+    assert b"".join(vocabulary.pieces[i] for i in token_ids).decode().removeprefix(" ") == TEXT
+    assert len(token_ids) < len(TEXT) * 0.7
+
+
+def test_a_tokenizer_that_loses_spaces_is_refused_at_start(tmp_path):
+    folder = tiny.save_text_model(tmp_path)
+    tiny.edit_json(folder / "tokenizer.json", pre_tokenizer={"type": "Whitespace"})
+    with pytest.raises(StartupError, match="changes text"):
+        Vocabulary(Checkpoint.open(str(folder)), tiny.VOCABULARY)
+
+
+@pytest.mark.parametrize("saved_again", [False, True])
+def test_half_a_minute_of_1080p_takes_no_more_tokens_than_qwens_makers_give_it(real, saved_again):
+    checkpoint = real("Qwen2.5-VL-3B-Instruct", vision_config={"depth": 1})
+    if saved_again:
+        shutil.copy(
+            checkpoint.folder / "preprocessor_config.json", checkpoint.folder / "video_preprocessor_config.json"
+        )
+    model = load_vision_model(checkpoint, CpuKernels(torch.float32))
+    segments = model.lay_out_video(Clip(1920, 1080, 900, 30), VideoLimits(768)).segments
+    assert [segment.size for segment in segments] == [36 * 20] * 30
+    assert [each.size for each in model.lay_out(1920, 1080, None).segments if isinstance(each, Slots)] == [69 * 39]

@@ -1,0 +1,93 @@
+"""Checkpoints as they are saved: in torch's format, without an index, or beside a stale one."""
+
+import json
+import os
+
+import psutil
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from chiasm.checkpoint import Checkpoint
+from chiasm.errors import StartupError
+from chiasm.fingerprint import Fingerprints
+from chiasm.settings import ModelOptions
+from chiasm_kernels.cpu import CpuKernels
+from tests.support import models, quantized, tiny
+
+SAVERS = {".safetensors": save_file, ".bin": torch.save}
+
+
+def save_again(folder, stem, suffix, shards=1, index=False):
+    weights = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    (folder / "model.safetensors").unlink()
+    files = [f"{stem}-{n + 1:05}-of-{shards:05}{suffix}" for n in range(shards)] if shards > 1 else [stem + suffix]
+    places = {name: files[n % shards] for n, name in enumerate(weights)}
+    for file in files:
+        SAVERS[suffix]({name: weights[name] for name in weights if places[name] == file}, folder / file)
+    if index:
+        (folder / f"{stem}{suffix}.index.json").write_text(json.dumps({"weight_map": places}))
+
+
+def logits(folder):
+    return models.logits(models.load(folder, CpuKernels(torch.float32)))
+
+
+@pytest.mark.parametrize(("stem", "suffix"), [("model", ".safetensors"), ("pytorch_model", ".bin")])
+@pytest.mark.parametrize(("shards", "index"), [(1, "none"), (1, "stale"), (3, "none"), (3, "stale"), (3, "right")])
+def test_however_it_is_saved_a_model_computes_the_same(tmp_path, stem, suffix, shards, index):
+    expected = logits(tiny.save_text_model(tmp_path))
+    save_again(tmp_path, stem, suffix, shards, index == "right")
+    if index == "stale":
+        tiny.edit_json(tmp_path / f"{stem}{suffix}.index.json", weight_map={"a": f"{stem}-00001-of-00002{suffix}"})
+    assert torch.equal(logits(tmp_path), expected)
+
+
+def test_awq_in_torchs_format(tmp_path):
+    folder = quantized.save_pair(tmp_path, "awq")[0]
+    expected = logits(folder)
+    save_again(folder, "pytorch_model", ".bin", 2, index=True)
+    assert torch.equal(logits(folder), expected)
+
+
+def test_tensors_that_share_a_storage_or_are_transposed(tmp_path):
+    expected, weights = logits(tiny.save_text_model(tmp_path)), load_file(tmp_path / "model.safetensors")
+    views = {name: torch.cat([each, each]).t().contiguous().t()[len(each) :] for name, each in weights.items()}
+    torch.save({name: torch.nn.Parameter(view) for name, view in views.items()}, tmp_path / "pytorch_model.bin")
+    (tmp_path / "model.safetensors").unlink()
+    assert torch.equal(logits(tmp_path), expected)
+
+
+def test_code_in_a_pickle_is_never_run(tmp_path):
+    class MakesFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    (tiny.save_text_model(tmp_path) / "model.safetensors").unlink()
+    torch.save({"a": MakesFolder()}, tmp_path / "pytorch_model.bin")
+    with pytest.raises(StartupError, match=r"holds more than weights: it refers to posix\.mkdir"):
+        logits(tmp_path)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_missing_shard_is_named(tmp_path):
+    save_again(tiny.save_text_model(tmp_path), "model", ".safetensors", 3)
+    (tmp_path / "model-00002-of-00003.safetensors").unlink()
+    with pytest.raises(StartupError, match=r"lacks model-00002-of-00003\.safetensors"):
+        logits(tmp_path)
+
+
+def test_a_fingerprint_reads_little_and_follows_the_vision_weights_in_any_format(tmp_path):
+    def fingerprint(folder):
+        return Fingerprints(Checkpoint.open(str(folder)), ModelOptions()).current
+
+    folder, other = (tiny.save_vision_model(tmp_path / f"{seed}", seed) for seed in (0, 1))
+    large = {"model.vision_model.large": torch.zeros(2**23), "model.text_model.large": torch.zeros(2**23)}
+    for each in (folder, other):
+        weights = {name: tensor.clone() for name, tensor in load_file(each / "model.safetensors").items()}
+        save_file(weights | large, each / "model.safetensors")
+    different, before = fingerprint(other), psutil.Process().io_counters().read_chars
+    first = fingerprint(folder)
+    assert psutil.Process().io_counters().read_chars - before < 2**20
+    save_again(folder, "pytorch_model", ".bin", 2)
+    assert fingerprint(folder) == first != different
