@@ -238,6 +238,7 @@ def marks_in_each_role(template, media):
         ]
         turns[2].tool_calls.add(id="a1b2c3d4e", name="snap", arguments="{}")
         turns[3].tool_call_id = "a1b2c3d4e"
-        return Counter(re.findall(r"<[^<>\s]+>", template.render(Chat(messages=turns))))
+        prompt = template.render(Chat(messages=turns)).replace("<IMG_CONTEXT>", "<image>")  # InternVL takes either
+        return Counter(re.findall(r"<[^<>\s]+>", prompt))
 
     return {role: markers(role, media) - markers(role) for role in ("system", "user", "assistant", "tool")}
