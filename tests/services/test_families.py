@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from packaging.version import Version
 from PIL import Image
 
 from chiasm.checkpoint import Checkpoint
@@ -28,6 +29,14 @@ from tests.support.videos import clip_frames, encode_video, video_part, with_bad
 RECORDED = json.loads((Path(__file__).parents[1] / "recorded_prompts.json").read_text())
 PRESSURE = ["--dtype=float32", "--max-num-batched-tokens=19", "--block-size=8", "--kv-cache-tokens=720"]
 VIDEOS = {name: encode_video(clip_frames(count), rate) for name, (count, rate) in CLIPS.items()}
+
+
+IS_OLD_ORACLE = Version(transformers.__version__) < Version("5.27")
+
+
+def pil_processor(kind):
+    """An older transformers needs torchvision for SmolVLM's, which is a copy of Idefics3's."""
+    return getattr(transformers, (kind.replace("SmolVLM", "Idefics3") if IS_OLD_ORACLE else kind) + "Pil")
 
 
 def as_body(turns):
@@ -61,7 +70,7 @@ def picture_inputs(folder, turns):
         return {}
     kind = json.loads((folder / "preprocessor_config.json").read_text())["image_processor_type"]
     tiling = {"crop_to_patches": True} if kind.startswith("GotOcr") else {}
-    inputs = getattr(transformers, f"{kind}Pil").from_pretrained(folder)(images, return_tensors="pt", **tiling)
+    inputs = pil_processor(kind).from_pretrained(folder)(images, return_tensors="pt", **tiling)
     return {key: value for key, value in inputs.items() if key != "num_patches"}
 
 
@@ -73,9 +82,7 @@ def video_inputs(folder, family, video):
     reader = videos.FrameReader(video, scan, 10**8)
     images = [cut_tiles(reader.read(frame), [layout.frame])[0] for group in layout.groups for frame in group]
     frames = torch.from_numpy(np.stack(images)) / 255
-    processor = getattr(
-        transformers, f"{checkpoint.preprocessing('image')['image_processor_type']}Pil"
-    ).from_pretrained(folder)
+    processor = pil_processor(checkpoint.preprocessing("image")["image_processor_type"]).from_pretrained(folder)
     frames = ((frames - torch.tensor(processor.image_mean)) / torch.tensor(processor.image_std)).permute(0, 3, 1, 2)
     if family in ("internvl", "smolvlm"):
         return {"pixel_values": frames[None] if family == "smolvlm" else frames}
@@ -112,6 +119,8 @@ def test_videos(served, name):
         assert conversation[0] == recorded["ids"]
         np.testing.assert_allclose(families.sample(next(iter(inputs.values()))), recorded["pixels"], atol=0.04)
         inputs |= {key: torch.tensor(value) for key, value in recorded["layout"].items()}
+    if IS_OLD_ORACLE and (family, name) == ("qwen2_5_vl", "long"):
+        pytest.skip("This transformers rounds the time between frames down to whole seconds")
     check(model, conversation, inputs)
 
 
@@ -229,6 +238,10 @@ def test_a_list_of_frames_is_a_video_of_one_frame_a_second(served):
     frames = clip_frames(4)
     url = "data:video/jpeg;base64," + ",".join(base64.b64encode(saved(frame)).decode() for frame in frames)
     listed, encoded = {"type": "video_url", "video_url": {"url": url}}, video_part(encode_video(frames, 1))
-    assert explain_video(stack, listed)["frames"] == 4
+    for count in (3, 4):
+        some = {"type": "video_url", "video_url": {"url": ",".join(url.split(",")[: 1 + count])}}
+        assert explain_video(stack, some)["frames"] == (
+            3 if served[0] == "smolvlm" else count
+        )  # its tiny config's limit
     ours, expected = (converse(stack, [user(part, "What happens?")]) for part in (listed, encoded))
     assert ours[:2] == expected[:2] and ours[2] == pytest.approx(expected[2], abs=1e-3)

@@ -132,7 +132,7 @@ def test_a_neighbour_stands_in_for_a_bad_frame(bad, can_seek):
     reader = videos.FrameReader(file, scan if can_seek else replace(scan, index=None), 10**6)
     seen = [nearest(reader.read(frame)) for frame in range(30)]
     assert abs(seen.pop(bad) - bad) == 1 and seen == [frame for frame in range(30) if frame != bad]
-    assert reader.damaged_frames == 1
+    assert reader.count_damaged_frames() == videos.FrameReader(file, scan, 10**6).count_damaged_frames() == 1
 
 
 def test_a_bad_first_frame_is_left_out():

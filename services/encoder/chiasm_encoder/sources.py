@@ -52,7 +52,9 @@ class Sources:
             return Source(header.size, header.corrections, layout.segments, new_reader)
 
         scan, limit = await self._cached(key, self._pool.scan_video, data), self._options.max_video_frames
-        limits = VideoLimits(min(named.max_frames or limit, limit), max_tiles, named.max_unit_slots or None)
+        limits = VideoLimits(
+            min(named.max_frames or limit, limit), max_tiles, named.max_unit_slots or None, scan.is_sampled
+        )
         video = self._model.lay_out_video(scan.clip, limits)
         frames = len({frame for group in video.groups for frame in group})
         new_video_reader = partial(VideoReader, self._pool, data, scan, video.groups, video.frame)

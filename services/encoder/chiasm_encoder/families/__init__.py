@@ -47,6 +47,7 @@ class VideoLimits(NamedTuple):
     frames: int
     tiles: int | None = None  # for each frame
     unit_slots: int | None = None
+    is_sampled: bool = False  # as in `Scan`
 
 
 class VisionModel(Protocol):

@@ -61,6 +61,8 @@ class Model:
         count = max(
             1, int(min(wanted, self._video.get("max_frames", 768), limits.frames, clip.frames)) // group * group
         )
+        if limits.is_sampled and count < clip.frames < min(count + group, limits.frames):
+            count = clip.frames  # with the last one repeated
         groups = self._patches.group([index * clip.frames // count for index in range(count)])
         canvas = self._patches.fit(clip.width, clip.height, *self._frame_bounds(), limits.tiles, limits.unit_slots)
 

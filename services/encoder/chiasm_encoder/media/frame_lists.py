@@ -19,7 +19,6 @@ def is_frame_list(data: bytes) -> bool:
 
 class FrameList:
     def __init__(self, data: bytes, max_pixels: int) -> None:
-        self.damaged_frames = 0  # a frame that cannot be read is refused
         self._frames = data.rstrip(b",").split(b",")[1:]
         self._max_pixels = max_pixels
 
@@ -37,10 +36,21 @@ class FrameList:
                     f"Frame {index + 1} has {sizes[0]} pixels and the first has {sizes[1]}. They must have one size."
                 )
             corrections |= dict.fromkeys(header.corrections)
-        return Scan(Clip(*first.size, len(self._frames), _FRAMES_PER_SECOND), list(corrections), None, None, None)
+        return Scan(
+            Clip(*first.size, len(self._frames), _FRAMES_PER_SECOND),
+            list(corrections),
+            None,
+            None,
+            None,
+            is_sampled=True,
+        )
 
     def read(self, frame: int) -> Image.Image:
         return pictures.decode(self._file(frame), self._max_pixels)
+
+    def count_damaged_frames(self) -> int:
+        """None is skipped: one that cannot be read is refused."""
+        return 0
 
     def _file(self, index: int) -> bytes:
         text = self._frames[index].rstrip(b"=")

@@ -125,5 +125,5 @@ class VideoReader(_Reader):
         """Decodes every unit's frames, and returns the corrections that this took."""
         for unit in range(len(self._groups)):
             await self.cut(unit)
-        count = await self._worker.call(MediaDecoder.damaged_frames) if self._worker else 0
+        count = await self._worker.call(MediaDecoder.count_damaged_frames) if self._worker else 0
         return [f"damaged frames skipped or concealed ({count})"] if count else []

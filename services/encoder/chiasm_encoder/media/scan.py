@@ -35,6 +35,7 @@ class Scan:
     turn: Image.Transpose | None
     starts: NDArray[np.float64] | None  # each frame's time in seconds, if they are not evenly spaced
     index: SeekIndex | None  # None if timestamps do not tell the frames apart, so that they must be counted
+    is_sampled: bool = False  # the client has chosen its frames, so each of them is wanted
 
     def shown_at(self, even_frame: int) -> int:
         """The real frame that is on screen when this one of an evenly spaced clip would be."""

@@ -1,9 +1,10 @@
 """The one path from a video's bytes to upright RGB frames. Only the frame in hand is ever kept."""
 
 import io
+import math
 from array import array
 from collections.abc import Generator, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import dropwhile
@@ -25,6 +26,7 @@ _CONTAINERS = ("mp4", "mov", "matroska", "webm", "avi", "mpegts", "mpeg", "flv",
 _OPTIONS = {"format_whitelist": ",".join(_CONTAINERS), "protocol_whitelist": "none"}
 _FRAMES_A_DECODER_MAY_DROP = 4
 _MOST_BAD_FRAMES_IN_A_ROW = 8
+_SHORT_CLIP_PIXELS = 2**29  # over all frames, as in 20 seconds of 720p
 _DECODING_ORDER_ONLY = ("avi", "asf")  # containers that do not store when a reordered frame is shown
 _MISSING_SECONDS = 1  # that a header may claim beyond the last packet
 
@@ -116,9 +118,13 @@ class FrameReader:
         self._file = ExitStack()
         self._reopen()
 
-    @property
-    def damaged_frames(self) -> int:
-        """How many it has met so far."""
+    def count_damaged_frames(self) -> int:
+        """All of a short clip's. In a long one, only those on the way to the frames that were read."""
+        if math.prod(self._scan.clip[:3]) <= _SHORT_CLIP_PIXELS:
+            self._reopen()
+            with suppress(InvalidRequestError), _reporting_damage():  # beyond the frames read, damage harms nothing
+                while self._step():
+                    pass
         return len(self._damaged_times)
 
     def read(self, even_frame: int) -> Image.Image:

@@ -46,8 +46,8 @@ class MediaDecoder:
         else:
             self._reader = self._videos.FrameReader(data, scan, self._max_pixels)
 
-    def damaged_frames(self) -> int:
-        return self._reader.damaged_frames
+    def count_damaged_frames(self) -> int:
+        return self._reader.count_damaged_frames()
 
     def video_tile(self, frames: Sequence[int], spec: TileSpec) -> Tile:
         return np.stack([np.asarray(cut_tiles(self._reader.read(frame), [spec])[0]) for frame in frames])
