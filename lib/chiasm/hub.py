@@ -4,6 +4,7 @@ import errno
 import fcntl
 import logging
 import os
+import re
 import signal
 import threading
 import time
@@ -26,7 +27,10 @@ log = logging.getLogger(__name__)
 
 _Result = TypeVar("_Result")
 
-_PASSING_STATUSES = {408, 429, 500, 502, 503, 504}
+_PASSING_STATUSES = {408, 429, *range(500, 600)}
+# By name, because versions of huggingface_hub use different HTTP clients.
+_BROKEN_CONNECTION = {"ReadError", "ReadTimeout", "RemoteProtocolError"}
+_STATUS_IN_TEXT = re.compile(r"\b(429|5\d\d) [A-Z][a-z]")  # as Xet reports it
 _RETRY_SECONDS = 60
 _LISTING_SECONDS = 20
 _PARALLEL_DOWNLOADS = 8
@@ -61,9 +65,10 @@ class Repository:
                 return call()
             except Exception as error:  # from huggingface_hub, its HTTP client, Xet or the disk
                 status = _status(error)
-                if not retry or status not in _PASSING_STATUSES or time.monotonic() + delay > deadline:
+                is_broken = any(type(cause).__name__ in _BROKEN_CONNECTION for cause in _causes(error))
+                if not retry or not (is_broken or status in _PASSING_STATUSES) or time.monotonic() + delay > deadline:
                     raise StartupError(self._explain(error)) from error
-            log.warning("The Hub answered %s for %s. Trying again in %d s", status, self.name, delay)
+            log.warning("Fetching %s failed (%s). Trying again in %d s", self.name, status or "connection lost", delay)
             time.sleep(delay)
             delay *= 2
 
@@ -129,5 +134,7 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 def _status(error: Exception) -> int | None:
     """The HTTP status behind an error, if the Hub answered."""
+    if isinstance(error, RuntimeError) and (found := _STATUS_IN_TEXT.search(str(error))):
+        return int(found[1])
     responses = (getattr(cause, "response", None) for cause in _causes(error))
     return next((response.status_code for response in responses if response is not None), None)

@@ -23,7 +23,9 @@ OPEN = "import chiasm.hub; chiasm.hub._RETRY_SECONDS = 2; import chiasm.checkpoi
 class Hub(BaseHTTPRequestHandler):
     def do_HEAD(self):
         name = self.path.partition("?")[0].rpartition("/")[2]
-        if status := self.server.trouble(self.path):
+        if (status := self.server.trouble(self.path)) == "hang up":
+            return None
+        if status:
             return self.reply(status, b"")
         if self.path.startswith("/api/"):
             siblings = [{"rfilename": file.name} for file in self.server.folder.iterdir()]
@@ -88,7 +90,7 @@ def test_a_busy_hub_is_named_and_asked_again_and_is_not_needed_once_all_is_cache
     error = open_checkpoint(hub)
     assert f"HTTP {status}" in error and cause in error and "HF_TOKEN" not in error
 
-    left = {"/api/": [status], ".safetensors": [status]}
+    left = {"/api/": [status if status == 429 else "hang up"], ".safetensors": [status]}
     hub.trouble = lambda path: next((left[key].pop() for key in left if key in path and left[key]), None)
     assert open_checkpoint(hub) is None and not any(left.values())
     hub.trouble = lambda path: status if "/api/" in path else None

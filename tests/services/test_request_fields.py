@@ -65,7 +65,10 @@ def test_ids_original_detail_and_empty_options_change_nothing(tiny_vlm):
     assert explained(tiny_vlm, body) == explained(tiny_vlm, chat())
 
 
-@pytest.mark.parametrize("said", [{"refusal": "No."}, {"content": [{"type": "refusal", "refusal": "No."}]}])
+@pytest.mark.parametrize(
+    "said",
+    [{"refusal": "No."}, {"refusal": "No.", "content": ""}, {"content": [{"type": "refusal", "refusal": "No."}]}],
+)
 def test_a_refusal_with_no_content_is_what_the_assistant_said(tiny_vlm, said):
     def prompt(turn):
         messages = [user("Hi"), {"role": "assistant", **turn}, user("Why?")]

@@ -124,6 +124,7 @@ def test_no_other_spelling_of_a_call_escapes_a_strict_tool(vocabulary, syntax, t
     [
         ({"properties": {"a": {"type": "string", "minLength": 1}}}, {"a": "<b>x</b>"}),
         ({"type": "object"}, {"any": "thing"}),
+        ({"description": "Anything."}, {"any": "thing"}),
         ({"additionalProperties": {"type": "integer"}}, {"any": 7}),
         (
             {"properties": {"a": {"type": "integer"}, "b": {"items": {"$ref": "#/properties/a"}, "type": "array"}}},

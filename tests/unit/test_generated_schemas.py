@@ -23,6 +23,7 @@ from chiasm_decoder.grammars.simplify import WITHOUT_LOOK_AHEAD
 from tests.support.grammars import accepts, byte_vocabulary, constrained, wander
 from tests.support.outputs import TOOLS, parsed
 
+TEXT, NUMBER = {"type": "string"}, {"type": "number"}
 Colour = enum.Enum("Colour", {"RED": "red", "BLUE": "blue"})
 
 
@@ -131,6 +132,24 @@ def test_the_refusal_finds_the_one_tool_and_keyword_among_many(vocabulary, monke
         ({"type": "array", "uniqueItems": True, "maxItems": 1, "not": False}, [1], [1, 2]),
         ({"type": "object", "if": {"required": ["a"]}, "dependentRequired": {}, "minProperties": 0}, {}, []),
         ({"properties": {"a": {"not": {}}, "b": {}}, "unevaluatedProperties": False}, {"b": 1}, {"a": 1}),
+        ({"type": "string", "uniqueItems": True}, "aa", 1),
+        ({"type": ["integer", "null"], "minimum": -(2**63), "maximum": 2**63}, 1, 0.5),
+        ({"propertyNames": {"pattern": "^a"}, "unevaluatedProperties": {"type": "integer"}}, {"a": 1}, {"a": "x"}),
+        (
+            {"properties": {"a": {"anyOf": [{"not": {}}, TEXT, NUMBER]}, "b": {"$ref": "#/properties/a/anyOf/1"}}},
+            {"b": "x"},
+            {"b": 1},
+        ),
+        (
+            {
+                "properties": {
+                    "a": {"propertyNames": {"minLength": 1}, "additionalProperties": TEXT},
+                    "b": {"$ref": "#/properties/a/additionalProperties"},
+                }
+            },
+            {"a": {"c": "x"}, "b": "x"},
+            {"b": 1},
+        ),
         ({"propertyNames": {"enum": ["a", "b"]}}, {"b": 1}, {"c": 1}),
         ({"propertyNames": {"minLength": 2, "maxLength": 3}}, {"abc": 1, "de": 2}, {"a": 1}),
     ],
@@ -140,6 +159,20 @@ def test_what_constrains_nothing_is_dropped_and_the_rest_is_kept(vocabulary, sch
         return accepts(constrained(vocabulary, json_schema=json.dumps(schema)), vocabulary, json.dumps(value))
 
     assert (is_possible(fits), is_possible(does_not_fit)) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("syntax", "schema"),
+    [
+        ("hermes", {"dependentRequired": {"title": ["b"]}}),
+        ("hermes", {"properties": {"a": {"type": "integer", "minimum": 10**18}}, "required": ["a"]}),
+        ("glm45", {"propertyNames": {"pattern": "^a"}}),
+        ("glm45", {"properties": {"a": {"not": {}}}, "required": ["a"]}),
+    ],
+)
+def test_no_constraint_is_lost_in_silence(calling, syntax, schema):
+    with pytest.raises(InvalidRequestError, match="made"):
+        calling(schema, syntax, 0)
 
 
 @pytest.mark.parametrize(("written", "enforced"), WITHOUT_LOOK_AHEAD.items())

@@ -143,9 +143,38 @@ def test_a_bad_first_frame_is_left_out():
 
 
 def test_a_long_run_of_bad_frames_is_refused():
-    file = with_bad_frames(encode_video(FRAMES, 10, "libx264", "mp4"), range(5, 25))
-    with pytest.raises(InvalidRequestError, match="frames in a row cannot be decoded"):
+    file = with_bad_frames(encode_video(FRAMES, 1, "libx264", "mp4"), range(5, 30))
+    with pytest.raises(InvalidRequestError, match="no frame within 10 seconds of frame 30"):
         videos.FrameReader(file, videos.scan(file, 10**6), 10**6).read(29)
+
+
+@pytest.mark.parametrize("bad", [0, 1, 10, 20])
+@pytest.mark.parametrize(
+    ("codec", "how"),
+    [("libvpx-vp9", {}), ("libx265", {"options": {"x265-params": "keyint=10:scenecut=0:open-gop=0:log-level=0"}})],
+)
+def test_a_bad_packet_loses_no_more_than_its_group_of_frames(codec, how, bad):
+    file = with_bad_frames(encode_video(FRAMES, 10, codec, "mp4", gop_size=10, **how), [bad])
+    scan = videos.scan(file, 10**6)
+    reader, first = videos.FrameReader(file, scan, 10**6), 30 - scan.clip.frames
+    seen = {first + frame: nearest(reader.read(frame)) for frame in range(scan.clip.frames)}
+    assert all(shown == frame for frame, shown in seen.items() if frame // 10 != bad // 10)
+    assert scan.corrections if first else reader.count_damaged_frames()
+
+
+def test_a_video_gif_is_read_if_its_last_frame_is_whole():
+    clean = saved(FRAMES[0], "GIF", save_all=True, append_images=FRAMES[1:4], duration=100)
+    assert [videos.scan(file, 10**6).clip.frames for file in (clean, clean + b"\n", clean[:-1])] == [4] * 3
+    with pytest.raises(InvalidRequestError, match="in the middle of a frame"):
+        videos.scan(clean[:-9], 10**6)
+
+
+@pytest.mark.parametrize(
+    "odd", [chunk(b"ab1c", b"x"), chunk(b"t\1Xt", b"a\0b", 1), chunk(b"acTL", b"x"), chunk(b"tRNS", b"x")], ids=repr
+)
+def test_a_png_with_an_odd_chunk_before_its_pixels(odd):
+    place = PNG.index(b"IDAT") - 4
+    assert np.array_equal(read(PNG[:place] + odd + PNG[place:])[0], IMAGE)
 
 
 def frame_list(*files):

@@ -16,7 +16,7 @@ from chiasm.tasks import run_in_thread
 
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _URL_MEMBER = re.compile(rb'url" ?: ?"(?=data:)')  # neither quote is escaped, so this is no part of a string
-_JPEG_START = "/9j/"  # in base64
+_IMAGE_STARTS = ("/9j/", "iVBORw0K")  # of JPEG and PNG, in base64
 _SLICE = re.compile(r".{1,65536}(?<!%)(?<!%.)|.+", re.DOTALL)  # never ends inside an escape
 
 
@@ -50,7 +50,7 @@ async def read_data_url(url: str, place: str, *, is_video: bool = False) -> byte
         raise InvalidRequestError(f"{place} has no comma. Write it as data:image/png;base64,iVBOR...", param=place)
     header = url[max(0, start - 1025) : start - 1]
     is_base64 = "base64" in (parameter.strip().lower() for parameter in header.partition(":")[2].split(";"))
-    is_frame_list = is_video and is_base64 and (url.startswith(_JPEG_START, start) or url.find(",", start) >= 0)
+    is_frame_list = is_video and is_base64 and (url.startswith(_IMAGE_STARTS, start) or url.find(",", start) >= 0)
     if is_base64 and not is_frame_list:
         with suppress(ValueError):
             return await run_in_thread(len(url), partial(_decode_plain, url, start))

@@ -120,10 +120,11 @@ def _add_message(chat: wire.Chat, message: schema.Message, place: str) -> list[L
         added.tool_calls.add(
             id=call.id, name=call.function.name, arguments=arguments if isinstance(arguments, str) else _dump(arguments)
         )
-    if message.role == "assistant" and isinstance(message.refusal, str) and not message.content:
-        added.content.add(text=message.refusal)
-    links = []
-    for j, part in enumerate(message.content or []):
+    content, links = message.content or [], []
+    is_blank = all(isinstance(part, schema.TextPart) and not part.text for part in content)
+    if message.role == "assistant" and isinstance(message.refusal, str) and is_blank:
+        content = [schema.TextPart(type="text", text=message.refusal)]
+    for j, part in enumerate(content):
         if isinstance(part, schema.TextPart):
             added.content.add(text=part.text)
         else:

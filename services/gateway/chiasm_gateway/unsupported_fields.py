@@ -23,12 +23,13 @@ OF_CONVERSATION = {
 OF_GENERATION = {
     **_each("allowed_token_ids bad_words", "Use logit_bias."),
     **_each("audio", "Chiasm answers in text only."),
-    **_each("best_of", "Use n with logprobs, and choose among the answers.", 1),
+    **_each("best_of num_beams", "Use n with logprobs, and choose among the answers.", 1),
     **_each("echo", "Use /v1/completions, which can echo its prompt.", False),
-    **_each("extra_body options", "Put its fields at the top level of the request."),
+    **_each("extra_body options sampling_params", "Put its fields at the top level of the request."),
+    **_each("ebnf regex response_schema", "Use response_format with a json_schema."),
     **_each("format json_schema guided_json guided_choice guided_regex", "Use response_format with a json_schema."),
     **_each("grammar guided_grammar structural_tag structured_outputs", "Use response_format with a json_schema."),
-    **_each("function_call", "Use tool_choice.", "none"),
+    **_each("function_call", "Use tool_choice.", "none", "auto"),
     **_each("functions", "Use tools."),
     **_each("include_stop_str_in_output", "Append the choice's stop_reason to its text.", False),
     **_each("logits_processors vllm_xargs", "Use logit_bias or response_format."),
@@ -40,7 +41,7 @@ OF_GENERATION = {
     **_each("random_seed", "Use seed."),
     **_each("repeat_penalty", "Use repetition_penalty.", 1),
     **_each("skip_special_tokens", "Use return_token_ids, or logprobs, which list every token.", True),
-    **_each("stop_sequences", "Use stop."),
+    **_each("stop_regex stop_sequences", "Use stop."),
     **_each("suffix", "Write the model's fill-in-the-middle tokens into the prompt."),
     **_each("top_a mirostat no_repeat_ngram_size dry_multiplier xtc_probability", _OTHER_SAMPLERS, 0),
     **_each("typical_p tfs_z length_penalty", _OTHER_SAMPLERS, 1),
@@ -54,6 +55,7 @@ OF_CHAT = {
     **OF_CONVERSATION,
     **OF_GENERATION,
     **_each("add_special_tokens", "The chat template adds the special tokens.", False),
+    **_each("include_reasoning", 'Use reasoning_effort: "none", or leave the reasoning unread.', True),
     **_each("prompt", "Use messages, or /v1/completions."),
 }
 

@@ -145,7 +145,9 @@ class _Writer:
 
     def _body(self, syntax: ToolSyntax, name: str, schema: Mapping[str, Any] | None) -> str:
         if syntax.body == "pairs":
-            return f"{_literal(name)} {self._pairs(name, schema and simplified(schema))}"
+            return (
+                f"{_literal(name)} {self._pairs(name, None if schema is None else simplified(schemas.closed(schema)))}"
+            )
         schema = _ANY_OBJECT if schema is None else schemas.closed(schema)
         if syntax.body == "object" and not syntax.start and self.has_json_answer:
             # The lexer never backs up, so a literal that begins with a brace would shut out the JSON answer.
@@ -159,6 +161,8 @@ class _Writer:
 
     def _pairs(self, tool: str, schema: Mapping[str, Any] | None) -> str:
         before, between = _literal(f"\n{KEY_START}"), _literal(f"{KEY_END}\n{VALUE_START}")
+        if schema and not schema.get("properties") and {"patternProperties", "propertyNames"} & schema.keys():
+            raise InvalidRequestError(f"This model needs the parameters of {tool} to be listed by name.", param="tools")
         if schema is None or not (
             {"properties", "$ref", "required"} & schema.keys()
             or schemas.closed(schema).get("additionalProperties") is False
@@ -174,9 +178,11 @@ class _Writer:
             )
         pairs = []
         for key, own in (dict.fromkeys(map(str, required), True) | properties).items():
-            if is_impossible(own) and key not in required:
-                continue
             place = f"{tool} at #/properties/{schemas.pointer_step(key)}"
+            if is_impossible(own) and key in required:
+                raise InvalidRequestError(f"No value fits the required parameter of {place}.", param="tools")
+            if is_impossible(own):
+                continue
             pair = f"{before} {_literal(key)} {between} {self._value(place, own, schema)}"
             pairs.append(pair if key in required else f"({pair})?")
         return " ".join(pairs)

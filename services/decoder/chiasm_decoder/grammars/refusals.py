@@ -14,6 +14,7 @@ from chiasm_decoder.grammars.simplify import simplified
 # Keywords whose schemas are tried on their own.
 _NESTING = {"$defs", "$ref", "additionalItems", "additionalProperties", "definitions", "items", "prefixItems"}
 _NESTING |= {"allOf", "anyOf", "oneOf", "properties"}
+_MOST_KEYWORDS_TRIED = 32  # in one schema
 
 
 def reason_of(error: str) -> str:
@@ -34,7 +35,7 @@ def explain_refusal(spec: GrammarSpec, error: str) -> InvalidRequestError:
             own = {key: _without_schemas(key, value) for key, value in node.items() if key not in _NESTING}
             if failure(json_expression(simplified(own, root))) != reason:
                 continue
-            for keyword in own:
+            for keyword in sorted(own, key=lambda key: f'"{key}"' not in reason)[:_MOST_KEYWORDS_TRIED]:
                 rest = {key: value for key, value in own.items() if key != keyword}
                 if keyword != "type" and failure(json_expression(simplified(rest, root))) != reason:
                     return _refusal(f"{owner} has {keyword[:64]!r} at {path[:300]}, which", reason, param)

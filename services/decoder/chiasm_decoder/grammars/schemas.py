@@ -8,6 +8,7 @@ Schema: TypeAlias = Mapping[str, Any]
 
 _DATA = {"const", "enum", "default", "examples"}  # keywords whose values are no schemas
 _BY_NAME = {"properties", "patternProperties", "$defs", "definitions"}
+_BY_NAME |= {"dependencies", "dependentRequired", "dependentSchemas"}
 
 
 def closed(schema: Schema) -> Schema:

@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from chiasm_decoder.grammars.schemas import Schema, resolve, rewritten
+from chiasm_decoder.grammars.schemas import Schema, detached, resolve, rewritten, subschemas
 
 _ANNOTATIONS = ("title", "description", "$comment", "default", "examples", "contentSchema")
 _KNOWN_FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"}
-_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _LARGEST_EXACT = 2**53 - 1
 _ANYTHING: tuple[Any, ...] = (True, {})
 _NOTHING: dict[str, Any] = {"allOf": [False]}  # `false`, as an object
@@ -29,6 +28,7 @@ _NEEDS = {  # keywords that have no effect without one of these beside them
     "minContains": {"contains"},
     "maxContains": {"contains"},
 }
+_MOVED = {"additionalProperties", "anyOf", "oneOf", "propertyNames", "unevaluatedProperties", "contentSchema"}
 _COMBINERS = {"$ref", "allOf", "anyOf", "oneOf", "if", "dependentSchemas"}
 
 # llguidance has no look-ahead. These patterns of zod's and pydantic's have one, and match the same text without it.
@@ -51,15 +51,15 @@ def simplified(schema: Schema, root: Schema | None = None) -> Schema:
     def rewrite(node: dict[str, Any]) -> None:
         _drop_idle_keywords(node)
         _drop_impossible_options(node)
-        _spell_out_property_names(node, root or schema)
         if "unevaluatedProperties" in node and _COMBINERS.isdisjoint(node):
             node.setdefault("additionalProperties", node.pop("unevaluatedProperties"))
+        _spell_out_property_names(node, root or schema)
         if isinstance(pattern := node.get("pattern"), str):
             node["pattern"] = WITHOUT_LOOK_AHEAD.get(pattern, pattern)
-        for key in _BOUNDS:
-            if node.get("type") == "integer" and type(node.get(key)) in (int, float):
-                node[key] = max(-_LARGEST_EXACT, min(node[key], _LARGEST_EXACT))
+        _narrow_integer_bounds(node)
 
+    if any(_MOVED.intersection(str(node.get("$ref")).split("/")) for _, node in subschemas(schema)):
+        schema = detached(schema, schema)  # so that each reference leads to a definition, which stays in its place
     return dict(rewritten(schema, rewrite))
 
 
@@ -72,7 +72,7 @@ def _drop_idle_keywords(node: dict[str, Any]) -> None:
         node.pop(key, None)
     if isinstance(node.get("format"), str) and node["format"] not in _KNOWN_FORMATS:
         del node["format"]
-    if node.get("maxItems") in (0, 1):
+    if node.get("maxItems") in (0, 1) or not _may_be(node, "array"):
         node.pop("uniqueItems", None)
     for key in node.keys() & _NEUTRAL_VALUES:
         if node[key] in _NEUTRAL_VALUES[key]:
@@ -80,6 +80,22 @@ def _drop_idle_keywords(node: dict[str, Any]) -> None:
     for key in node.keys() & _NEEDS:
         if _NEEDS[key].isdisjoint(node):
             del node[key]
+
+
+def _may_be(node: Schema, kind: str) -> bool:
+    named = node.get("type", kind)
+    return kind in named if isinstance(named, list) else bool(named == kind)
+
+
+def _narrow_integer_bounds(node: dict[str, Any]) -> None:
+    if not _may_be(node, "integer") or _may_be(node, "number"):
+        return
+    for key in ("minimum", "exclusiveMinimum"):
+        if type(node.get(key)) in (int, float):
+            node[key] = max(node[key], -_LARGEST_EXACT)
+    for key in ("maximum", "exclusiveMaximum"):
+        if type(node.get(key)) in (int, float):
+            node[key] = min(node[key], _LARGEST_EXACT)
 
 
 def _drop_impossible_options(node: dict[str, Any]) -> None:
@@ -106,7 +122,7 @@ def _spell_out_property_names(node: dict[str, Any], root: Schema) -> None:
     values = node.get("additionalProperties", True)
     if names in ({}, {"minLength": 0}):
         keys = {}
-    elif node.get("properties") or node.get("patternProperties"):
+    elif node.get("properties") or node.get("patternProperties") or "unevaluatedProperties" in node:
         return
     elif names.keys() in ({"const"}, {"enum"}) and isinstance(listed := names.get("enum", [*names.values()]), list):
         keys = {"properties": {name: values for name in listed if isinstance(name, str)}}

@@ -1,6 +1,8 @@
 """A video that is given as a list of images, in the form that `chiasm.media.FRAME_LIST_PREFIX` describes."""
 
 import binascii
+from collections.abc import Callable
+from typing import TypeVar
 
 import pybase64
 from PIL import Image
@@ -10,7 +12,9 @@ from chiasm.media import FRAME_LIST_PREFIX
 from chiasm_encoder.media import pictures
 from chiasm_encoder.media.scan import Clip, Scan
 
-_FRAMES_PER_SECOND = 1  # as vLLM assumes; no family samples less often, so each frame is taken
+_Result = TypeVar("_Result")
+
+_FRAMES_PER_SECOND = 1  # as vLLM assumes
 
 
 def is_frame_list(data: bytes) -> bool:
@@ -26,10 +30,10 @@ class FrameList:
         """Reads every frame's header, and no pixels."""
         if not self._frames:
             raise InvalidRequestError("The video's list of frames is empty.")
-        first = pictures.measure(self._file(0), self._max_pixels)
+        first = self._with_frame(0, pictures.measure)
         corrections = dict.fromkeys(first.corrections)
         for index in range(1, len(self._frames)):
-            header = pictures.measure(self._file(index), self._max_pixels)
+            header = self._with_frame(index, pictures.measure)
             if header.size != first.size:
                 sizes = ["{}x{}".format(*each.size) for each in (header, first)]
                 raise InvalidRequestError(
@@ -46,15 +50,17 @@ class FrameList:
         )
 
     def read(self, frame: int) -> Image.Image:
-        return pictures.decode(self._file(frame), self._max_pixels)
+        return self._with_frame(frame, pictures.decode)
 
     def count_damaged_frames(self) -> int:
         """None is skipped: one that cannot be read is refused."""
         return 0
 
-    def _file(self, index: int) -> bytes:
+    def _with_frame(self, index: int, read: Callable[[bytes, int], _Result]) -> _Result:
         text = self._frames[index].rstrip(b"=")
         try:
-            return pybase64.b64decode(text + b"=" * (-len(text) % 4), validate=True)
+            return read(pybase64.b64decode(text + b"=" * (-len(text) % 4), validate=True), self._max_pixels)
+        except InvalidRequestError as error:
+            raise InvalidRequestError(f"Frame {index + 1}: {error}") from error
         except binascii.Error as error:
             raise InvalidRequestError(f"Frame {index + 1} is not valid base64: {error}.") from error

@@ -4,17 +4,19 @@ import io
 import random
 import re
 import zlib
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from PIL import JpegImagePlugin, PngImagePlugin
 
 _PNG_START, _PNG_END = b"\x89PNG\r\n\x1a\n", b"\0\0\0\0IEND\xae\x42\x60\x82"
-_PNG_METADATA = {b"tEXt", b"zTXt", b"iTXt", b"iCCP", b"gAMA", b"cHRM", b"sRGB", b"pHYs"}  # that Pillow parses
+_PNG_METADATA = {b"tEXt", b"zTXt", b"iTXt", b"iCCP", b"gAMA", b"cHRM", b"sRGB", b"pHYs", b"tRNS", b"acTL"}
 _JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
 _JPEG_MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")  # any but a restart marker
 _JPEG_SCAN, _JPEG_FRAMES = 0xDA, {0xC0, 0xC1, 0xC2, 0xC9, 0xCA}
 _JPEG_METADATA = {*range(0xE0, 0xF0), 0xFE}
+_MOST_FAILURES, _MOST_SEGMENTS_TRIED = 8, 64  # beyond which metadata is dropped untried, to bound the time
 _PADDING = bytes(16)
 _NOISE = bytes(random.Random(0).choices(range(255), k=256))
 _NOISE_AFTER_EACH_RESTART = _NOISE + b"".join(bytes([0xFF, marker]) + _NOISE for marker in range(0xD0, 0xD8))
@@ -47,7 +49,7 @@ def with_noise_at_end(jpeg: bytes) -> bytes:
 def png_chunks(data: bytes) -> Iterator[tuple[bytes, memoryview]]:
     """Yields each chunk's type, and the chunk from its length to its checksum. The last may be cut short."""
     start = len(_PNG_START)
-    while (kind := data[start + 4 : start + 8]).isalpha() and len(kind) == 4:
+    while len(kind := data[start + 4 : start + 8]) == 4:
         end = start + 12 + int.from_bytes(data[start : start + 4])
         yield kind, memoryview(data)[start:end]
         if kind == b"IEND":
@@ -57,17 +59,23 @@ def png_chunks(data: bytes) -> Iterator[tuple[bytes, memoryview]]:
 
 def _repair_png(data: bytes) -> Repair:
     kept, has_end = [memoryview(_PNG_START)], False
-    skipped: dict[str, None] = {}
+    skipped, has_pixels = Counter[bytes](), False
     parser = PngImagePlugin.PngStream(io.BytesIO())  # one for all chunks, because it limits their total size
     for kind, chunk in png_chunks(data):
-        is_optional = kind[:1].islower()
+        has_pixels |= kind == b"IDAT"
+        if has_pixels and not kind.isalnum():  # what follows is no part of the file
+            break
+        if kind == b"IHDR":  # which tRNS is parsed by
+            _parses(parser, kind, chunk)
+        is_optional = kind[:1].islower() or not kind.isalpha()
         if kind == b"IEND":
             has_end = len(chunk) == len(_PNG_END)
-        elif is_optional and not _is_readable(parser, kind, chunk):
-            skipped[kind.decode()] = None
+        elif is_optional and (skipped[kind] > _MOST_FAILURES or not _is_readable(parser, kind, chunk)):
+            skipped[kind] += 1
         else:
             kept.append(chunk)
-    corrections = [f"{_METADATA_SKIPPED} ({', '.join(list(skipped)[:8])})"] if skipped else []
+    names = [kind.decode() if kind.isalnum() else kind.hex() for kind in list(skipped)[:_MOST_FAILURES]]
+    corrections = [f"{_METADATA_SKIPPED} ({', '.join(names)})"] if names else []
     if not has_end:
         corrections.append(END_MARKER_ADDED)
     if not corrections:
@@ -77,16 +85,18 @@ def _repair_png(data: bytes) -> Repair:
 
 
 def _is_readable(parser: PngImagePlugin.PngStream, kind: bytes, chunk: memoryview) -> bool:
-    if zlib.crc32(chunk[4:-4]) != int.from_bytes(chunk[-4:]):
+    is_intact = kind.isalnum() and zlib.crc32(chunk[4:-4]) == int.from_bytes(chunk[-4:])
+    return is_intact and (kind not in _PNG_METADATA or _parses(parser, kind, chunk))
+
+
+def _parses(parser: PngImagePlugin.PngStream, kind: bytes, chunk: memoryview) -> bool:
+    parser.fp = io.BytesIO(chunk[8:-4])
+    try:
+        parser.call(kind, 0, len(chunk) - 12)
+    except MemoryError:
+        raise
+    except Exception:  # Pillow reports damage with many kinds of exception
         return False
-    if kind in _PNG_METADATA:
-        parser.fp = io.BytesIO(chunk[8:-4])
-        try:
-            parser.call(kind, 0, len(chunk) - 12)
-        except MemoryError:
-            raise
-        except Exception:  # Pillow reports damage with many kinds of exception
-            return False
     return True
 
 
@@ -124,10 +134,12 @@ def _lacks_only_end_marker(data: bytes) -> bool:
         if end > len(data):
             break
         if marker in _JPEG_FRAMES:
-            unfinished = {(component, index) for component in data[start + 10 : end : 3] for index in range(64)}
+            unfinished = {(component, index) for component in data[start + 10 : end : 3][:4] for index in range(64)}
         elif marker == _JPEG_SCAN and not data[end - 1] & 0x0F:
-            coefficients = range(data[end - 3], data[end - 2] + 1)
-            unfinished -= {(component, index) for component in data[start + 5 : end - 3 : 2] for index in coefficients}
+            coefficients = range(64)[data[end - 3] : data[end - 2] + 1]
+            unfinished -= {
+                (component, index) for component in data[start + 5 : end - 3 : 2][:4] for index in coefficients
+            }
     return not unfinished
 
 
@@ -150,12 +162,9 @@ def _without_unreadable_segments(data: bytes) -> bytes:
             rest = data[end:]
             break
     needed = b"".join(segment for marker, segment in header if marker not in _JPEG_METADATA)
-    kept = [
-        segment
-        for marker, segment in header
-        if marker not in _JPEG_METADATA or _is_jpeg_header(_JPEG_START + segment + needed)
-    ]
-    return b"".join([_JPEG_START, *kept, rest])
+    metadata = [segment for marker, segment in header if marker in _JPEG_METADATA][:_MOST_SEGMENTS_TRIED]
+    readable = [segment for segment in metadata if _is_jpeg_header(_JPEG_START + segment + needed)]
+    return b"".join([_JPEG_START, *readable, needed, rest])
 
 
 def _repair_webp(data: bytes) -> Repair:
@@ -170,3 +179,21 @@ def _repair_webp(data: bytes) -> Repair:
         end += 8 + size + size % 2
     whole = data[8:end].ljust(end - 8, b"\0")
     return Repair(b"RIFF" + len(whole).to_bytes(4, "little") + whole, ["incomplete ending skipped"])
+
+
+def ends_after_whole_frame(gif: bytes) -> bool:
+    """Walks a GIF's blocks, up to its trailer or its end."""
+
+    def palette_bytes(flags: int) -> int:
+        return 3 << (flags & 7) + 1 if flags & 0x80 else 0
+
+    try:
+        position = 13 + palette_bytes(gif[10])
+        while (introducer := gif[position : position + 1]) in (b"!", b","):
+            position += 2 if introducer == b"!" else 11 + palette_bytes(gif[position + 9])
+            while gif[position]:
+                position += 1 + gif[position]
+            position += 1
+    except IndexError:
+        return False
+    return True

@@ -5,7 +5,7 @@ import math
 from array import array
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from itertools import dropwhile
 from typing import NoReturn
@@ -19,13 +19,14 @@ from PIL import Image
 
 from chiasm.errors import InvalidRequestError
 from chiasm_encoder.media.pictures import require_size, to_rgb
+from chiasm_encoder.media.repairs import ends_after_whole_frame
 from chiasm_encoder.media.scan import Clip, Scan, SeekIndex
 
 # Playlists and scripts such as HLS and concat name other files, so they are not on this list.
 _CONTAINERS = ("mp4", "mov", "matroska", "webm", "avi", "mpegts", "mpeg", "flv", "ogg", "asf", "gif")
 _OPTIONS = {"format_whitelist": ",".join(_CONTAINERS), "protocol_whitelist": "none"}
 _FRAMES_A_DECODER_MAY_DROP = 4
-_MOST_BAD_FRAMES_IN_A_ROW = 8
+_STAND_IN_SECONDS = 10  # how far from a lost frame its stand-in may be; a bad keyframe loses all up to the next
 _SHORT_CLIP_PIXELS = 2**29  # over all frames, as in 20 seconds of 720p
 _DECODING_ORDER_ONLY = ("avi", "asf")  # containers that do not store when a reordered frame is shown
 _MISSING_SECONDS = 1  # that a header may claim beyond the last packet
@@ -75,8 +76,11 @@ def scan(data: bytes, max_pixels: int) -> Scan:
         _opened(data) as (container, stream),
         closing(_decode(container.demux(stream), stream, max_pixels, set())) as frames,
     ):
-        if (frame := next(filter(None, frames), None)) is None:
+        first_try = next(frames, None)
+        if (frame := first_try or next(filter(None, frames), None)) is None:
             raise _damaged("no frame can be decoded")
+    if not first_try and packets.has_timestamps and frame.pts is not None and frame.pts in packets.times:
+        packets = replace(packets, times=packets.times[packets.times >= frame.pts], starts_without_keyframe=True)
 
     starts = packets.seconds()
     starts -= starts[0]
@@ -123,7 +127,7 @@ class FrameReader:
         if math.prod(self._scan.clip[:3]) <= _SHORT_CLIP_PIXELS:
             self._reopen()
             with suppress(InvalidRequestError), _reporting_damage():  # beyond the frames read, damage harms nothing
-                while self._step():
+                while (frame := self._step()) and (not self._index or self._follow(self._index, frame)):
                     pass
         return len(self._damaged_times)
 
@@ -136,7 +140,10 @@ class FrameReader:
                 self._reopen()
             if not self._index:
                 self._count_to(wanted)
-        if self._frame is None or wanted - self._position > _FRAMES_A_DECODER_MAY_DROP:
+        if self._damaged_times and self._frame is not None and self._index:
+            if abs(wanted - self._position) > _STAND_IN_SECONDS * self._scan.clip.rate:
+                raise _damaged(f"no frame within {_STAND_IN_SECONDS} seconds of frame {wanted + 1} can be decoded")
+        elif self._frame is None or wanted - self._position > _FRAMES_A_DECODER_MAY_DROP:
             raise _damaged(f"only {self._position + 1} of {self._scan.clip.frames} frames can be decoded")
         has_alpha = any(component.is_alpha for component in self._frame.format.components)
         try:
@@ -155,19 +162,21 @@ class FrameReader:
 
     def _decode_from(self, packets: "Iterator[av.Packet[av.VideoStream]]") -> None:
         self._frames = _decode(packets, self._stream, self._max_pixels, self._damaged_times)
-        self._has_skipped = False
+        self._has_skipped, self._bad_in_a_row = False, 0
         self._frame: av.VideoFrame | None = None
         self._position = -1  # of that frame in the clip
 
     def _step(self) -> av.VideoFrame | None:
         for frame in self._frames:
             if frame is not None:
-                self._frame, self._position = frame, self._position + 1
+                self._frame, self._position, self._bad_in_a_row = frame, self._position + 1, 0
                 self.decoded_frames += 1
                 return frame
             self._has_skipped = True
             if not self._index:
-                self._position += 1
+                self._position, self._bad_in_a_row = self._position + 1, self._bad_in_a_row + 1
+                if self._bad_in_a_row > _STAND_IN_SECONDS * self._scan.clip.rate:
+                    raise _damaged(f"no frame can be decoded for {_STAND_IN_SECONDS} seconds")
         return None
 
     def _count_to(self, wanted: int) -> None:
@@ -176,7 +185,7 @@ class FrameReader:
         while self._position < wanted and self._step():
             pass
 
-    def _seek(self, index: SeekIndex, wanted: int) -> bool:
+    def _seek(self, index: SeekIndex, wanted: int, retreats: int = 3) -> bool:
         """Moves to a frame, and says whether everything on the way was as the index has it."""
         keyframe = max(0, int(np.searchsorted(index.keyframe_times, index.frame_times[wanted], "right")) - 1)
         start = int(np.searchsorted(index.frame_times, index.keyframe_times[keyframe]))
@@ -185,17 +194,25 @@ class FrameReader:
                 self._reopen()
             elif self._jump(*map(int, index.keyframe_times[keyframe - 1 : keyframe + 1])):
                 self._position = start
+            elif self._has_skipped and retreats:  # the keyframe is bad, so the frame before it stands in
+                self._position = len(index.frame_times)
+                return self._seek(index, start - 1, retreats - 1)
             else:
                 return False
         while self._position < wanted:
             if not (frame := self._step()):
-                return False
-            if self._has_skipped:  # so there is a gap in the frames' times
-                found = int(np.searchsorted(index.frame_times, frame.pts or 0))
-                self._position = min(max(self._position, found), len(index.frame_times) - 1)
-            if frame.pts != index.frame_times[self._position]:
+                return self._has_skipped and self._frame is not None
+            if not self._follow(index, frame):
                 return False
         return True
+
+    def _follow(self, index: SeekIndex, frame: av.VideoFrame) -> bool:
+        """Whether the frame is the next in the index. After a bad packet it may be a later one, past a gap."""
+        if self._has_skipped:
+            found = max(self._position, int(np.searchsorted(index.frame_times, frame.pts or 0)))
+            self._damaged_times.update(index.frame_times[self._position : found].tolist())
+            self._position = found
+        return self._position < len(index.frame_times) and frame.pts == index.frame_times[self._position]
 
     def _jump(self, earlier_time: int, time: int) -> bool:
         """Decodes the keyframe at `time`. Containers seek roughly, so it aims earlier and skips the packets between."""
@@ -258,7 +275,7 @@ def _discard_others(container: InputContainer, stream: av.VideoStream) -> None:
 def _require_whole(
     data: bytes, container: InputContainer, stream: av.VideoStream, packets: _Packets, rate: float
 ) -> None:
-    if packets.ends_damaged or (container.format.name == "gif" and not data.rstrip(b"\0").endswith(b";")):
+    if packets.ends_damaged or (container.format.name == "gif" and not ends_after_whole_frame(data)):
         raise _damaged("it ends in the middle of a frame")
     # FFmpeg shortens a cut AVI's duration to what is there, and leaves its count of frames.
     declared = stream.frames / rate if container.format.name == "avi" else (container.duration or 0) / av.time_base
@@ -291,19 +308,15 @@ def _decode(
     packets: "Iterator[av.Packet[av.VideoStream]]", stream: av.VideoStream, max_pixels: int, damaged: set[int | None]
 ) -> Generator[av.VideoFrame | None, None, None]:
     """Yields None for a frame that cannot be decoded. Adds its time to `damaged`, and those of concealed frames."""
-    bad_in_a_row = 0
     for packet in dropwhile(lambda packet: not packet.is_keyframe, packets):
         try:
             frames = stream.decode(packet)
         except MemoryError:
             raise
-        except av.FFmpegError as error:
-            if (bad_in_a_row := bad_in_a_row + 1) > _MOST_BAD_FRAMES_IN_A_ROW:
-                raise _damaged(f"more than {_MOST_BAD_FRAMES_IN_A_ROW} frames in a row cannot be decoded") from error
+        except av.FFmpegError:
             damaged.add(packet.dts if packet.pts is None else packet.pts)
             yield None
             continue
-        bad_in_a_row = 0
         for frame in frames:
             require_size("A frame", max_pixels, (frame.width, frame.height))
             if frame.is_corrupt:
