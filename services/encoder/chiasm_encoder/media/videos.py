@@ -79,7 +79,7 @@ def scan(data: bytes, max_pixels: int) -> Scan:
         first_try = next(frames, None)
         if (frame := first_try or next(filter(None, frames), None)) is None:
             raise _damaged("no frame can be decoded")
-    if not first_try and packets.has_timestamps and frame.pts is not None and frame.pts in packets.times:
+    if not first_try and packets.has_timestamps and frame.pts is not None and frame.pts in packets.times[1:]:
         packets = replace(packets, times=packets.times[packets.times >= frame.pts], starts_without_keyframe=True)
 
     starts = packets.seconds()
