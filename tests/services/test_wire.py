@@ -121,7 +121,7 @@ def test_parts_started_by_hand_refuse_a_mismatch_and_recover(tiny_vlm_folder, tm
         with Service("encoder", other_weights, "--max-tiles=2", port=encoder_port):
             wait_until(lambda: "differ in" in health())
             with pytest.raises(
-                openai.InternalServerError, match=r"--max-tiles \(decoder: unset, encoder: 2\) and weights"
+                openai.InternalServerError, match=r"--max-tiles \(decoder: unset, encoder: 2\) and vision weights"
             ):
                 complete(picture)
             assert "differ in --max-tiles" in decoder.log
