@@ -67,8 +67,8 @@ proto: $(PROTOC_BIN)/.ready
 
 docs: .venv/.run
 	$(BIN)/python -m chiasm_cli.reference > docs/settings.md
-	$(BIN)/python -m chiasm_operator.crd --reference > docs/modeldeployment.md
-	$(BIN)/python -m chiasm_operator.crd > charts/chiasm/crds/modeldeployments.yaml
+	$(BIN)/python -m chiasm_operator.api.crd --reference > docs/modeldeployment.md
+	$(BIN)/python -m chiasm_operator.api.crd > charts/chiasm/crds/modeldeployments.yaml
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -15,18 +15,19 @@ import transformers
 
 from benchmarks.side_by_side import internvl
 from benchmarks.side_by_side.run import Table, chiasm
-from chiasm.api import Api, media_part, text_part
-from chiasm.checkpoint import Checkpoint
 from chiasm.documents import Json
+from chiasm.http_client import HttpClient, media_part, text_part
+from chiasm.models.checkpoint import Checkpoint
 from chiasm.settings import ModelOptions
-from chiasm_cli import workload
-from chiasm_cli.bench import Bench
+from chiasm_cli.clients import bench_workload
+from chiasm_cli.clients.bench import Bench
 from chiasm_cli.commands import BenchSettings
-from chiasm_decoder.batch import build_input
+from chiasm_decoder.engine.input_builder import build_input
+from chiasm_decoder.engine.scheduler import Chunk
+from chiasm_decoder.engine.sequence import Sequence
 from chiasm_decoder.model.config import read_config
 from chiasm_decoder.model.language_model import LanguageModel
-from chiasm_decoder.scheduler import Chunk
-from chiasm_decoder.sequence import Options, Prompt, Request, Sequence
+from chiasm_decoder.request import Prompt, Request, SamplingParams
 from chiasm_encoder.families import load_vision_model
 from chiasm_kernels.select import select_kernels
 from chiasm_kernels.transfers import require_working
@@ -75,7 +76,7 @@ def _phases(folder: str, tokens: int, repeats: int) -> tuple[float, float]:
     )
     tower, tiles = load_vision_model(checkpoint, kernels), [np.zeros((1, 448, 448, 3), np.uint8)] * _TILES
     model = LanguageModel(checkpoint, read_config(checkpoint), kernels)
-    sequence = Sequence(Request(Prompt([100] * tokens), Options(1)), 0, 16)
+    sequence = Sequence(Request(Prompt([100] * tokens), SamplingParams(1)), 0, 16)
     sequence.blocks = list(range(tokens // 16 + 1))
     model.make_cache(len(sequence.blocks), 16)
     step = build_input([Chunk(sequence, 0, tokens, True)], 16).converted(lambda each: each.to(_DEVICE))
@@ -87,13 +88,13 @@ def _phases(folder: str, tokens: int, repeats: int) -> tuple[float, float]:
 
 async def _served(folder: str, tokens: int, repeats: int) -> tuple[list[float], Json, Json]:
     """Through HTTP: a cold image's seconds, and the rates of one stream and of many. Then both prompts' usage."""
-    picture, rounds = workload.load_picture(None).resize((800, 600)), []
+    picture, rounds = bench_workload.load_picture(None).resize((800, 600)), []
     with chiasm("", "serve", folder, "--load-format=dummy", "--dtype=bfloat16", "--kv-cache-tokens=65536") as server:
-        async with Api.connect(server.url, None, None) as api:
+        async with HttpClient.connect(server.url, None, None) as api:
             bench = Bench(api, BenchSettings(tokens=tokens))
             for _ in range(repeats + 1):
-                image = media_part(workload.unseen_png(picture), "picture.png")
-                cold, usage = await bench.first_token([image, text_part(workload.QUESTION)]), bench.last_usage
+                image = media_part(bench_workload.unseen_png(picture), "picture.png")
+                cold, usage = await bench.first_token([image, text_part(bench_workload.QUESTION)]), bench.last_usage
                 rounds.append([cold, await bench.throughput(1), await bench.throughput(_STREAMS)])
     return list(map(statistics.median, zip(*rounds[1:], strict=True))), usage, bench.last_usage
 

@@ -9,7 +9,7 @@ from collections import Counter
 from typing import Any
 
 from chiasm.cluster import objects
-from chiasm.machine import MIB
+from chiasm.system.resources import MIB
 from tests.support import tiny
 from tests.support.cluster.installed import HOLLOW, MODELS, Cluster
 from tests.support.cluster.models import resource

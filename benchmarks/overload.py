@@ -10,15 +10,15 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks.side_by_side.run import Table, chiasm
-from chiasm.api import Api, media_part, text_part
-from chiasm.capacity import OVERLOADED
 from chiasm.documents import Json
 from chiasm.errors import UnavailableError
-from chiasm_cli import workload
-from chiasm_cli.bench import Bench
+from chiasm.http_client import HttpClient, media_part, text_part
+from chiasm.net.admission import OVERLOADED
+from chiasm_cli.clients import bench_workload
+from chiasm_cli.clients.bench import Bench
 from chiasm_cli.commands import BenchSettings
 
-_PICTURE = workload.load_picture(None).resize((96, 64))  # small, because the client shares the server's cores
+_PICTURE = bench_workload.load_picture(None).resize((96, 64))  # small, because the client shares the server's cores
 
 
 class Load(NamedTuple):
@@ -29,11 +29,11 @@ class Load(NamedTuple):
 
 
 def _story() -> list[Json]:
-    return [text_part(workload.story_prompt())]
+    return [text_part(bench_workload.story_prompt())]
 
 
 def _unseen_picture() -> list[Json]:
-    return [media_part(workload.unseen_png(_PICTURE), "picture.png"), text_part(workload.QUESTION)]
+    return [media_part(bench_workload.unseen_png(_PICTURE), "picture.png"), text_part(bench_workload.QUESTION)]
 
 
 LOADS = {
@@ -86,7 +86,7 @@ async def _measure(seconds: float) -> Table:
     rows = []
     for name, load in LOADS.items():
         with chiasm("", "serve", *load.flags) as server:
-            async with Api.connect(server.url, None, None) as api:
+            async with HttpClient.connect(server.url, None, None) as api:
                 await (bench := Bench(api, BenchSettings())).warm_up()
                 capacity = await _capacity(bench, load)
                 rows += [[name, *await _offer(bench, load, factor * capacity, seconds)] for factor in (1, 10)]

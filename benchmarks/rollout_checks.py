@@ -16,14 +16,14 @@ from typing import NamedTuple
 import torch
 from safetensors.torch import load_file, save_file
 
-from chiasm.api import Api, media_part, text_part
-from chiasm.checkpoint import Checkpoint
 from chiasm.checks.results import Result
 from chiasm.checks.run import run_check
 from chiasm.checks.suite import DEFAULT_TOLERANCE, Check, built_in_checks
 from chiasm.checks.verdict import judge, largest_shift
-from chiasm.machine import free_ports
+from chiasm.http_client import HttpClient, media_part, text_part
+from chiasm.models.checkpoint import Checkpoint
 from chiasm.settings import DEFAULT_MODEL
+from chiasm.system.resources import free_ports
 
 Edit = Callable[[Path], None]
 
@@ -109,7 +109,7 @@ def copy_checkpoint(folder: Path, edit: Edit | None) -> None:
 
 
 @asynccontextmanager
-async def serving(change: Change) -> AsyncIterator[Api]:
+async def serving(change: Change) -> AsyncIterator[HttpClient]:
     [port] = free_ports(1)
     with tempfile.TemporaryDirectory() as folder:
         copy_checkpoint(Path(folder), change.edit)
@@ -127,7 +127,7 @@ async def serving(change: Change) -> AsyncIterator[Api]:
         try:
             if not server.stdout or not await server.stdout.readuntil(b"is ready on"):
                 raise RuntimeError("The server did not start")
-            async with Api.connect(f"http://127.0.0.1:{port}", None, None) as api:
+            async with HttpClient.connect(f"http://127.0.0.1:{port}", None, None) as api:
                 yield api
         finally:
             server.terminate()
@@ -135,7 +135,7 @@ async def serving(change: Change) -> AsyncIterator[Api]:
 
 
 async def examine(change: Change, checks: list[Check], baseline: Mapping[str, Result]) -> dict[str, Result]:
-    async def keep_busy(api: Api, number: int) -> None:
+    async def keep_busy(api: HttpClient, number: int) -> None:
         while True:
             messages = [{"role": "user", "content": f"Tell story number {number}."}]
             await api.post("/v1/chat/completions", {"messages": messages, "max_tokens": 100, "ignore_eos": True})

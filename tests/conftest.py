@@ -8,10 +8,10 @@ import pytest
 import torch
 from hypothesis import settings
 
-from chiasm.checkpoint import Checkpoint
-from chiasm.families import FAMILIES
-from chiasm.machine import reuse_freed_memory
+from chiasm.models.checkpoint import Checkpoint
+from chiasm.models.registry import FAMILIES
 from chiasm.settings import DEFAULT_MODEL
+from chiasm.system.resources import reuse_freed_memory
 from tests.support import families, tiny
 from tests.support.cluster import sandbox
 from tests.support.processes import Service, Stack, wait_until

@@ -17,8 +17,8 @@ from benchmarks.request_limits import cases
 from benchmarks.request_limits.client import LEFT, Bystander, Call, send_together
 from benchmarks.request_limits.meter import Cost, Meter
 from benchmarks.side_by_side.run import Table, chiasm
-from chiasm.housekeeping import raise_descriptor_limit
-from chiasm.machine import MIB
+from chiasm.system.housekeeping import raise_descriptor_limit
+from chiasm.system.resources import MIB
 
 _HEADING = ["Limit", "Request", "Status", "Peak MiB", "MiB left", "CPU s", "Against a tenth", "Pause s"]
 _OVER_HEADING = ["Over: status", "Peak MiB", "CPU s", "Pause s"]

@@ -13,7 +13,7 @@ from PIL import Image
 from benchmarks.request_limits.client import CHAT, Call
 from chiasm import limits
 from chiasm.documents import Json
-from chiasm.machine import MIB
+from chiasm.system.resources import MIB
 from tests.support import costly
 from tests.support.pictures import blotches, image_part, saved, user
 from tests.support.videos import encode_video, repeated, video_part

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from chiasm.machine import MIB
+from chiasm.system.resources import MIB
 
 _SAMPLE_SECONDS = 0.05
 _IDLE_CORES = 0.08

@@ -7,7 +7,7 @@ import json
 from pathlib import Path
 
 from benchmarks.side_by_side.run import Run, Server
-from chiasm_cli.workload import load_picture
+from chiasm_cli.clients.bench_workload import load_picture
 
 SECTIONS = ["headline", "limits", "quality", "mixed", "streaming", "internvl", "scale", "gateway"]
 

@@ -11,8 +11,8 @@ from urllib.parse import urlsplit
 import grpc
 
 from benchmarks.side_by_side.run import Run, Table, chiasm, process
-from chiasm.api import Api
-from chiasm.machine import free_ports
+from chiasm.http_client import HttpClient
+from chiasm.system.resources import free_ports
 from chiasm.v1 import decoder_pb2 as wire
 from chiasm.v1.decoder_pb2_grpc import DecoderStub
 
@@ -42,7 +42,7 @@ async def _median_seconds(ask: Callable[[], Awaitable[object]]) -> float:
 
 async def _added_seconds(url: str, decoder: str) -> float:
     request = wire.GenerateRequest(stopping=wire.Stopping(max_tokens=1))
-    async with Api.connect(url, None, None) as api, grpc.aio.insecure_channel(decoder) as channel:
+    async with HttpClient.connect(url, None, None) as api, grpc.aio.insecure_channel(decoder) as channel:
         stub = DecoderStub(channel)
 
         async def direct() -> object:

@@ -3,9 +3,9 @@
 from contextlib import AsyncExitStack
 
 from benchmarks.side_by_side.run import Run, Table, chiasm
-from chiasm.api import Api
 from chiasm.documents import Json
-from chiasm_cli.bench import MEASURES, Bench, Measure, summarize
+from chiasm.http_client import HttpClient
+from chiasm_cli.clients.bench import MEASURES, Bench, Measure, summarize
 from chiasm_cli.commands import BenchSettings
 
 OURS, OURS_INT8 = "Chiasm", "Chiasm int8"
@@ -25,7 +25,9 @@ async def measure(run: Run) -> Table:
         ours_int8 = stack.enter_context(chiasm(OURS_INT8, "serve", "--quantization=int8"))
         servers, benches = [ours, *run.peers, ours_int8, *run.int8_peers], {}
         for server in servers:
-            benches[server.name] = Bench(await stack.enter_async_context(Api.connect(server.url, None, None)), settings)
+            benches[server.name] = Bench(
+                await stack.enter_async_context(HttpClient.connect(server.url, None, None)), settings
+            )
             await benches[server.name].warm_up()
         rounds: dict[str, list[dict[str, float]]] = {name: [] for name in benches}
         for _ in range(run.rounds):

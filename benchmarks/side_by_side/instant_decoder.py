@@ -8,13 +8,13 @@ from typing import Any, cast
 
 import uvloop
 
-from chiasm import rpc
-from chiasm.pulse import Pulse
-from chiasm.server import serving
+from chiasm.net import rpc
+from chiasm.net.grpc_server import serving
 from chiasm.settings import Listener
+from chiasm.system.watchdog import Watchdog
 from chiasm.v1 import decoder_pb2 as wire
 from chiasm.v1 import decoder_pb2_grpc
-from chiasm_decoder.switchboard import Switchboard
+from chiasm_decoder.server.multiplexer import MultiplexServer
 
 
 class InstantDecoder:
@@ -34,7 +34,7 @@ class InstantDecoder:
             await context.write(response)
 
     async def GenerateMany(self, requests: AsyncIterator[wire.GenerateManyRequest], context: rpc.Context) -> None:
-        await Switchboard(self._generate).serve(requests, context)
+        await MultiplexServer(self._generate).serve(requests, context)
 
     async def _generate(self, request: wire.GenerateRequest) -> AsyncGenerator[wire.GenerateResponse, None]:
         response = wire.GenerateResponse(
@@ -50,7 +50,7 @@ class InstantDecoder:
 async def main(port: int, step_seconds: float) -> None:
     decoder, loop = InstantDecoder(), asyncio.get_running_loop()
     register, due = partial(decoder_pb2_grpc.add_DecoderServicer_to_server, cast(Any, decoder)), loop.time()
-    async with serving("chiasm.v1.Decoder", register, Listener(port=port), Pulse(60)):
+    async with serving("chiasm.v1.Decoder", register, Listener(port=port), Watchdog(60)):
         while True:
             await asyncio.sleep((due := max(due + step_seconds, loop.time())) - loop.time())
             decoder.step.set()

@@ -11,10 +11,10 @@ import transformers
 
 from benchmarks.side_by_side.limits import product_rate
 from benchmarks.side_by_side.run import Run, Table, chiasm
-from chiasm.api import Api, media_part, text_part
 from chiasm.documents import Json
-from chiasm_cli import workload
-from chiasm_cli.bench import MEASURES, Bench
+from chiasm.http_client import HttpClient, media_part, text_part
+from chiasm_cli.clients import bench_workload
+from chiasm_cli.clients.bench import MEASURES, Bench
 from chiasm_cli.commands import BenchSettings
 from tests.support import families, tiny
 
@@ -66,11 +66,11 @@ async def measure(run: Run) -> Table:
             for dtype in sorted((torch.bfloat16, torch.float32), key=product_rate, reverse=True)
         ]
         with chiasm("", "serve", folder, "--load-format=dummy") as server:
-            async with Api.connect(server.url, None, None) as api:
+            async with HttpClient.connect(server.url, None, None) as api:
                 bench = Bench(api, BenchSettings(tokens=_TOKENS))
                 for _ in range(run.rounds):
-                    image = media_part(workload.unseen_png(run.picture), "picture.png")
-                    ours = [await bench.first_token([image, text_part(workload.QUESTION)])]
+                    image = media_part(bench_workload.unseen_png(run.picture), "picture.png")
+                    ours = [await bench.first_token([image, text_part(bench_workload.QUESTION)])]
                     theirs = [generate_seconds(models[0].eval(), 1, bench.last_usage, 1)]
                     for streams in (1, 16):
                         ours.append(await bench.throughput(streams))

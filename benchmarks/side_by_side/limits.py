@@ -7,9 +7,9 @@ import torch
 
 from benchmarks.side_by_side.headline import OURS, OURS_INT8
 from benchmarks.side_by_side.run import Run, Table
-from chiasm.checkpoint import Checkpoint
-from chiasm.machine import GIB
+from chiasm.models.checkpoint import Checkpoint
 from chiasm.settings import DEFAULT_MODEL
+from chiasm.system.resources import GIB
 from chiasm_kernels.cpu.memory import Arena
 
 _SIDE = 2048

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from benchmarks.side_by_side.headline import OURS
 from benchmarks.side_by_side.run import Run, Server, Table, chiasm
-from chiasm.api import Api, media_part, text_part
 from chiasm.documents import Json
-from chiasm_cli import workload
-from chiasm_cli.bench import Bench
+from chiasm.http_client import HttpClient, media_part, text_part
+from chiasm_cli.clients import bench_workload
+from chiasm_cli.clients.bench import Bench
 from chiasm_cli.commands import BenchSettings
 
 _RATES = (0.5, 1, 2, 4)  # requests a second
@@ -34,8 +34,8 @@ def _deal(run: Run, known: Json, count: int, dice: random.Random) -> list[Ask]:
         Ask(
             kind,
             [known] * (kind in ("repeat", "turn"))
-            + ([media_part(workload.unseen_png(run.strip), "new.png")] if kind in ("image", "turn") else [])
-            + [text_part(workload.story_prompt())],
+            + ([media_part(bench_workload.unseen_png(run.strip), "new.png")] if kind in ("image", "turn") else [])
+            + [text_part(bench_workload.story_prompt())],
         )
         for kind in kinds
     ]
@@ -55,12 +55,12 @@ async def _is_served(bench: Bench, ask: Ask, delay: float) -> bool:
 
 
 async def _share_served(run: Run, server: Server, rate: float) -> float:
-    dice, known = random.Random(0), media_part(workload.unseen_png(run.strip), "known.png")
+    dice, known = random.Random(0), media_part(bench_workload.unseen_png(run.strip), "known.png")
     asks = _deal(run, known, int(rate * _SECONDS), dice)
     times = list(accumulate(dice.expovariate(1) for _ in asks))
-    async with Api.connect(server.url, None, None) as api:
+    async with HttpClient.connect(server.url, None, None) as api:
         bench = Bench(api, BenchSettings())
-        await bench.ask([known, text_part(workload.QUESTION)], 1, [])
+        await bench.ask([known, text_part(bench_workload.QUESTION)], 1, [])
         served = await asyncio.gather(
             *map(_is_served, [bench] * len(asks), asks, (_SECONDS * each / times[-1] for each in times))
         )

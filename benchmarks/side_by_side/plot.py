@@ -1,4 +1,4 @@
-"""Draws the lead over the better peer, and the mixed workload."""
+"""SamplingMetadata the lead over the better peer, and the mixed workload."""
 
 from pathlib import Path
 

@@ -10,16 +10,17 @@ from torch import Tensor
 from transformers import AutoProcessor
 
 from benchmarks.side_by_side.run import Run, Table
-from chiasm.checkpoint import Checkpoint
+from chiasm.models.checkpoint import Checkpoint
 from chiasm.settings import DEFAULT_MODEL
-from chiasm_cli.workload import load_picture
-from chiasm_decoder.batch import build_input
+from chiasm_cli.clients.bench_workload import load_picture
+from chiasm_decoder.engine.input_builder import build_input
+from chiasm_decoder.engine.scheduler import Chunk
+from chiasm_decoder.engine.sequence import Sequence
 from chiasm_decoder.model.config import read_config
 from chiasm_decoder.model.language_model import LanguageModel
-from chiasm_decoder.scheduler import Chunk
-from chiasm_decoder.sequence import Options, Prompt, Request, Sequence
+from chiasm_decoder.request import Prompt, Request, SamplingParams
 from chiasm_encoder.families import load_vision_model
-from chiasm_encoder.media import pictures
+from chiasm_encoder.media import images
 from chiasm_kernels.cpu import CpuKernels
 
 _QUESTION = "Describe this image in detail, with any text and numbers in it."
@@ -42,7 +43,7 @@ class Model:
         chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": _QUESTION}]}]
         text = self._processor.apply_chat_template(chat, add_generation_prompt=True)
         [ids] = self._processor(text=text, images=[load_picture(picture)]).input_ids
-        sequence = Sequence(Request(Prompt(list(ids)), Options(_TOKENS)), 0, _BLOCK_SIZE)
+        sequence = Sequence(Request(Prompt(list(ids)), SamplingParams(_TOKENS)), 0, _BLOCK_SIZE)
         sequence.blocks = list(range(_BLOCKS))
         slots = [row for row, token in enumerate(ids) if token == self._processor.image_token_id]
         embeddings, start = list(zip(slots, self._embed(picture).split(1), strict=True)), 0
@@ -57,7 +58,7 @@ class Model:
         return torch.stack(rows)
 
     def _embed(self, picture: Path) -> Tensor:
-        image = pictures.decode(picture.read_bytes())
+        image = images.decode(picture.read_bytes())
         tiles = [np.asarray(tile)[None] for tile in self._tower.lay_out(*image.size, None).cut(image)]
         return torch.cat([self._tower.embed([tile], lambda: None)[0] for tile in tiles]).to(self._kernels.dtype)
 

@@ -18,7 +18,7 @@ import psutil
 from PIL import Image
 
 from chiasm.documents import Json
-from chiasm.machine import GIB, free_ports
+from chiasm.system.resources import GIB, free_ports
 
 _PATIENCE_SECONDS = 300
 

@@ -6,12 +6,12 @@ import time
 from collections.abc import Callable
 
 from benchmarks.side_by_side.run import Run, Table, chiasm
-from chiasm.api import Api, media_part, text_part
-from chiasm.checkpoint import Checkpoint
 from chiasm.documents import Json
+from chiasm.http_client import HttpClient, media_part, text_part
+from chiasm.models.checkpoint import Checkpoint
 from chiasm.settings import DEFAULT_MODEL
-from chiasm_cli import workload
-from chiasm_cli.bench import Bench
+from chiasm_cli.clients import bench_workload
+from chiasm_cli.clients.bench import Bench
 from chiasm_cli.commands import BenchSettings
 
 _WORDS = ["red", "house", "over", "green", "water", "and", "the", "light"]  # one token each
@@ -20,7 +20,7 @@ _WORDS = ["red", "house", "over", "green", "water", "and", "the", "light"]  # on
 async def _cost(contents: list[list[Json]], tokens: int) -> tuple[float, float, int]:
     """Seconds, the memory gained in MiB, and one prompt's tokens."""
     with chiasm("", "serve") as server:
-        async with Api.connect(server.url, None, None) as api:
+        async with HttpClient.connect(server.url, None, None) as api:
             await (bench := Bench(api, BenchSettings())).warm_up()
             before, started = server.memory_gib(), time.perf_counter()
             await asyncio.gather(*(bench.ask(content, tokens, []) for content in contents))
@@ -43,12 +43,15 @@ def _prefill_operations(tokens: int) -> float:
 
 async def measure(run: Run) -> Table:
     def pictures(count: int) -> list[Json]:
-        return [media_part(workload.unseen_png(run.strip), "picture.png") for _ in range(count)]
+        return [media_part(bench_workload.unseen_png(run.strip), "picture.png") for _ in range(count)]
 
     cases: dict[str, tuple[Callable[[int], list[list[Json]]], int]] = {
-        "16 and 160 streams": (lambda size: [[text_part(workload.story_prompt())] for _ in range(16 * size)], 128),
+        "16 and 160 streams": (
+            lambda size: [[text_part(bench_workload.story_prompt())] for _ in range(16 * size)],
+            128,
+        ),
         "800 and 8,000 tokens": (lambda size: [[text_part(" ".join(random.choices(_WORDS, k=800 * size)))]], 1),
-        "1 and 10 images": (lambda size: [[*pictures(size), text_part(workload.QUESTION)]], 1),
+        "1 and 10 images": (lambda size: [[*pictures(size), text_part(bench_workload.QUESTION)]], 1),
     }
     rows = []
     for name, (contents, tokens) in cases.items():

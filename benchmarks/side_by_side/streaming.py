@@ -5,11 +5,11 @@ import time
 from contextlib import ExitStack
 
 from benchmarks.side_by_side.run import Run, Table, chiasm, process
-from chiasm.api import Api, media_part, text_part
 from chiasm.client import EncoderClient
-from chiasm.machine import free_ports
-from chiasm_cli import workload
-from chiasm_cli.bench import Bench
+from chiasm.http_client import HttpClient, media_part, text_part
+from chiasm.system.resources import free_ports
+from chiasm_cli.clients import bench_workload
+from chiasm_cli.clients.bench import Bench
 from chiasm_cli.commands import BenchSettings
 
 
@@ -24,13 +24,13 @@ async def _seconds(run: Run, encoder_cpus: list[int], *, streams: bool) -> float
         stack.enter_context(process("-m", "chiasm_cli", "decoder", *flags, cpu=1))
         gateway = stack.enter_context(chiasm("", "gateway", f"--decoder-address=127.0.0.1:{decoder}"))
         encoder = stack.enter_context(EncoderClient(addresses[0]))
-        async with Api.connect(gateway.url, None, None) as api:
+        async with HttpClient.connect(gateway.url, None, None) as api:
             bench = Bench(api, BenchSettings())
             for _ in range(run.rounds):
-                picture, started = workload.unseen_png(run.picture), time.perf_counter()
+                picture, started = bench_workload.unseen_png(run.picture), time.perf_counter()
                 if not streams:
                     list(encoder.encode(picture))
-                await bench.ask([media_part(picture, "picture.png"), text_part(workload.QUESTION)], 1, [])
+                await bench.ask([media_part(picture, "picture.png"), text_part(bench_workload.QUESTION)], 1, [])
                 times.append(time.perf_counter() - started)
     return statistics.median(times)
 

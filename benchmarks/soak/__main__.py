@@ -15,9 +15,9 @@ import psutil
 from benchmarks.side_by_side.run import Server, chiasm
 from benchmarks.soak import traffic
 from benchmarks.soak.faults import ROLES, note_processes, replicas, torment, until_answering
-from chiasm.api import Api
 from chiasm.client import DecoderClient, EncoderClient
-from chiasm.machine import MIB
+from chiasm.http_client import HttpClient
+from chiasm.system.resources import MIB
 from tests.support.families import VISION_FAMILIES
 
 _CLIENTS = 24
@@ -37,13 +37,13 @@ async def _send_all(server: Server, seed: int, count: int, salt: str, roles: lis
     def memory() -> dict[str, float]:
         return {role: max(each.memory_info().rss for each in replicas(server, role).values()) / MIB for role in roles}
 
-    async def client(api: Api) -> None:
+    async def client(api: HttpClient) -> None:
         for number in numbers:
             if number == count // 2:
                 halfway.update(memory())
             outcomes[number] = await traffic.outcome(api, traffic.deal(seed, number), salt)
 
-    async with Api.connect(server.url, None, None) as api:
+    async with HttpClient.connect(server.url, None, None) as api:
         await asyncio.gather(*(client(api) for _ in range(_CLIENTS)))
     final = memory()
     sizes = ", ".join(f"{role} {halfway[role]:.0f} and {final[role]:.0f}" for role in roles)

@@ -6,9 +6,9 @@ from contextlib import aclosing, suppress
 from functools import cache
 from typing import Literal, NamedTuple
 
-from chiasm.api import Api, media_part, text_part
 from chiasm.documents import Json
 from chiasm.errors import ChiasmError, InvalidRequestError
+from chiasm.http_client import HttpClient, media_part, text_part
 from tests.support import costly
 from tests.support.pictures import blotches, saved
 from tests.support.videos import encode_video, repeated
@@ -84,7 +84,7 @@ def deal(seed: int, number: int) -> Ask:
     return Ask(kind, messages, options, 10 ** dice.uniform(-3.3, 0))
 
 
-async def outcome(api: Api, ask: Ask, cache_salt: str) -> str:
+async def outcome(api: HttpClient, ask: Ask, cache_salt: str) -> str:
     """All that the client was told, but for ids and cache hits."""
     if ask.kind != "leaves":
         return await _read(api, ask, cache_salt)
@@ -94,7 +94,7 @@ async def outcome(api: Api, ask: Ask, cache_salt: str) -> str:
     return LEFT
 
 
-async def _read(api: Api, ask: Ask, cache_salt: str) -> str:
+async def _read(api: HttpClient, ask: Ask, cache_salt: str) -> str:
     fields: dict[tuple[int, str], str] = {}
     usage: Json = {}
     options = ask.options | {"cache_salt": cache_salt, "stream_options": {"include_usage": True}}

@@ -75,18 +75,20 @@ class Command:
 
 COMMANDS = {
     "serve": Command(
-        "Run gateway, decoder and encoder on this machine.", ServeSettings, "chiasm_cli.supervisor", "model"
+        "Run gateway, decoder and encoder on this machine.", ServeSettings, "chiasm_cli.serve.supervisor", "model"
     ),
     "gateway": Command("Run the HTTP gateway alone.", GatewaySettings, "chiasm_gateway.main", is_service=True),
     "decoder": Command("Run one decoder.", DecoderSettings, "chiasm_decoder.main", "model", is_service=True),
     "encoder": Command("Run one vision encoder.", EncoderSettings, "chiasm_encoder.main", "model", is_service=True),
-    "pair": Command("Run a decoder and its encoder, to share one GPU.", PairSettings, "chiasm_cli.pair", "model"),
+    "pair": Command("Run a decoder and its encoder, to share one GPU.", PairSettings, "chiasm_cli.serve.pair", "model"),
     "operator": Command("Run the Kubernetes operator.", OperatorSettings, "chiasm_operator.main"),
     "models": Command("List the architectures that can be served.", Settings, "chiasm_cli.models"),
-    "chat": Command("Ask a question and stream the answer.", ChatSettings, "chiasm_cli.chat", "question"),
-    "explain": Command("Show what the model would be given.", ExplainSettings, "chiasm_cli.explain", "question"),
-    "check": Command(
-        "Record a server's answers, or compare with them.", CheckSettings, "chiasm_cli.check", error_status=2
+    "chat": Command("Ask a question and stream the answer.", ChatSettings, "chiasm_cli.clients.chat", "question"),
+    "explain": Command(
+        "Show what the model would be given.", ExplainSettings, "chiasm_cli.clients.explain", "question"
     ),
-    "bench": Command("Measure any OpenAI-compatible server.", BenchSettings, "chiasm_cli.bench"),
+    "check": Command(
+        "Record a server's answers, or compare with them.", CheckSettings, "chiasm_cli.clients.check", error_status=2
+    ),
+    "bench": Command("Measure any OpenAI-compatible server.", BenchSettings, "chiasm_cli.clients.bench"),
 }

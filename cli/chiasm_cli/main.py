@@ -14,14 +14,14 @@ from typing import Any, cast
 import uvloop
 
 from chiasm.errors import ChiasmError, StartupError, is_out_of_memory
-from chiasm.housekeeping import keep_house, raise_descriptor_limit
-from chiasm.machine import require_port, return_freed_memory
 from chiasm.settings import Process
+from chiasm.system.housekeeping import keep_house, raise_descriptor_limit
+from chiasm.system.resources import require_port, return_freed_memory
 from chiasm.telemetry.logs import set_up_logging
 from chiasm.telemetry.traces import exporting
 from chiasm_cli.commands import COMMANDS, Command
 from chiasm_cli.flags import add_flags, read_flags
-from chiasm_cli.lifeline import Lifeline
+from chiasm_cli.serve.supervisor_channel import SupervisorChannel
 
 _OBJECTS_BETWEEN_SCANS = 20_000  # more than one step of a thousand streams holds for a moment
 _OUT_OF_MEMORY = "Not enough memory. Free some, raise this process's limit, or serve a smaller model."
@@ -29,7 +29,7 @@ _OUT_OF_MEMORY = "Not enough memory. Free some, raise this process's limit, or s
 
 def main() -> None:
     arguments = _parser().parse_args()
-    command, lifeline = COMMANDS[arguments.command], Lifeline.inherit()
+    command, lifeline = COMMANDS[arguments.command], SupervisorChannel.inherit()
     try:
         settings = read_flags(arguments, command.settings, command.positional)
         set_up_logging(lifeline.name if lifeline else arguments.command, getattr(settings, "log_format", "text"))
@@ -74,7 +74,7 @@ def _require_ports(settings: Process) -> None:
         require_port(settings.host, settings.metrics_port, "--metrics-port")
 
 
-async def _run_service(command: Command, settings: Any, lifeline: Lifeline | None) -> None:
+async def _run_service(command: Command, settings: Any, lifeline: SupervisorChannel | None) -> None:
     """SIGTERM leaves the service's block, so that it drains. SIGINT cancels it, which skips or ends the draining."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # loading blocks the event loop, and leaves nothing to clean up
     # What is made at start lives to the end. Scanning it again and again would slow the start, and pause streams.

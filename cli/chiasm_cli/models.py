@@ -1,6 +1,6 @@
 """`chiasm models`: the table of families."""
 
-from chiasm.families import FAMILIES
+from chiasm.models.registry import FAMILIES
 from chiasm.settings import Settings
 
 

@@ -6,8 +6,8 @@ from typing import Any, Self
 
 import grpc
 
-from chiasm.rpc import dial, error_from_status
-from chiasm.tls import Identity
+from chiasm.net.rpc import dial, error_from_status
+from chiasm.net.tls import Identity
 from chiasm.v1 import decoder_pb2, decoder_pb2_grpc, encoder_pb2, encoder_pb2_grpc
 from chiasm.v1.common_pb2 import Media
 from chiasm.v1.decoder_pb2 import Chat, Message, Part, Sampling, Stopping

@@ -1,4 +1,4 @@
-"""The few kinds of failure. `chiasm.rpc` maps them to gRPC status, and the gateway to HTTP status."""
+"""The few kinds of failure. `chiasm.net.rpc` maps them to gRPC status, and the gateway to HTTP status."""
 
 
 class ChiasmError(Exception):

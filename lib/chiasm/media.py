@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 
 from chiasm.errors import InvalidRequestError
-from chiasm.machine import MIB
+from chiasm.system.resources import MIB
 from chiasm.v1.common_pb2 import KIND_VIDEO, Media
 from chiasm.v1.decoder_pb2 import Chat
 

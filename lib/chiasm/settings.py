@@ -16,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from chiasm.families import Family
+from chiasm.models.registry import Family
 from chiasm.output.formats import REASONING_FORMATS, TOOL_SYNTAXES
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from chiasm.cores import working_beside_model
+from chiasm.system.cpu_share import working_beside_model
 
 _Result = TypeVar("_Result")
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from chiasm_kernels.plain import Kernels, Linear, Norm
+from chiasm_kernels.reference import Kernels, Linear, Norm
 from chiasm_kernels.shard import WHOLE, Shard
 from chiasm_kernels.weights import Weights, stack
 
@@ -26,7 +26,7 @@ def load_linear(
     return kernels.linear(*stacked, norm=norm, activation=activation)
 
 
-def load_summand(kernels: Kernels, weights: Weights, outputs: int, inputs: int, shard: Shard) -> Linear:
+def load_row_parallel_linear(kernels: Kernels, weights: Weights, outputs: int, inputs: int, shard: Shard) -> Linear:
     """A projection of this rank's part of the input. The ranks' results add up to the whole."""
     bias = weights.get("bias", outputs) if "bias" in weights and not shard.rank else None
     return kernels.linear(weights.matrix(outputs, inputs, columns=shard.part(inputs)), bias)
@@ -70,4 +70,4 @@ def load_gated_mlp(
     """The ranks' results add up to the whole."""
     rows = torch.cat([shard.rows(inner), shard.rows(inner) + inner])
     up = load_linear(kernels, weights, gate_up, [inner, inner], width, norm=norm, activation="swiglu", rows=rows)
-    return Mlp(up, load_summand(kernels, weights / down, width, inner, shard))
+    return Mlp(up, load_row_parallel_linear(kernels, weights / down, width, inner, shard))

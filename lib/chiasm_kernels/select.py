@@ -4,11 +4,11 @@ import logging
 
 import torch
 
-from chiasm import machine
-from chiasm.checkpoint import Checkpoint
 from chiasm.errors import StartupError
+from chiasm.models.checkpoint import Checkpoint
 from chiasm.settings import ModelOptions
-from chiasm_kernels.plain import Kernels
+from chiasm.system import resources
+from chiasm_kernels.reference import Kernels
 from chiasm_kernels.shard import WHOLE, Shard
 
 log = logging.getLogger(__name__)
@@ -18,13 +18,13 @@ def prepare_kernels(checkpoint: Checkpoint, options: ModelOptions, *, language: 
     """The kernels for one half of a model, once it is known to fit."""
     # Only the model's thread may own an OpenMP team: with two teams, neither spins and both are slow to wake.
     torch.set_num_threads(1)
-    machine.reuse_freed_memory()
+    resources.reuse_freed_memory()
     if options.quantization in ("awq", "fp8") and options.quantization != checkpoint.quantization.name:
         raise StartupError(f"--quantization is {options.quantization}, and {checkpoint.name} is not published so.")
     kernels = select_kernels(options, checkpoint.published_dtype, shard)
     keeps_bfloat16 = kernels.storage_dtype(torch.bfloat16) == torch.bfloat16
     dtype = options.model_copy(update={"dtype": kernels.dtype_name}).weight_type
-    machine.require_memory(
+    resources.require_memory(
         checkpoint.weight_bytes(language=language, dtype=dtype, widened_on_use=keeps_bfloat16) // shard.size,
         free_memory(kernels.device),
         "the language model" if language else "the vision tower",
@@ -35,7 +35,7 @@ def prepare_kernels(checkpoint: Checkpoint, options: ModelOptions, *, language: 
 
 def free_memory(device: torch.device) -> int:
     if device.type != "cuda":
-        return machine.free_memory()
+        return resources.free_memory()
     torch.cuda.empty_cache()
     return torch.cuda.mem_get_info(device)[0]
 
@@ -57,7 +57,7 @@ def select_kernels(options: ModelOptions, published_dtype_name: str | None, shar
     # Imported here, so that a GPU process does not load the CPU compiler.
     from chiasm_kernels.cpu import CpuKernels
     from chiasm_kernels.cpu.jit import HAS_BFLOAT16_PRODUCTS
-    from chiasm_kernels.cpu.team import HAS_OPENMP
+    from chiasm_kernels.cpu.openmp import HAS_OPENMP
 
     if not HAS_OPENMP:
         log.warning("This torch has no OpenMP runtime, so the slower plain kernels run")

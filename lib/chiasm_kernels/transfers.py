@@ -6,7 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from chiasm.machine import MIB
+from chiasm.system.resources import MIB
 
 
 @cache

@@ -11,15 +11,15 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from chiasm.checkpoint import Checkpoint
 from chiasm.errors import StartupError
-from chiasm.machine import free_memory, require_memory
-from chiasm.weight_files import DTYPES, TensorInfo
-from chiasm_kernels.packed import Packed, one_below_another
+from chiasm.models.checkpoint import Checkpoint
+from chiasm.models.weight_files import DTYPES, TensorInfo
+from chiasm.system.resources import free_memory, require_memory
+from chiasm_kernels.quantized import QuantizedWeight, one_below_another
 
 log = logging.getLogger(__name__)
 
-Matrix: TypeAlias = Tensor | Packed
+Matrix: TypeAlias = Tensor | QuantizedWeight
 
 _WIDE_DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
@@ -60,10 +60,10 @@ class Weights:
             run, runs = _runs(columns, scheme.block[1] if scheme.block else width)
             scales = self._fp8_scales(height, width)[rows][:, runs].float()
             zeros = torch.zeros(scales.shape, dtype=torch.uint8)
-            return Packed(_cut(codes.view(torch.uint8), rows, columns), scales, zeros, run, 8)
+            return QuantizedWeight(_cut(codes.view(torch.uint8), rows, columns), scales, zeros, run, 8)
         return _cut(self.get("weight", height, width), rows, columns)
 
-    def _awq(self, height: int, width: int, rows: Tensor, columns: range) -> Packed:
+    def _awq(self, height: int, width: int, rows: Tensor, columns: range) -> QuantizedWeight:
         """AWQ stores the transpose, with eight outputs in each word."""
         block = self._checkpoint.quantization.block
         group = block[1] if block else width
@@ -72,7 +72,7 @@ class Weights:
         run, runs = _runs(columns, group)
         words = self._read("qweight", (width, height // 8))[columns.start : columns.stop]
         bands = [_nibbles(words, band) for band in rows.split(1024)]
-        return Packed(
+        return QuantizedWeight(
             torch.cat([band[:, 0::2] | band[:, 1::2] << 4 for band in bands]),
             self.get("scales", width // group, height)[runs][:, rows].T.float(),
             _nibbles(self._read("qzeros", (width // group, height // 8))[runs], rows),

@@ -8,14 +8,14 @@ from prometheus_client import REGISTRY
 from chiasm.cluster.kube import Kube, KubeError
 from chiasm.cluster.objects import Key
 from chiasm.errors import StartupError
+from chiasm.net.tls import Identity
 from chiasm.settings import OperatorSettings
-from chiasm.site import listening
+from chiasm.telemetry.http_server import listening
 from chiasm.telemetry.metrics import exposing
-from chiasm.tls import Identity
 from chiasm_operator import metrics
-from chiasm_operator.lease import Lease
-from chiasm_operator.reconciler import Reconciler
-from chiasm_operator.watches import Watches
+from chiasm_operator.controller.leader_election import Lease
+from chiasm_operator.controller.reconciler import Reconciler
+from chiasm_operator.controller.watches import Watches
 
 
 async def run(settings: OperatorSettings) -> None:

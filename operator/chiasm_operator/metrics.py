@@ -8,7 +8,7 @@ from prometheus_client.registry import Collector
 
 from chiasm.cluster import objects
 from chiasm.telemetry.metrics import BRIEF_SECONDS
-from chiasm_operator.store import Store
+from chiasm_operator.controller.cache import Store
 
 LEADER = Gauge("chiasm_operator_leader", "1 in the replica that holds the Lease.")
 RECONCILES = Counter("chiasm_operator_reconciles", "Passes over a model: ok, stale or error.", ["outcome"])

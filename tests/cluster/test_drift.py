@@ -6,7 +6,7 @@ import openai
 import pytest
 
 from chiasm.cluster import objects
-from chiasm_operator.manifests import CHILD_KINDS
+from chiasm_operator.plan.manifests import CHILD_KINDS
 from tests.support.cluster.installed import MODELS, SYSTEM
 from tests.support.processes import wait_until
 

@@ -5,7 +5,7 @@ import json
 import pytest
 import yaml
 
-from chiasm_operator.spec import Spec
+from chiasm_operator.api.spec import Spec
 from tests.support.cluster.container import ROOT
 from tests.support.cluster.control_plane import run
 from tests.support.cluster.installed import CHART, MODELS

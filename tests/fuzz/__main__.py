@@ -11,8 +11,8 @@ from pathlib import Path
 
 from pydantic.json_schema import models_json_schema
 
-from chiasm.machine import GIB
-from chiasm_gateway import schema
+from chiasm.system.resources import GIB
+from chiasm_gateway.openai import schema
 from tests.support import tiny
 from tests.support.processes import Stack
 

@@ -12,9 +12,9 @@ with atheris.instrument_imports(include=["chiasm", "chiasm_gateway"]):
     from chiasm.errors import InvalidRequestError
     from chiasm.output.formats import ALL_MARKERS, REASONING_FORMATS, TOOL_SYNTAXES
     from chiasm.output.thought import Phase
-    from chiasm_gateway import schema, translate
-    from chiasm_gateway.data_urls import read_data_url
-    from chiasm_gateway.visit import Visit
+    from chiasm_gateway.http.request_context import Visit
+    from chiasm_gateway.media.data_urls import read_data_url
+    from chiasm_gateway.openai import schema, to_grpc
     from tests.support.outputs import parsed
 
 OUTPUT_WORDS = [
@@ -71,9 +71,9 @@ def requests(data):
     message = {"role": "user", "content": [part]}
     shape, convert, body = data.PickValueInList(
         [
-            (schema.ChatRequest, translate.chat_request, {"messages": [message]}),
-            (schema.CompletionRequest, translate.completion_requests, {"prompt": "Hi"}),
-            (schema.TokenizeRequest, translate.tokenize_request, {"messages": [message]}),
+            (schema.ChatRequest, to_grpc.chat_request, {"messages": [message]}),
+            (schema.CompletionRequest, to_grpc.completion_requests, {"prompt": "Hi"}),
+            (schema.TokenizeRequest, to_grpc.tokenize_request, {"messages": [message]}),
         ]
     )
     for _ in range(data.ConsumeIntInRange(0, 3)):

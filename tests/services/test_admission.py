@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
-from chiasm.machine import MIB
+from chiasm.system.resources import MIB
 from tests.support.pictures import blotches, image_part, saved, user
 from tests.support.processes import Service, fetch, wait_until
 

@@ -15,7 +15,7 @@ from PIL import Image
 
 from chiasm import errors
 from chiasm.client import message
-from chiasm.machine import MIB
+from chiasm.system.resources import MIB
 from chiasm.v1 import decoder_pb2 as wire
 from chiasm.v1.common_pb2 import Media, UploadRequest
 from chiasm.v1.decoder_pb2_grpc import DecoderStub

@@ -13,8 +13,8 @@ import transformers
 from packaging.version import Version
 from PIL import Image
 
-from chiasm.checkpoint import Checkpoint
 from chiasm.client import message
+from chiasm.models.checkpoint import Checkpoint
 from chiasm_encoder.families import VideoLimits, load_vision_model
 from chiasm_encoder.media import videos
 from chiasm_encoder.media.tiles import cut_tiles

@@ -14,7 +14,7 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from chiasm.client import DecoderClient
-from chiasm.machine import free_ports
+from chiasm.system.resources import free_ports
 from tests.support import faulty
 from tests.support.link import Link
 from tests.support.pictures import blotches, image_part, saved, user

@@ -11,13 +11,13 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from chiasm import fingerprint
-from chiasm.machine import free_ports
+from chiasm.models import fingerprint
+from chiasm.system.resources import free_ports
 from tests.support.pictures import blotches, image_part, saved, user
 from tests.support.processes import CHIASM, Service, Stack, wait_until
 
 COMMIT = "c" * 40
-OPEN = "import chiasm.hub; chiasm.hub._RETRY_SECONDS = 2; import chiasm.checkpoint as c; c.Checkpoint.open('a/b')"
+OPEN = "from chiasm.models import checkpoint, hub; hub._RETRY_SECONDS = 2; checkpoint.Checkpoint.open('a/b')"
 
 
 class Hub(BaseHTTPRequestHandler):

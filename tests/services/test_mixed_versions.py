@@ -5,9 +5,9 @@ from contextlib import contextmanager
 import grpc
 import pytest
 
-from chiasm import features
 from chiasm.client import message
 from chiasm.errors import InvalidRequestError
+from chiasm.net import features
 from chiasm.v1 import decoder_pb2 as wire
 from chiasm.v1.common_pb2 import Media
 from chiasm.v1.decoder_pb2_grpc import DecoderServicer, DecoderStub, add_DecoderServicer_to_server

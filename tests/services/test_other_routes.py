@@ -7,7 +7,7 @@ from PIL import ExifTags
 
 from chiasm.settings import DecoderSettings
 from chiasm_decoder.main import assemble
-from chiasm_gateway.schema import ChatRequest
+from chiasm_gateway.openai.schema import ChatRequest
 from tests.support import tiny
 from tests.support.pictures import blotches, image_part, saved, user
 from tests.support.processes import chiasm

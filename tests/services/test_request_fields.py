@@ -5,7 +5,7 @@ import json
 import pytest
 
 from chiasm.errors import InvalidRequestError
-from chiasm_gateway import schema
+from chiasm_gateway.openai import schema
 from tests.support.pictures import blotches, image_part, saved, text_part, user
 from tests.support.processes import Service, fetch, wait_until
 

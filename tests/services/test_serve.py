@@ -13,7 +13,7 @@ import openai
 import psutil
 import pytest
 
-from chiasm.machine import free_ports
+from chiasm.system.resources import free_ports
 from tests.support import tiny
 from tests.support.pictures import blotches, image_part, saved, user
 from tests.support.processes import Stack, all_gone, chiasm, fetch, wait_until

@@ -9,15 +9,15 @@ import grpc
 import pytest
 
 from chiasm import errors
-from chiasm.capacity import Account, BufferLimit, ReplyBuffer
 from chiasm.client import message
+from chiasm.net.admission import BufferLimit, MemoryAccount, ReplyBuffer
 from chiasm.settings import GatewayOptions
 from chiasm.v1 import decoder_pb2 as wire
 from chiasm.v1.decoder_pb2_grpc import DecoderStub
-from chiasm_gateway.decoders import Decoders
-from chiasm_gateway.directory import ListedDecoders
-from chiasm_gateway.line import Line
-from chiasm_gateway.tally import Tally
+from chiasm_gateway.routing.discovery import ListedDecoders
+from chiasm_gateway.routing.multiplexer import Line
+from chiasm_gateway.routing.router import Decoders
+from chiasm_gateway.routing.usage import Tally
 from tests.support.processes import Service, wait_until
 
 
@@ -30,7 +30,7 @@ def request(text, tokens=12, **sampling):
 
 
 def tally():
-    return Tally(ReplyBuffer(Account(BufferLimit("gateway", 1)), 2**20, "Too much is unread."))
+    return Tally(ReplyBuffer(MemoryAccount(BufferLimit("gateway", 1)), 2**20, "Too much is unread."))
 
 
 def token_ids(responses):

@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from chiasm.errors import StartupError
-from chiasm.families import FAMILIES
+from chiasm.models.registry import FAMILIES
 from chiasm.settings import DecoderSettings
 from chiasm_decoder.main import assemble
 from chiasm_kernels.cpu import CpuKernels
-from chiasm_kernels.plain import Kernels
+from chiasm_kernels.reference import Kernels
 from chiasm_kernels.shard import Shard
 from tests.support import families, models, quantized, tiny
 from tests.support.pictures import image_part, user

@@ -10,7 +10,7 @@ import pytest
 
 from chiasm import errors
 from chiasm.client import DecoderClient, message
-from chiasm.machine import free_ports
+from chiasm.system.resources import free_ports
 from chiasm.v1.common_pb2 import Media
 from chiasm.v1.decoder_pb2 import Sampling, Stopping
 from tests.support import tiny

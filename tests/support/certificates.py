@@ -1,6 +1,6 @@
 import trustme
 
-from chiasm.tls import PEER_NAME
+from chiasm.net.tls import PEER_NAME
 
 
 def save_identity(folder, authority=None):

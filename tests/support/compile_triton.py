@@ -7,20 +7,20 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from chiasm_kernels.cuda import TritonKernels, trials
-from chiasm_kernels.plain import ACTIVATIONS, CacheShape
+from chiasm_kernels.cuda import TritonKernels, selftest
+from chiasm_kernels.reference import ACTIVATIONS, CacheShape
 
 REAL_SIZES = [
-    (trials.norm, 4096, 1),
-    (trials.norm, 1024, 2),
-    *((trials.activation, name) for name in ACTIVATIONS if name),
-    (trials.packed_product, 64, 4096, 128, 4, True),
-    (trials.packed_product, 64, 4096, 4096, 8, False),
-    (trials.paged_attention, CacheShape(16, 8, 128), 32, 64),
-    (trials.paged_attention, CacheShape(16, 1, 576, is_latent=True), 16, 32),
-    (trials.full_attention, 16, 64, 0),
-    (trials.full_attention, 16, 80, 40),
-    (trials.race, 92553),
+    (selftest.norm, 4096, 1),
+    (selftest.norm, 1024, 2),
+    *((selftest.activation, name) for name in ACTIVATIONS if name),
+    (selftest.packed_product, 64, 4096, 128, 4, True),
+    (selftest.packed_product, 64, 4096, 4096, 8, False),
+    (selftest.paged_attention, CacheShape(16, 8, 128), 32, 64),
+    (selftest.paged_attention, CacheShape(16, 1, 576, is_latent=True), 16, 32),
+    (selftest.full_attention, 16, 64, 0),
+    (selftest.full_attention, 16, 80, 40),
+    (selftest.race, 92553),
 ]
 
 

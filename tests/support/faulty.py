@@ -9,7 +9,7 @@ SLOW, KILLS, HANGS, RAISES, TOO_LARGE, TOO_LARGE_IN_COMPANY, LONG_STEP = range(1
 
 
 def _plant_in_decoder():
-    from chiasm_decoder import engine
+    from chiasm_decoder.engine import engine
 
     build_input = engine.build_input
 

@@ -6,16 +6,16 @@ import random
 
 import numpy as np
 
-from chiasm.checkpoint import Checkpoint
+from chiasm.models.checkpoint import Checkpoint
 from chiasm.output.formats import REASONING_FORMATS, TOOL_SYNTAXES
 from chiasm.output.thought import Phase
 from chiasm.v1.decoder_pb2 import FINISH_REASON_STOP, Chat, Structure, Tool
-from chiasm_decoder.choice import Choice
 from chiasm_decoder.grammars.builder import specify_grammar
 from chiasm_decoder.grammars.constrained_choice import ConstrainedChoice, make_thought_masks, unpack_mask
 from chiasm_decoder.grammars.matcher import GrammarMatcher
-from chiasm_decoder.sequence import Options
-from chiasm_decoder.vocabulary import Vocabulary
+from chiasm_decoder.output.output_processor import Choice
+from chiasm_decoder.request import SamplingParams
+from chiasm_decoder.tokenizer.tokenizer import Vocabulary
 from tests.support import tiny
 from tests.support.outputs import TOOLS
 
@@ -31,7 +31,7 @@ def byte_vocabulary(folder):
 
 
 def options(**changes):
-    return Options(**{"max_tokens": 2000, "stop_token_ids": frozenset([tiny.END])} | changes)
+    return SamplingParams(**{"max_tokens": 2000, "stop_token_ids": frozenset([tiny.END])} | changes)
 
 
 class InProcess(ConstrainedChoice):

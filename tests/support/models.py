@@ -2,12 +2,13 @@
 
 import torch
 
-from chiasm.checkpoint import Checkpoint
-from chiasm_decoder.batch import build_input
+from chiasm.models.checkpoint import Checkpoint
+from chiasm_decoder.engine.input_builder import build_input
+from chiasm_decoder.engine.scheduler import Chunk
+from chiasm_decoder.engine.sequence import Sequence
 from chiasm_decoder.model.config import read_config
 from chiasm_decoder.model.language_model import LanguageModel
-from chiasm_decoder.scheduler import Chunk
-from chiasm_decoder.sequence import Options, Prompt, Request, Sequence
+from chiasm_decoder.request import Prompt, Request, SamplingParams
 from chiasm_kernels.shard import WHOLE
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")  # on the CPU, Triton interprets
@@ -24,7 +25,7 @@ def load(folder, kernels, shard=WHOLE):
 def logits(model):
     """At each of ENDS: after two chunks of a prompt, and one step of decoding."""
     model.make_cache(blocks=5, block_size=16)
-    sequence = Sequence(Request(Prompt(TOKENS), Options(1)), 0, 16)
+    sequence = Sequence(Request(Prompt(TOKENS), SamplingParams(1)), 0, 16)
     sequence.blocks = [4, 0, 2]
     steps = (build_input([Chunk(sequence, *span, True)], 16) for span in zip([0, *ENDS], ENDS, strict=False))
     moved = (step.converted(lambda each: each.to(model.kernels.device)) for step in steps)

@@ -16,7 +16,7 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from chiasm.client import DecoderClient, EncoderClient
-from chiasm.machine import free_ports
+from chiasm.system.resources import free_ports
 
 CHIASM = str(Path(sys.executable).with_name("chiasm"))
 

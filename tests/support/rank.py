@@ -5,7 +5,7 @@ import sys
 import torch
 
 from chiasm.settings import ModelOptions
-from chiasm_decoder.ranks import join_group
+from chiasm_decoder.engine.tensor_parallel import join_group
 from chiasm_kernels.select import select_kernels
 from chiasm_kernels.shard import Shard
 from tests.support import models

@@ -6,11 +6,11 @@ from chiasm.checks.results import Result
 from chiasm.cluster.objects import REVISION_LABEL, label
 from chiasm.cluster.status import Description, Status
 from chiasm.settings import OperatorSettings
-from chiasm_operator.errands import Describe, LookUp, Pin
-from chiasm_operator.observed import Observed
-from chiasm_operator.planner import plan
-from chiasm_operator.pods import merge
-from chiasm_operator.spec import Spec
+from chiasm_operator.api.spec import Spec
+from chiasm_operator.plan.observed import Observed
+from chiasm_operator.plan.planner import plan
+from chiasm_operator.plan.pod_template import merge
+from chiasm_operator.plan.tasks import Describe, LookUp, Pin
 
 EXIT = {"terminated": {"exitCode": 1, "message": "Loading\nchiasm decoder: No such\nfolder.\n"}}
 CRASH = {"state": {"waiting": {"reason": "CrashLoopBackOff"}}, "lastState": EXIT, "restartCount": 1}

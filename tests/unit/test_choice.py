@@ -7,15 +7,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from chiasm.checkpoint import Checkpoint
 from chiasm.errors import InvalidRequestError
+from chiasm.models.checkpoint import Checkpoint
 from chiasm.output.calls import write_calls
 from chiasm.output.formats import TOOL_SYNTAXES
 from chiasm.output.thought import Phase
 from chiasm.v1.decoder_pb2 import Chat, Structure, Tool
-from chiasm_decoder.choice import Choice
 from chiasm_decoder.grammars.builder import specify_grammar, write_grammar
-from chiasm_decoder.vocabulary import Vocabulary
+from chiasm_decoder.output.output_processor import Choice
+from chiasm_decoder.tokenizer.tokenizer import Vocabulary
 from tests.support import tiny
 from tests.support.grammars import THINK, accepts, byte_vocabulary, constrained, options, wander
 from tests.support.outputs import TOOLS, parsed

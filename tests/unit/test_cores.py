@@ -3,17 +3,19 @@ from types import SimpleNamespace
 
 import pytest
 
-from chiasm import cores
-from chiasm.cores import CoreShare, Neighbours
+from chiasm.system import cpu_share
+from chiasm.system.cpu_share import CoreShare, Neighbours
 
 
 @pytest.fixture
 def machine(monkeypatch):
     """Five CPUs, whose clocks the test moves."""
     clocks = SimpleNamespace(wall=0, own=0, busy=0)
-    monkeypatch.setattr(cores, "time", SimpleNamespace(monotonic=lambda: clocks.wall, process_time=lambda: clocks.own))
-    monkeypatch.setattr(cores, "busy_seconds", lambda _: clocks.busy)
-    monkeypatch.setattr(cores, "usable_cpus", lambda: set(range(5)))
+    monkeypatch.setattr(
+        cpu_share, "time", SimpleNamespace(monotonic=lambda: clocks.wall, process_time=lambda: clocks.own)
+    )
+    monkeypatch.setattr(cpu_share, "busy_seconds", lambda _: clocks.busy)
+    monkeypatch.setattr(cpu_share, "usable_cpus", lambda: set(range(5)))
     return clocks
 
 

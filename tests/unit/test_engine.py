@@ -8,10 +8,10 @@ import pytest
 
 from chiasm.settings import DecoderSettings
 from chiasm.v1 import decoder_pb2 as wire
-from chiasm_decoder import engine, ranks
+from chiasm_decoder.engine import engine, tensor_parallel
+from chiasm_decoder.engine.cuda_graphs import CudaGraphRunner
+from chiasm_decoder.engine.model_runner import ModelRunner
 from chiasm_decoder.main import assemble
-from chiasm_decoder.model.graphs import StaticSteps
-from chiasm_decoder.runner import Runner
 from tests.support import tiny
 
 EXTRAS = [{}, {"n": 3}, {"structure": wire.Structure(json_schema='{"type": "array", "items": {"type": "boolean"}}')}]
@@ -62,10 +62,10 @@ async def answers(folder, requests, **settings):
 async def test_running_ahead_changes_no_answer(tmp_path, monkeypatch, seed, failure_rate, is_eager):
     folder, dice = tiny.save_text_model(tmp_path), random.Random(seed)
     requests = [deal(dice) for _ in range(30)]
-    monkeypatch.setattr(ranks, "Runner", lambda *given, on_gpu: Runner(*given, on_gpu=False))
+    monkeypatch.setattr(tensor_parallel, "ModelRunner", lambda *given, on_gpu: ModelRunner(*given, on_gpu=False))
     expected = await answers(folder, requests)
 
-    static_sizes, late_steps, run, forward = set(), [], StaticSteps.run, Runner.forward
+    static_sizes, late_steps, run, forward = set(), [], CudaGraphRunner.run, ModelRunner.forward
     build_input = engine.build_input
 
     def fail_in_company(chunks, *rest):
@@ -74,9 +74,11 @@ async def test_running_ahead_changes_no_answer(tmp_path, monkeypatch, seed, fail
         return build_input(chunks, *rest)
 
     monkeypatch.setattr(engine, "build_input", fail_in_company)
-    monkeypatch.setattr(ranks, "Runner", lambda *given, on_gpu: Runner(*given, on_gpu=True))
-    monkeypatch.setattr(StaticSteps, "run", lambda self, step: static_sizes.add(len(step.token_ids)) or run(self, step))
-    monkeypatch.setattr(Runner, "forward", lambda *given: late_steps.append(given[2]) or forward(*given))
+    monkeypatch.setattr(tensor_parallel, "ModelRunner", lambda *given, on_gpu: ModelRunner(*given, on_gpu=True))
+    monkeypatch.setattr(
+        CudaGraphRunner, "run", lambda self, step: static_sizes.add(len(step.token_ids)) or run(self, step)
+    )
+    monkeypatch.setattr(ModelRunner, "forward", lambda *given: late_steps.append(given[2]) or forward(*given))
     found = await answers(folder, requests, enforce_eager=is_eager)
     assert [tokens for tokens, _ in found] == [tokens for tokens, _ in expected]
     for (_, ours), (_, theirs) in zip(found, expected, strict=True):

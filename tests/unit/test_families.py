@@ -14,18 +14,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from sentencepiece import sentencepiece_model_pb2
 
-from chiasm.checkpoint import Checkpoint
 from chiasm.client import message
 from chiasm.errors import StartupError
-from chiasm.families import FAMILIES
+from chiasm.models.checkpoint import Checkpoint
+from chiasm.models.registry import FAMILIES
 from chiasm.output.formats import TOOL_SYNTAXES
 from chiasm.settings import DecoderOptions, DecoderSettings
 from chiasm.v1.common_pb2 import KIND_VIDEO, Media
 from chiasm.v1.decoder_pb2 import Chat, Tool
 from chiasm_decoder.main import assemble
-from chiasm_decoder.template_sources import load_templates, read_sources
-from chiasm_decoder.tokenizer_files import MOONLIGHT_SPLIT
-from chiasm_decoder.vocabulary import Vocabulary
+from chiasm_decoder.prompt.template_loader import load_templates, read_sources
+from chiasm_decoder.tokenizer.loader import MOONLIGHT_SPLIT
+from chiasm_decoder.tokenizer.tokenizer import Vocabulary
 from chiasm_encoder.families import Slots, VideoLimits, load_vision_model
 from chiasm_encoder.media.scan import Clip
 from chiasm_kernels.cpu import CpuKernels

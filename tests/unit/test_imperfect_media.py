@@ -11,7 +11,7 @@ from PIL import ExifTags, Image, ImageCms
 
 from chiasm.errors import InvalidRequestError
 from chiasm.media import FRAME_LIST_PREFIX
-from chiasm_encoder.media import pictures, videos
+from chiasm_encoder.media import images, videos
 from chiasm_encoder.media.frame_lists import FrameList
 from tests.support.pictures import blotches, saved
 from tests.support.videos import clip_frames, encode_video, with_bad_frames
@@ -29,7 +29,7 @@ JPEGS = {
 
 
 def read(file):
-    return np.asarray(pictures.decode(file), int), pictures.measure(file, 10**6).corrections
+    return np.asarray(images.decode(file), int), images.measure(file, 10**6).corrections
 
 
 def chunk(kind, body, checksum=None):
@@ -84,7 +84,7 @@ def test_a_jpeg_cut_anywhere_is_refused_unless_no_pixel_is_lost(options, padding
     clean = saved(blotches(40, 24), "JPEG", **options)
     for end in range(len(clean) - 400, len(clean) - 2):
         try:
-            pixels = pictures.decode(clean[:end] + padding)
+            pixels = images.decode(clean[:end] + padding)
         except InvalidRequestError:
             continue
         assert end > len(clean) - 6 and np.abs(np.asarray(pixels) - read(clean)[0]).max() < 8, len(clean) - end

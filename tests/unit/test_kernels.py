@@ -9,7 +9,7 @@ import torch
 from torch.testing import assert_close
 
 from chiasm_kernels.cpu import CpuKernels
-from chiasm_kernels.plain import ACTIVATIONS, CacheShape, Draws, Kernels, Norm, PagedBatch
+from chiasm_kernels.reference import ACTIVATIONS, CacheShape, Kernels, Norm, PagedBatch, SamplingMetadata
 
 PLAIN, TUNED = Kernels(torch.device("cpu"), torch.float32), CpuKernels(torch.float32)
 
@@ -127,7 +127,7 @@ def test_paged_attention_over_chunks_and_scattered_blocks(block_size, head_dim, 
 
 def draws(rows, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
     keys = torch.randint(-(2**63), 2**63 - 1, (rows,))
-    return Draws(*(torch.full((rows,), value) for value in (temperature, top_k, top_p, min_p)), keys)
+    return SamplingMetadata(*(torch.full((rows,), value) for value in (temperature, top_k, top_p, min_p)), keys)
 
 
 @pytest.mark.parametrize(
@@ -158,7 +158,7 @@ def test_draws_follow_the_filtered_distribution(settings, weights):
 def test_fresh_and_cached_kernels_give_the_same_bits(smolvlm_folder, tmp_path):
     script = f"""
 import numpy, torch
-from chiasm.checkpoint import Checkpoint
+from chiasm.models.checkpoint import Checkpoint
 from chiasm_encoder.families import load_vision_model
 from chiasm_kernels.cpu import CpuKernels
 model = load_vision_model(Checkpoint.open({str(smolvlm_folder)!r}), CpuKernels(torch.float32))

@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from chiasm.checkpoint import Checkpoint
 from chiasm.errors import StartupError
+from chiasm.models.checkpoint import Checkpoint
 from chiasm_decoder.model.config import read_config
 from chiasm_kernels.cpu import CpuKernels
 from chiasm_kernels.cuda import TritonKernels
-from chiasm_kernels.plain import Kernels
+from chiasm_kernels.reference import Kernels
 from tests.support import models, tiny
 from tests.support.models import check
 

@@ -9,15 +9,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from chiasm.capacity import Account, BufferLimit, ReplyBuffer
+from chiasm.net.admission import BufferLimit, MemoryAccount, ReplyBuffer
 from chiasm.output.calls import Content, write_calls
 from chiasm.output.formats import REASONING_FORMATS, TOOL_SYNTAXES
 from chiasm.output.parser import OutputParser
 from chiasm.output.thought import Phase
 from chiasm.v1 import decoder_pb2 as wire
-from chiasm_decoder.choice import Choice
-from chiasm_decoder.sequence import Options
-from chiasm_gateway.logprobs import LogprobsByPart
+from chiasm_decoder.output.output_processor import Choice
+from chiasm_decoder.request import SamplingParams
+from chiasm_gateway.openai.logprobs import LogprobsByPart
 from tests.support.outputs import TOOLS
 
 END, HIDDEN = 256, 257
@@ -30,9 +30,9 @@ def run(pieces, markers="think", syntax="hermes", drop_first_space=False, **opti
     markers, syntax = REASONING_FORMATS[markers], TOOL_SYNTAXES[syntax]
     all_pieces = [*BYTES, b"<|end|>", b"<|pad|>", *filter(None, pieces)]
     vocabulary = SimpleNamespace(pieces=all_pieces, hidden_ids={END, HIDDEN}, spell=lambda text: list(text.encode()))
-    options = Options(**{"max_tokens": 999, "stop_token_ids": frozenset([END])} | options)
+    options = SamplingParams(**{"max_tokens": 999, "stop_token_ids": frozenset([END])} | options)
     choice = Choice(options, vocabulary, markers, Phase.UNDECIDED, drop_first_space=drop_first_space)
-    account = Account(BufferLimit("gateway", 64))
+    account = MemoryAccount(BufferLimit("gateway", 64))
     parser, labeller = (
         OutputParser(markers, Phase.UNDECIDED, syntax, TOOLS),
         LogprobsByPart(ReplyBuffer(account, 2**24, "")),

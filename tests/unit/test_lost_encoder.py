@@ -3,14 +3,14 @@ import asyncio
 import grpc
 import pytest
 
-from chiasm.checkpoint import Checkpoint
 from chiasm.errors import ChiasmError
-from chiasm.fingerprint import Fingerprints
+from chiasm.models.checkpoint import Checkpoint
+from chiasm.models.fingerprint import Fingerprints
 from chiasm.settings import ModelOptions
 from chiasm.v1 import encoder_pb2
 from chiasm.v1.common_pb2 import Media, Origin
 from chiasm.v1.encoder_pb2_grpc import EncoderServicer, add_EncoderServicer_to_server
-from chiasm_decoder.encoders import Caller, Encoders
+from chiasm_decoder.encoder_client import Caller, Encoders
 from tests.support.mock_server import serving
 from tests.support.processes import wait_until
 

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from chiasm.errors import InvalidRequestError
-from chiasm_gateway.addresses import is_public
-from chiasm_gateway.data_urls import is_data_url, read_data_url
-from chiasm_gateway.schema import ChatRequest
+from chiasm_gateway.media.data_urls import is_data_url, read_data_url
+from chiasm_gateway.media.ssrf import is_public
+from chiasm_gateway.openai.schema import ChatRequest
 
 HEADERS = ["data:image/png;base64", " DATA:Image/JPEG;BASE64", "data:text/plain;charset=utf-8; base64", "data:;base64"]
 SPELLINGS = [

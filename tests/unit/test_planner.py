@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 from chiasm.cluster.objects import REVISION_LABEL, Key
 from chiasm.cluster.status import Status
 from chiasm.settings import OperatorSettings
-from chiasm_operator import planner
-from chiasm_operator.errands import Examine, Failure
-from chiasm_operator.fleet import Fleet
-from chiasm_operator.observed import Move
+from chiasm_operator.controller.claims import Fleet
+from chiasm_operator.plan import planner
+from chiasm_operator.plan.observed import Move
+from chiasm_operator.plan.tasks import Examine, Failure
 from tests.support.simulation import EXIT, Simulation
 
 CHECK = {"name": "cat", "messages": [{"role": "user", "content": "What is it?"}], "expect": {"contains": "dog"}}

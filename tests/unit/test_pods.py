@@ -14,9 +14,9 @@ from chiasm.cluster.status import Status
 from chiasm.settings import DecoderOptions, EncoderOptions, GatewaySettings, OperatorSettings
 from chiasm_cli.commands import COMMANDS
 from chiasm_cli.flags import add_flags, read_flags
-from chiasm_operator import crd
-from chiasm_operator.names import Names
-from chiasm_operator.pods import merge
+from chiasm_operator.api import crd
+from chiasm_operator.api.names import Names
+from chiasm_operator.plan.pod_template import merge
 from tests.support.simulation import Simulation
 
 ROOT = Path(__file__).parents[2]

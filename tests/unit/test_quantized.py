@@ -5,13 +5,13 @@ import json
 import pytest
 import torch
 
-from chiasm.checkpoint import Checkpoint
 from chiasm.errors import StartupError
+from chiasm.models.checkpoint import Checkpoint
 from chiasm.settings import ModelOptions
 from chiasm_kernels.cpu import CpuKernels
 from chiasm_kernels.cuda import TritonKernels
-from chiasm_kernels.packed import Packed, widened
-from chiasm_kernels.plain import Kernels
+from chiasm_kernels.quantized import QuantizedWeight, widened
+from chiasm_kernels.reference import Kernels
 from chiasm_kernels.select import prepare_kernels
 from chiasm_kernels.weights import Weights
 from tests.support import models, tiny
@@ -43,7 +43,7 @@ def test_experts_and_rows_that_are_fused_or_reordered(tmp_path, format_name, mod
 @pytest.mark.parametrize("kernels", KERNELS)
 def test_every_fp8_number(kernels):
     codes = torch.tensor([code for code in range(256) if code % 128 != 127], dtype=torch.uint8)[:, None]
-    matrix = Packed(codes, torch.ones(254, 1), torch.zeros(254, 1, dtype=torch.uint8), 1, 8)
+    matrix = QuantizedWeight(codes, torch.ones(254, 1), torch.zeros(254, 1, dtype=torch.uint8), 1, 8)
     product = KERNELS[kernels].linear(matrix)(KERNELS[kernels].activations(torch.ones(1, 1)))
     assert product[0].tolist() == codes.view(torch.float8_e4m3fn).float()[:, 0].tolist()
 
@@ -60,7 +60,7 @@ def test_a_shard_may_cut_through_groups(tmp_path, format_name, columns):
 @pytest.mark.parametrize("bits", [4, 8])
 def test_weights_stay_quantized(kernels, bits):
     codes = torch.ones(1024, 1024 * bits // 8, dtype=torch.uint8)
-    linear = KERNELS[kernels].linear(Packed(codes, torch.ones(1024, 8), codes[:, :8], 128, bits))
+    linear = KERNELS[kernels].linear(QuantizedWeight(codes, torch.ones(1024, 8), codes[:, :8], 128, bits))
     linear(torch.ones(1, 1024))
     kept = linear._packed[:4] if kernels == "tuned" else linear._weight[:3]
     assert sum(each.nbytes for each in kept) < 1.1 * codes.nbytes

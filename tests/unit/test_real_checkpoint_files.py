@@ -8,18 +8,18 @@ import torch
 import transformers
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from chiasm.checkpoint import Checkpoint
 from chiasm.client import message
 from chiasm.errors import StartupError
-from chiasm.families import FAMILIES
+from chiasm.models.checkpoint import Checkpoint
+from chiasm.models.registry import FAMILIES
 from chiasm.settings import DecoderOptions
 from chiasm.v1.common_pb2 import KIND_VIDEO, Media
 from chiasm.v1.decoder_pb2 import Chat, Tool
 from chiasm_decoder.model.config import read_config
 from chiasm_decoder.model.language_model import LanguageModel
-from chiasm_decoder.output_format import choose_syntax
-from chiasm_decoder.template_sources import load_templates, read_sources
-from chiasm_decoder.vocabulary import Vocabulary
+from chiasm_decoder.output.format_detection import choose_syntax
+from chiasm_decoder.prompt.template_loader import load_templates, read_sources
+from chiasm_decoder.tokenizer.tokenizer import Vocabulary
 from chiasm_encoder.families import Slots, VideoLimits, load_vision_model
 from chiasm_encoder.media.scan import Clip
 from chiasm_kernels.cpu import CpuKernels

@@ -7,15 +7,15 @@ import zipfile
 
 import pytest
 
-from chiasm.checkpoint import Checkpoint
 from chiasm.client import message
+from chiasm.models.checkpoint import Checkpoint
 from chiasm.output.calls import write_calls
 from chiasm.output.thought import Phase, phase_after
 from chiasm.settings import DecoderOptions
 from chiasm.v1.decoder_pb2 import ENDING_CONTINUE, Chat, Message, Tool, ToolCall
-from chiasm_decoder.output_format import choose_markers, choose_syntax
-from chiasm_decoder.template import ChatTemplate
-from chiasm_decoder.vocabulary import Vocabulary
+from chiasm_decoder.output.format_detection import choose_markers, choose_syntax
+from chiasm_decoder.prompt.chat_template import ChatTemplate
+from chiasm_decoder.tokenizer.tokenizer import Vocabulary
 from tests.support import tiny
 from tests.support.outputs import TOOLS, parsed
 

@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 import torch
 
-from chiasm_decoder.sampler import Sampling
-from chiasm_decoder.sequence import Options, Prompt, Request, Sequence
+from chiasm_decoder.engine.sampler import PendingSample
+from chiasm_decoder.engine.sequence import Sequence
+from chiasm_decoder.request import Prompt, Request, SamplingParams
 from chiasm_kernels.cpu import CpuKernels
 
 KERNELS = CpuKernels(torch.float32)
@@ -11,11 +12,13 @@ LOGITS = [2.0, 1.0, -1.0, -2.0]
 
 
 def sample(*given):
-    return Sampling(*given).wait()
+    return PendingSample(*given).wait()
 
 
 def sequence(prompt=(3,), answer=(), choice=0, **options):
-    made = Sequence(Request(Prompt(list(prompt)), Options(9, **{"temperature": 0} | options), {choice: []}), choice, 16)
+    made = Sequence(
+        Request(Prompt(list(prompt)), SamplingParams(9, **{"temperature": 0} | options), {choice: []}), choice, 16
+    )
     made.tokens.extend(answer)
     return made
 

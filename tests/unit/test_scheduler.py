@@ -6,9 +6,9 @@ from collections import Counter
 
 import pytest
 
-from chiasm_decoder.block_pool import BlockPool
-from chiasm_decoder.scheduler import Scheduler
-from chiasm_decoder.sequence import Options, Prompt, Request, Span, Unit
+from chiasm_decoder.engine.block_pool import BlockPool
+from chiasm_decoder.engine.scheduler import Scheduler
+from chiasm_decoder.request import Prompt, Request, SamplingParams, Span, Unit
 
 SLOT = 9
 
@@ -43,7 +43,9 @@ class Simulation:
         self.requests = []
 
     def add(self, prompt, max_tokens=1, choices=1, **options):
-        sequences = self.scheduler.add(Request(prompt, Options(max_tokens, **options), {i: [] for i in range(choices)}))
+        sequences = self.scheduler.add(
+            Request(prompt, SamplingParams(max_tokens, **options), {i: [] for i in range(choices)})
+        )
         self.live += sequences
         self.requests.append(sequences[0].request)
         return sequences[0]
@@ -208,7 +210,7 @@ def test_the_work_of_a_step_and_of_a_cancellation_does_not_grow_with_the_queue(p
     def calls(queued):
         scheduler = Scheduler(64, 4, 8, 32, 10**6)
         choices = {choice: [] for choice in range(128)}
-        groups = [scheduler.add(Request(prompt([2, n], part), Options(99), choices)) for n in range(queued)]
+        groups = [scheduler.add(Request(prompt([2, n], part), SamplingParams(99), choices)) for n in range(queued)]
 
         def step():
             for chunk in scheduler.schedule(12).chunks:

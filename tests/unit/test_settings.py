@@ -4,11 +4,11 @@ from pathlib import Path
 import pytest
 
 from chiasm.errors import StartupError
-from chiasm.machine import GIB, MIB
 from chiasm.settings import DecoderOptions, ServeSettings
+from chiasm.system.resources import GIB, MIB
 from chiasm_cli.flags import add_flags, command_line, read_flags
 from chiasm_cli.reference import reference
-from chiasm_decoder.budget import choose_context, plan_budget
+from chiasm_decoder.engine.kv_cache_size import choose_context, plan_budget
 
 
 def parse(*words):

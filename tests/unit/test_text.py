@@ -5,15 +5,15 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from chiasm.checkpoint import Checkpoint
 from chiasm.client import message
 from chiasm.errors import StartupError
+from chiasm.models.checkpoint import Checkpoint
 from chiasm.v1.decoder_pb2 import Chat, GenerateRequest, Sampling
-from chiasm_decoder.options import OptionReader
-from chiasm_decoder.sequence import Prompt
-from chiasm_decoder.template import ChatTemplate
-from chiasm_decoder.template_sources import read_sources
-from chiasm_decoder.vocabulary import Vocabulary
+from chiasm_decoder.prompt.chat_template import ChatTemplate
+from chiasm_decoder.prompt.template_loader import read_sources
+from chiasm_decoder.request import Prompt
+from chiasm_decoder.server.sampling_params import OptionReader
+from chiasm_decoder.tokenizer.tokenizer import Vocabulary
 from tests.support import tiny
 
 FRAGMENTS = ["<image>", "<end_of_utterance>", "<|im_", "end|>", "<row_1_col_1>", "<", "image>", " ", "\n", "é🙂", "7"]

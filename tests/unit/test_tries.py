@@ -5,12 +5,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from chiasm.errors import ChiasmError, MismatchError
-from chiasm.quarantine import Crashes, Quarantine
+from chiasm.net.quarantine import Crashes, Quarantine
 from chiasm.v1 import decoder_pb2 as wire
-from chiasm_gateway.answer_so_far import AnswerSoFar
-from chiasm_gateway.failures import RateLimitError
-from chiasm_gateway.rates import Rate
-from chiasm_gateway.tries import Failure, Tries
+from chiasm_gateway.http.errors import RateLimitError
+from chiasm_gateway.http.rate_limit import Rate
+from chiasm_gateway.routing.failover import Failure, Tries
+from chiasm_gateway.routing.resume_state import AnswerSoFar
 
 
 def fresh():

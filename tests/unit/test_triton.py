@@ -12,30 +12,30 @@ import pytest
 import torch
 
 import chiasm_kernels
-from chiasm.checkpoint import Checkpoint
+from chiasm.models.checkpoint import Checkpoint
 from chiasm_encoder.families import load_vision_model
 from chiasm_kernels.cpu import CpuKernels
-from chiasm_kernels.cuda import CheckedKernels, TritonKernels, attention, rows, trials
-from chiasm_kernels.plain import ACTIVATIONS, CacheShape
+from chiasm_kernels.cuda import CheckedKernels, TritonKernels, attention, rows, selftest
+from chiasm_kernels.reference import ACTIVATIONS, CacheShape
 from tests.support import families, models, tiny
 from tests.support.models import DEVICE
 from tests.support.pictures import blotches
 
 DTYPES = [torch.float32, torch.float16, *[torch.bfloat16] * (DEVICE.type == "cuda")]  # the interpreter lacks it
 TRIALS = [
-    (trials.norm, 70, 1),
-    (trials.norm, 1024, 2),
-    *((trials.activation, name) for name in ACTIVATIONS if name),
-    (trials.packed_product, 70, 256, 128, 4, True),
-    (trials.packed_product, 32, 88, 8, 4, False),
-    (trials.packed_product, 33, 200, 200, 8, True),
-    (trials.packed_product, 40, 200, 128, 8, False),
-    (trials.paged_attention, CacheShape(16, 2, 128), 8, 64),
-    (trials.paged_attention, CacheShape(5, 1, 24), 7, 6),
-    (trials.paged_attention, CacheShape(16, 1, 136, is_latent=True), 2, 4),
-    (trials.full_attention, 2, 64, 0),
-    (trials.full_attention, 3, 20, 10),
-    (trials.race, 3000),
+    (selftest.norm, 70, 1),
+    (selftest.norm, 1024, 2),
+    *((selftest.activation, name) for name in ACTIVATIONS if name),
+    (selftest.packed_product, 70, 256, 128, 4, True),
+    (selftest.packed_product, 32, 88, 8, 4, False),
+    (selftest.packed_product, 33, 200, 200, 8, True),
+    (selftest.packed_product, 40, 200, 128, 8, False),
+    (selftest.paged_attention, CacheShape(16, 2, 128), 8, 64),
+    (selftest.paged_attention, CacheShape(5, 1, 24), 7, 6),
+    (selftest.paged_attention, CacheShape(16, 1, 136, is_latent=True), 2, 4),
+    (selftest.full_attention, 2, 64, 0),
+    (selftest.full_attention, 3, 20, 10),
+    (selftest.race, 3000),
 ]
 
 
@@ -51,7 +51,7 @@ def few_splits(monkeypatch):
 def test_a_kernel_agrees_with_its_twin(trial, dtype, monkeypatch):
     empty = torch.empty  # whatever is read and was never written then shows
     monkeypatch.setattr(torch, "empty", lambda *size, **options: empty(*size, **options).fill_(torch.nan))
-    trials.require_agreement(trial[0], TritonKernels(DEVICE, dtype), *trial[1:])
+    selftest.require_agreement(trial[0], TritonKernels(DEVICE, dtype), *trial[1:])
 
 
 @pytest.mark.parametrize(("model_type", "changes"), [("qwen3", {}), ("glm4", {}), ("deepseek_v3", tiny.DEEPSEEK)])

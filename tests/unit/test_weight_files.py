@@ -8,9 +8,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from chiasm.checkpoint import Checkpoint
 from chiasm.errors import StartupError
-from chiasm.fingerprint import Fingerprints
+from chiasm.models.checkpoint import Checkpoint
+from chiasm.models.fingerprint import Fingerprints
 from chiasm.settings import ModelOptions
 from chiasm_kernels.cpu import CpuKernels
 from tests.support import models, quantized, tiny

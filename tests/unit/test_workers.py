@@ -10,7 +10,7 @@ import pytest
 from chiasm.errors import InvalidRequestError, UnavailableError
 from chiasm.isolation.fork_server import ForkServer
 from chiasm.isolation.workers import WorkerGroup, WorkerLimits
-from chiasm.machine import MIB
+from chiasm.system.resources import MIB
 from tests.support.misbehaving import Misbehaving
 from tests.support.processes import all_gone, wait_until
 

@@ -1,13 +1,13 @@
 """Runs a check through a gateway."""
 
-from chiasm.api import Api
 from chiasm.checks.results import Result
 from chiasm.checks.suite import Check
 from chiasm.documents import Json
 from chiasm.errors import ChiasmError, InvalidRequestError
+from chiasm.http_client import HttpClient
 
 
-async def run_check(api: Api, check: Check, baseline: Result | None) -> Result:
+async def run_check(api: HttpClient, check: Check, baseline: Result | None) -> Result:
     """A refusal of the request is a result. Any other failure says nothing of the model, and is raised."""
     try:
         return await _run(api, {**check.request, "model": api.model}, baseline)
@@ -19,7 +19,7 @@ async def run_check(api: Api, check: Check, baseline: Result | None) -> Result:
         raise ChiasmError("The server does not answer as a Chiasm gateway does.") from error
 
 
-async def _run(api: Api, request: Json, baseline: Result | None) -> Result:
+async def _run(api: HttpClient, request: Json, baseline: Result | None) -> Result:
     async def score(token_ids: list[int]) -> list[Json]:
         return list((await api.post("/v1/chat/score", {**request, "answer_token_ids": token_ids}))["logprobs"])
 

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from chiasm.documents import Json
-from chiasm.machine import join_address
+from chiasm.system.resources import join_address
 
 MODEL_LABEL = "chiasm.dev/model"
 ROLE_LABEL = "chiasm.dev/role"

@@ -10,12 +10,12 @@ from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, cast
 
 import psutil
 
-from chiasm.capacity import OVERLOADED
-from chiasm.cores import working_beside_model
 from chiasm.errors import ChiasmError, InvalidRequestError, UnavailableError
 from chiasm.isolation.connection import Connection
 from chiasm.isolation.fork_server import ForkServer, Target
-from chiasm.machine import usable_cores
+from chiasm.net.admission import OVERLOADED
+from chiasm.system.cpu_share import working_beside_model
+from chiasm.system.resources import usable_cores
 
 log = logging.getLogger(__name__)
 

@@ -43,7 +43,7 @@ async def exposing(settings: Process, is_healthy: Callable[[], bool] = lambda: T
         return
     from aiohttp import web  # which a decoder or an encoder needs for nothing else
 
-    from chiasm.site import listening
+    from chiasm.telemetry.http_server import listening
 
     async def show_health(request: web.Request) -> web.Response:
         return web.Response(status=200 if is_healthy() else 503)

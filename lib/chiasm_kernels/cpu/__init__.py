@@ -12,9 +12,9 @@ from chiasm_kernels.cpu import attention, elementwise, sampling
 from chiasm_kernels.cpu.jit import HAS_BFLOAT16_PRODUCTS, HAS_INT8_PRODUCTS
 from chiasm_kernels.cpu.linear import PanelLinear
 from chiasm_kernels.cpu.memory import Arena, scratch
-from chiasm_kernels.cpu.packed import PackedLinear
-from chiasm_kernels.packed import Packed, widened
-from chiasm_kernels.plain import CacheShape, Draws, Kernels, LayerCache, Linear, Norm, PagedBatch
+from chiasm_kernels.cpu.quantized import PackedLinear
+from chiasm_kernels.quantized import QuantizedWeight, widened
+from chiasm_kernels.reference import CacheShape, Kernels, LayerCache, Linear, Norm, PagedBatch, SamplingMetadata
 
 
 class CpuKernels(Kernels):
@@ -27,12 +27,17 @@ class CpuKernels(Kernels):
         return published if published == torch.bfloat16 else self.dtype
 
     def linear(
-        self, weight: Tensor | Packed, bias: Tensor | None = None, *, norm: Norm | None = None, activation: str = ""
+        self,
+        weight: Tensor | QuantizedWeight,
+        bias: Tensor | None = None,
+        *,
+        norm: Norm | None = None,
+        activation: str = "",
     ) -> Linear:
         if self.quantization == "int8":
-            weight = widened(weight, torch.float32) if isinstance(weight, Packed) else weight
+            weight = widened(weight, torch.float32) if isinstance(weight, QuantizedWeight) else weight
             return PanelLinear(self._arena, weight, bias, norm, activation, torch.int8, HAS_INT8_PRODUCTS)
-        if isinstance(weight, Packed):
+        if isinstance(weight, QuantizedWeight):
             return PackedLinear(weight, bias, norm, activation)
         narrows = self.dtype == torch.bfloat16 and HAS_BFLOAT16_PRODUCTS
         return PanelLinear(self._arena, weight, bias, norm, activation, self.storage_dtype(weight.dtype), narrows)
@@ -79,7 +84,7 @@ class CpuKernels(Kernels):
     def full_attention(self, qkv: Tensor, lengths: list[int], cos: Tensor, sin: Tensor) -> Tensor:
         return attention.full_attention(qkv, lengths, cos, sin, self.dtype)
 
-    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+    def sample(self, logits: Tensor, draws: SamplingMetadata) -> Tensor:
         tokens = logits.numpy().argmax(axis=1)
         settings = (draws.temperature, draws.top_k, draws.top_p, draws.min_p, draws.keys)
         weights = scratch("odds", np.float32, logits.shape[1])

@@ -25,10 +25,10 @@ from chiasm_kernels.cpu.jit import (
     threaded_kernel,
 )
 from chiasm_kernels.cpu.memory import scratch, untouched
-from chiasm_kernels.cpu.team import claim, on_every_thread
-from chiasm_kernels.cpu.tile import PANEL_COLUMNS, TILE_ROWS, multiply_keys, multiply_values
+from chiasm_kernels.cpu.microkernel import PANEL_COLUMNS, TILE_ROWS, multiply_keys, multiply_values
+from chiasm_kernels.cpu.openmp import claim, on_every_thread
 from chiasm_kernels.cpu.vector import load, load_within, prefetch, store, store_within
-from chiasm_kernels.plain import CacheShape, LayerCache, PagedBatch
+from chiasm_kernels.reference import CacheShape, LayerCache, PagedBatch
 
 _BAND_ROWS = 4 * TILE_ROWS  # query rows that share one pass over the keys and values
 _TOWER_BLOCK = 32
@@ -61,7 +61,7 @@ class TiledLayerCache(LayerCache):
 
     def describe_step(self, cos: Tensor, sin: Tensor, batch: PagedBatch, causal: bool = True) -> tuple[Any, ...]:
         """The kernel's arguments that all layers share."""
-        tensors = cos, sin, batch.slots, batch.row_starts, batch.context_lengths, batch.block_tables
+        tensors = cos, sin, batch.slots, batch.cu_seqlens_q, batch.context_lengths, batch.block_tables
         room = 2 ** (batch.block_tables.shape[1] * self._block_size - 1).bit_length() + 3 * PANEL_COLUMNS
         return (
             self._block_size,
@@ -103,7 +103,7 @@ def _attend(
     cos: Floats,
     sin: Floats,
     slots: Indices,
-    row_starts: Indices,
+    cu_seqlens_q: Indices,
     lengths: Indices,
     tables: Indices,
     causal: bool,
@@ -116,7 +116,7 @@ def _attend(
 ) -> None:
     on_every_thread(_store_share, (qkv, cos, sin, keys, values, block_size, slots, entries))
     turn[0] = 0
-    pages, sequences = (keys, values, block_size), (row_starts, lengths, tables, causal)
+    pages, sequences = (keys, values, block_size), (cu_seqlens_q, lengths, tables, causal)
     on_every_thread(_attend_share, (out, qkv, *pages, *sequences, scores, weights, queries, mixes, turn))
 
 
@@ -180,7 +180,7 @@ def _attend_share(
     keys: Stored,
     values: Stored,
     block_size: int,
-    row_starts: Indices,
+    cu_seqlens_q: Indices,
     lengths: Indices,
     tables: Indices,
     causal: bool,
@@ -200,8 +200,8 @@ def _attend_share(
     number, own = -1, claim(turn)
     for task in range(len(lengths) * kv_heads):
         sequence, kv_head = divmod(task, kv_heads)
-        first_row, table = row_starts[sequence], tables[sequence]
-        tokens = row_starts[sequence + 1] - first_row
+        first_row, table = cu_seqlens_q[sequence], tables[sequence]
+        tokens = cu_seqlens_q[sequence + 1] - first_row
         for band in range(0, tokens * group, _BAND_ROWS):
             number += 1
             if number != own:

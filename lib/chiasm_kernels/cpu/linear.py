@@ -15,8 +15,7 @@ from torch.nn import functional
 from chiasm_kernels.cpu.elementwise import ACTIVATIONS, LINEAR, SWIGLU, activate, normalize, times_sigmoid
 from chiasm_kernels.cpu.jit import LANES, Floats, Stored, as_stored, helper, round_up, threaded_kernel
 from chiasm_kernels.cpu.memory import Arena, scratch
-from chiasm_kernels.cpu.team import claim, on_every_thread
-from chiasm_kernels.cpu.tile import (
+from chiasm_kernels.cpu.microkernel import (
     BYTE_ZERO,
     PANEL_COLUMNS,
     PANEL_GROUPS,
@@ -25,6 +24,7 @@ from chiasm_kernels.cpu.tile import (
     TILE_ROWS,
     multiply_panels,
 )
+from chiasm_kernels.cpu.openmp import claim, on_every_thread
 from chiasm_kernels.cpu.vector import (
     larger,
     load,
@@ -38,7 +38,7 @@ from chiasm_kernels.cpu.vector import (
     store_within,
     total,
 )
-from chiasm_kernels.plain import Linear, Norm, quantize
+from chiasm_kernels.reference import Linear, Norm, quantize
 
 _BAND_BYTES = 16 * 1024 * LANES  # a band of input rows stays in the L2 cache while the panels stream past
 _BAND_ROWS = 128

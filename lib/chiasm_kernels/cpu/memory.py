@@ -8,7 +8,7 @@ from functools import cache
 import numpy as np
 from numpy.typing import DTypeLike
 
-from chiasm.machine import MIB
+from chiasm.system.resources import MIB
 from chiasm_kernels.cpu.jit import MOST_THREADS, Stored, round_up
 
 _CHUNK_BYTES = 64 * MIB

@@ -5,9 +5,9 @@ from numpy.typing import NDArray
 
 from chiasm_kernels.cpu.elementwise import LOG2_E
 from chiasm_kernels.cpu.jit import LANES, Floats, helper, summing_helper, threaded_kernel
-from chiasm_kernels.cpu.team import on_every_thread
+from chiasm_kernels.cpu.openmp import on_every_thread
 from chiasm_kernels.cpu.vector import exp2, load_within, store_within
-from chiasm_kernels.plain import SPLITMIX
+from chiasm_kernels.reference import SPLITMIX
 
 _ONE_BITS = int(np.float32(1).view(np.int32))
 

@@ -6,41 +6,43 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from chiasm_kernels.cuda import attention, packed, rows, trials
-from chiasm_kernels.packed import Packed
-from chiasm_kernels.plain import CacheShape, Kernels, LayerCache, Norm, PagedBatch
+from chiasm_kernels.cuda import attention, quantized, rows, selftest
+from chiasm_kernels.quantized import QuantizedWeight
+from chiasm_kernels.reference import CacheShape, Kernels, LayerCache, Norm, PagedBatch
 
 log = logging.getLogger(__name__)
 
 
 class TritonKernels(Kernels):
     def normalize(self, x: Tensor, norm: Norm) -> Tensor:
-        if self._trusts(trials.norm, x.shape[-1], len(norm.values)):
+        if self._trusts(selftest.norm, x.shape[-1], len(norm.values)):
             return rows.normalize(x, norm)
         return super().normalize(x, norm)
 
     def activate(self, x: Tensor, activation: str) -> Tensor:
-        if activation and self._trusts(trials.activation, activation):
+        if activation and self._trusts(selftest.activation, activation):
             return rows.activate(x, activation)
         return super().activate(x, activation)
 
-    def multiply(self, x: Tensor, weight: Tensor | Packed, bias: Tensor | None) -> Tensor:
-        if isinstance(weight, Packed):
+    def multiply(self, x: Tensor, weight: Tensor | QuantizedWeight, bias: Tensor | None) -> Tensor:
+        if isinstance(weight, QuantizedWeight):
             outputs, inputs = weight.shape
-            if self._trusts(trials.packed_product, 64 + outputs % 64, inputs, *weight[3:], bias is not None):
-                return packed.multiply(x, weight, bias)
+            if self._trusts(selftest.packed_product, 64 + outputs % 64, inputs, *weight[3:], bias is not None):
+                return quantized.multiply(x, weight, bias)
         return super().multiply(x, weight, bias)
 
     def layer_cache(self, blocks: int, shape: CacheShape) -> LayerCache:
         return attention.TritonLayerCache(*self._pages(blocks, shape))
 
     def full_attention(self, qkv: Tensor, lengths: list[int], cos: Tensor, sin: Tensor) -> Tensor:
-        if self._trusts(trials.full_attention, *qkv.shape[2:], cos.shape[1]):
+        if self._trusts(selftest.full_attention, *qkv.shape[2:], cos.shape[1]):
             return attention.full_attention(qkv, lengths, cos, sin)
         return super().full_attention(qkv, lengths, cos, sin)
 
     def race(self, weights: Tensor, keys: Tensor) -> Tensor:
-        return rows.race(weights, keys) if self._trusts(trials.race, weights.shape[1]) else super().race(weights, keys)
+        return (
+            rows.race(weights, keys) if self._trusts(selftest.race, weights.shape[1]) else super().race(weights, keys)
+        )
 
     def _trusts(self, trial: Callable[..., Tensor], *sizes: object) -> bool:
         return True
@@ -56,7 +58,7 @@ class CheckedKernels(TritonKernels):
 
     def layer_cache(self, blocks: int, shape: CacheShape) -> LayerCache:
         def trusts(heads: int, pairs: int) -> bool:
-            is_sound = self._trusts(trials.paged_attention, shape, heads, pairs)
+            is_sound = self._trusts(selftest.paged_attention, shape, heads, pairs)
             self.can_be_captured &= is_sound  # the twin reads lengths on the host
             return is_sound
 
@@ -66,7 +68,7 @@ class CheckedKernels(TritonKernels):
         if (trial, *sizes) not in self._verdicts:
             self._verdicts[trial, *sizes] = False
             try:
-                trials.require_agreement(trial, TritonKernels(self.device, self.dtype), *sizes)
+                selftest.require_agreement(trial, TritonKernels(self.device, self.dtype), *sizes)
                 self._verdicts[trial, *sizes] = True
             except Exception as error:  # such as a missing C compiler, or too little shared memory
                 log.warning("The kernel %s%s gives way to its slower plain twin: %s", trial.__name__, sizes, error)

@@ -16,7 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from chiasm_kernels.cuda.rows import rotate
-from chiasm_kernels.plain import LayerCache, PagedBatch
+from chiasm_kernels.reference import LayerCache, PagedBatch
 from chiasm_kernels.transfers import upload
 
 _ENOUGH_PROGRAMS = 512  # about four for each multiprocessor of an H100
@@ -47,9 +47,9 @@ class TritonLayerCache(LayerCache):
         pages = _Pages(self._keys, self._values, batch.context_lengths, batch.block_tables, block_size)
         if batch.singles:
             splits = min(_MOST_SPLITS, triton.cdiv(_ENOUGH_PROGRAMS, batch.singles * kv_heads))
-            _launch(out, qkv, pages, batch.row_starts, range(batch.singles), 1, splits)
+            _launch(out, qkv, pages, batch.cu_seqlens_q, range(batch.singles), 1, splits)
         if rest := range(batch.singles, len(batch.context_lengths)):
-            _launch(out, qkv, pages, batch.row_starts, rest, batch.most_rows or len(qkv), 1)
+            _launch(out, qkv, pages, batch.cu_seqlens_q, rest, batch.most_rows or len(qkv), 1)
         return out.flatten(1)
 
 
@@ -108,7 +108,7 @@ def _attend(
     qkv: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
-    row_starts: tl.tensor,
+    cu_seqlens_q: tl.tensor,
     lengths: tl.tensor,
     tables: tl.tensor,
     table_width: tl.tensor,
@@ -128,8 +128,8 @@ def _attend(
     number = tl.num_programs(0) - 1 - tl.program_id(0)  # the last bands are the longest, and start first
     sequence, first_pair = first_sequence + number % sequences, number // sequences * band
     kv_head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
-    first_row = tl.load(row_starts + sequence)
-    tokens = tl.load(row_starts + sequence + 1) - first_row
+    first_row = tl.load(cu_seqlens_q + sequence)
+    tokens = tl.load(cu_seqlens_q + sequence + 1) - first_row
     if first_pair >= tokens * group:
         return
 

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from chiasm_kernels.plain import SPLITMIX, Norm
+from chiasm_kernels.reference import SPLITMIX, Norm
 
 _SPAN = 1024  # columns for one program
 _GAMMA, _FIRST_MIX, _SECOND_MIX = map(tl.constexpr, SPLITMIX)

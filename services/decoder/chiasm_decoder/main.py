@@ -12,36 +12,36 @@ from importlib.metadata import version
 
 import torch
 
-from chiasm import features
-from chiasm.capacity import BufferLimit, RequestLimit
-from chiasm.checkpoint import Checkpoint
 from chiasm.documents import short_digest
-from chiasm.fingerprint import Fingerprints, sample_digest
-from chiasm.machine import MIB
+from chiasm.models.checkpoint import Checkpoint
+from chiasm.models.fingerprint import Fingerprints, sample_digest
+from chiasm.net import features
+from chiasm.net.admission import BufferLimit, RequestLimit
+from chiasm.net.grpc_server import serving
 from chiasm.output.wire import format_to_wire
-from chiasm.pulse import Pulse
-from chiasm.server import serving
 from chiasm.settings import DecoderSettings
+from chiasm.system.resources import MIB
+from chiasm.system.watchdog import Watchdog
 from chiasm.v1.decoder_pb2 import DecoderDescribeResponse
 from chiasm.v1.decoder_pb2_grpc import add_DecoderServicer_to_server
 from chiasm_decoder import metrics
-from chiasm_decoder.budget import Budget, choose_context, plan_budget
-from chiasm_decoder.encoders import Encoders
-from chiasm_decoder.engine import Engine
+from chiasm_decoder.encoder_client import Encoders
+from chiasm_decoder.engine.engine import Engine
+from chiasm_decoder.engine.kv_cache_size import KvCacheSize, choose_context, plan_budget
+from chiasm_decoder.engine.model_runner import ModelRunner
+from chiasm_decoder.engine.scheduler import Scheduler
+from chiasm_decoder.engine.tensor_parallel import TPWorkers
 from chiasm_decoder.grammars.constrained_choice import make_thought_masks
 from chiasm_decoder.grammars.pool import GrammarPool
-from chiasm_decoder.jobs import Jobs
 from chiasm_decoder.model.config import ModelConfig, read_config, require_divisible
 from chiasm_decoder.model.language_model import LanguageModel
-from chiasm_decoder.options import OptionReader
-from chiasm_decoder.output_format import choose_markers, choose_syntax
-from chiasm_decoder.prompts import PromptBuilder
-from chiasm_decoder.ranks import Followers
-from chiasm_decoder.runner import Runner
-from chiasm_decoder.scheduler import Scheduler
-from chiasm_decoder.service import DecoderService
-from chiasm_decoder.template_sources import load_templates, read_sources
-from chiasm_decoder.vocabulary import Vocabulary
+from chiasm_decoder.output.format_detection import choose_markers, choose_syntax
+from chiasm_decoder.prompt.builder import PromptBuilder
+from chiasm_decoder.prompt.template_loader import load_templates, read_sources
+from chiasm_decoder.server.preprocessor import Jobs
+from chiasm_decoder.server.sampling_params import OptionReader
+from chiasm_decoder.server.service import DecoderService
+from chiasm_decoder.tokenizer.tokenizer import Vocabulary
 from chiasm_kernels.select import free_memory, prepare_kernels
 from chiasm_kernels.shard import Shard
 
@@ -63,7 +63,7 @@ async def running(settings: DecoderSettings) -> AsyncIterator[None]:
     engine = thread.submit(service.engine.run)
     engine.add_done_callback(_exit_if_failed)
     metrics.show_load(service.load)
-    server = serving("chiasm.v1.Decoder", register, settings, service.engine.pulse, service.stopping.set)
+    server = serving("chiasm.v1.Decoder", register, settings, service.engine.watchdog, service.stopping.set)
     try:
         async with service.encoders.pool, server:
             yield
@@ -137,7 +137,7 @@ def assemble(settings: DecoderSettings) -> DecoderService:
         vocabulary=vocabulary,
         jobs=Jobs(vocabulary, prompts, options, grammars, thought_masks, markers, syntax),
         encoders=encoders,
-        engine=Engine(runner, scheduler, block_size, Pulse(settings.stuck_timeout)),
+        engine=Engine(runner, scheduler, block_size, Watchdog(settings.stuck_timeout)),
         text_requests=RequestLimit("decoder", requests, flags),
         media_requests=RequestLimit("decoder", requests, flags),
         encoding_requests=RequestLimit(
@@ -149,12 +149,12 @@ def assemble(settings: DecoderSettings) -> DecoderService:
 
 def _load_model(
     settings: DecoderSettings, checkpoint: Checkpoint, config: ModelConfig, context: int
-) -> tuple[Runner, Budget, int]:
+) -> tuple[ModelRunner, KvCacheSize, int]:
     """Also returns the most tokens in a step."""
     shard = Shard(0, settings.tensor_parallel_size)
     kernels = prepare_kernels(checkpoint, settings, language=True, shard=shard)
     log.info("Loading the language model at %s on %s", kernels.dtype_name, kernels.device)
-    followers = Followers(settings, checkpoint)
+    followers = TPWorkers(settings, checkpoint)
     model = LanguageModel(checkpoint, config, kernels, shard)
 
     on_gpu = kernels.device.type == "cuda"

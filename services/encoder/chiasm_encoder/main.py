@@ -6,13 +6,13 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
 
-from chiasm import features
-from chiasm.checkpoint import Checkpoint
-from chiasm.fingerprint import Fingerprints
-from chiasm.machine import MIB
-from chiasm.pulse import Pulse
-from chiasm.server import serving
+from chiasm.models.checkpoint import Checkpoint
+from chiasm.models.fingerprint import Fingerprints
+from chiasm.net import features
+from chiasm.net.grpc_server import serving
 from chiasm.settings import EncoderSettings
+from chiasm.system.resources import MIB
+from chiasm.system.watchdog import Watchdog
 from chiasm.v1.encoder_pb2 import EncoderDescribeResponse
 from chiasm.v1.encoder_pb2_grpc import add_EncoderServicer_to_server
 from chiasm_encoder import metrics
@@ -34,8 +34,8 @@ async def running(settings: EncoderSettings) -> AsyncIterator[None]:
     kernels = prepare_kernels(checkpoint, settings, language=False)
     log.info("Loading the vision tower at %s on %s", kernels.dtype_name, kernels.device)
     model = load_vision_model(checkpoint, kernels)
-    pulse = Pulse(settings.stuck_timeout)
-    tower, pool = Tower(model, kernels, pulse), MediaPool(settings)
+    watchdog = Watchdog(settings.stuck_timeout)
+    tower, pool = Tower(model, kernels, watchdog), MediaPool(settings)
     log.info("Warming the kernels")
     await asyncio.gather(tower.warm_up(settings.max_batch_mib * MIB), pool.image_server.connect())
 
@@ -60,7 +60,7 @@ async def running(settings: EncoderSettings) -> AsyncIterator[None]:
     metrics.show_load(service.load)
     lanes = [asyncio.create_task(queue.run()) for _ in range(1 if on_cpu else 2)]  # a second waits on the GPU
     try:
-        async with serving("chiasm.v1.Encoder", register, settings, pulse):
+        async with serving("chiasm.v1.Encoder", register, settings, watchdog):
             yield
     finally:
         for lane in lanes:

@@ -7,15 +7,15 @@ from contextlib import aclosing
 
 import torch
 
-from chiasm import features
 from chiasm.errors import InvalidRequestError, NotFoundError
-from chiasm.fingerprint import Fingerprints, require_match
-from chiasm.machine import MIB
 from chiasm.media import by_digest, digest_of, kind_of
-from chiasm.rpc import Context, errors_as_status, tracked
+from chiasm.models.fingerprint import Fingerprints, require_match
+from chiasm.net import features
+from chiasm.net.rpc import Context, errors_as_status, tracked
+from chiasm.net.uploads import Uploads
 from chiasm.settings import EncoderOptions
+from chiasm.system.resources import MIB
 from chiasm.telemetry.traces import Span
-from chiasm.uploads import Uploads
 from chiasm.v1 import encoder_pb2 as wire
 from chiasm.v1 import encoder_pb2_grpc
 from chiasm.v1.common_pb2 import Detail, Kind, Media

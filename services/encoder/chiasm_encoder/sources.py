@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar, cast
 
-from chiasm.machine import MIB
 from chiasm.settings import EncoderOptions
+from chiasm.system.resources import MIB
 from chiasm.v1.common_pb2 import DETAIL_LOW, KIND_VIDEO, Media
 from chiasm_encoder.cache import ByteCache
 from chiasm_encoder.families import Slots, VideoLimits, VisionModel

@@ -10,20 +10,20 @@ import numpy as np
 import torch
 from PIL import Image
 
-from chiasm.cores import CoreShare
-from chiasm.pulse import Pulse
+from chiasm.system.cpu_share import CoreShare
+from chiasm.system.watchdog import Watchdog
 from chiasm_encoder import metrics
 from chiasm_encoder.families import VisionModel
 from chiasm_encoder.media.tiles import Tile
-from chiasm_kernels.plain import Kernels
+from chiasm_kernels.reference import Kernels
 from chiasm_kernels.transfers import Download, require_working
 
 log = logging.getLogger(__name__)
 
 
 class Tower:
-    def __init__(self, model: VisionModel, kernels: Kernels, pulse: Pulse) -> None:
-        self._pulse = pulse
+    def __init__(self, model: VisionModel, kernels: Kernels, watchdog: Watchdog) -> None:
+        self._watchdog = watchdog
         self._model = model
         self._kernels = kernels
         self._cores = CoreShare.join(torch.set_num_threads)
@@ -60,12 +60,12 @@ class Tower:
                 raise CancelledError
             self._between_layers()
 
-        with self._pulse.working():
+        with self._watchdog.working():
             between_layers()
             return Download([rows.to(self._kernels.dtype) for rows in self._model.embed(tiles, between_layers)])
 
     def _collect(self, download: Download) -> list[bytes]:
-        with self._pulse.working():
+        with self._watchdog.working():
             return [rows.view(torch.uint8).numpy().tobytes() for rows in download.wait()]
 
     def _exit_if_broken(self) -> None:
@@ -76,5 +76,5 @@ class Tower:
             os._exit(1)
 
     def _between_layers(self) -> None:
-        self._pulse.beat()
+        self._watchdog.heartbeat()
         self._cores.rebalance()

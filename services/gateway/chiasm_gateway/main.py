@@ -10,13 +10,13 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from prometheus_client import REGISTRY
 
-from chiasm.cores import CoreShare
-from chiasm.machine import join_address
 from chiasm.settings import GatewaySettings
+from chiasm.system.cpu_share import CoreShare
+from chiasm.system.resources import join_address
 from chiasm.telemetry.metrics import exposing
 from chiasm_gateway import metrics
-from chiasm_gateway.directory import Directory, ListedDecoders
 from chiasm_gateway.routes import Routes
+from chiasm_gateway.routing.discovery import Directory, ListedDecoders
 
 log = logging.getLogger(__name__)
 
@@ -71,6 +71,6 @@ def _hide_malformed_request(record: logging.LogRecord) -> bool:
 def _choose_directory(settings: GatewaySettings) -> Directory:
     if not settings.kubernetes:
         return ListedDecoders(settings.decoder_address, settings.tls_dir)
-    from chiasm_gateway.cluster import ClusterDirectory  # the Kubernetes client is slow to import
+    from chiasm_gateway.routing.kubernetes_discovery import ClusterDirectory  # the Kubernetes client is slow to import
 
     return ClusterDirectory(settings)

@@ -7,7 +7,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from chiasm.telemetry.metrics import SECONDS
-from chiasm_gateway.directory import Directory
+from chiasm_gateway.routing.discovery import Directory
 
 _TOKEN_COUNTS = {  # by their field in Usage
     "prompt_tokens": "Prompt tokens, images included.",

@@ -9,29 +9,31 @@ from typing import TypeVar
 
 from aiohttp import web
 
-from chiasm.api import REVISION_HEADER
 from chiasm.documents import Json
 from chiasm.errors import InvalidRequestError, UnavailableError
+from chiasm.http_client import REVISION_HEADER
 from chiasm.limits import MAX_TOP_LOGPROBS, require_media_counts
-from chiasm.machine import MIB
 from chiasm.settings import GatewayOptions
+from chiasm.system.resources import MIB
 from chiasm.telemetry.metrics import show_metrics
 from chiasm.v1 import decoder_pb2 as wire
-from chiasm_gateway import explanation, failures, metrics, schema, translate
-from chiasm_gateway.admission import Admission
-from chiasm_gateway.chat_reply import ChatReply
-from chiasm_gateway.completion_reply import CompletionReply, merge
-from chiasm_gateway.decoders import Decoders
-from chiasm_gateway.directory import Directory, Model
-from chiasm_gateway.guards import Guards
-from chiasm_gateway.json_parts import GrowingArray
-from chiasm_gateway.line import Responses
-from chiasm_gateway.logprobs import logprob_entries
-from chiasm_gateway.media import MediaFetch
-from chiasm_gateway.observer import Observer, watch
-from chiasm_gateway.replies import Reply, require_reply_fits, token_text
-from chiasm_gateway.transport import json_reply, large_json_reply, read_body, stream_reply
-from chiasm_gateway.visit import Visit, visit_of
+from chiasm_gateway import metrics
+from chiasm_gateway.http import errors
+from chiasm_gateway.http.admission import Admission
+from chiasm_gateway.http.auth import Guards
+from chiasm_gateway.http.body import json_reply, large_json_reply, read_body, stream_reply
+from chiasm_gateway.http.json_parts import GrowingArray
+from chiasm_gateway.http.observability import Observer, watch
+from chiasm_gateway.http.request_context import Visit, visit_of
+from chiasm_gateway.media.fetch import MediaFetch
+from chiasm_gateway.openai import explain_response, schema, to_grpc
+from chiasm_gateway.openai.chat_response import ChatReply
+from chiasm_gateway.openai.completion_response import CompletionReply, merge
+from chiasm_gateway.openai.logprobs import logprob_entries
+from chiasm_gateway.openai.response import Reply, require_reply_fits, token_text
+from chiasm_gateway.routing.discovery import Directory, Model
+from chiasm_gateway.routing.multiplexer import Responses
+from chiasm_gateway.routing.router import Decoders
 
 _PLAYGROUND_FILES = {"/": "index.html", "/playground.js": "playground.js", "/playground.css": "playground.css"}
 _PLAYGROUND_HEADERS = {"Content-Security-Policy": "default-src 'self'; img-src data:", "Cache-Control": "no-cache"}
@@ -56,7 +58,7 @@ class Routes:
         answering = {"/v1/chat/completions": self._chat, "/v1/completions": self._complete}
         observer = Observer(set(answering), self._options.log_requests)
         app = web.Application(
-            middlewares=[failures.errors_as_json, observer.observe, guards.admit, self.admission.admit],
+            middlewares=[errors.errors_as_json, observer.observe, guards.admit, self.admission.admit],
             client_max_size=self._options.max_body_mib * MIB,
         )
         app.on_response_prepare.append(guards.add_headers)
@@ -85,7 +87,7 @@ class Routes:
 
     async def _complete(self, request: web.Request) -> web.StreamResponse:
         visit = visit_of(request)
-        completion, generates = await self._read(request, schema.CompletionRequest, translate.completion_requests)
+        completion, generates = await self._read(request, schema.CompletionRequest, to_grpc.completion_requests)
         model = self._find(request, completion.model)
         _check_reply_size(visit, completion, generates, model)
         streams = [self._decoders.generate(model, each, visit.new_tally()) for each in generates]
@@ -96,7 +98,7 @@ class Routes:
     async def _explain(self, request: web.Request) -> web.Response:
         _, generate, model = await self._read_chat(request, schema.ChatRequest)
         explained = await self._decoders.ask(model, "Explain", generate, visit_of(request).files)
-        return json_reply(explanation.describe(explained, model.name, visit_of(request).ignored_fields))
+        return json_reply(explain_response.describe(explained, model.name, visit_of(request).ignored_fields))
 
     async def _score(self, request: web.Request) -> web.StreamResponse:
         given, generate, model = await self._read_chat(request, schema.ScoreRequest)
@@ -113,7 +115,7 @@ class Routes:
 
     async def _tokenize(self, request: web.Request) -> web.StreamResponse:
         visit = visit_of(request)
-        given, translated = await self._read(request, schema.TokenizeRequest, translate.tokenize_request)
+        given, translated = await self._read(request, schema.TokenizeRequest, to_grpc.tokenize_request)
         tokenize, links = translated
         model = await self._attach_media(request, given, links)
         result: wire.TokenizeResponse = await self._decoders.ask(model, "Tokenize", tokenize, visit.files)
@@ -126,7 +128,7 @@ class Routes:
         return await large_json_reply(request, body | {"token_strs": texts if given.return_token_strs else None})
 
     async def _detokenize(self, request: web.Request) -> web.Response:
-        given, detokenize = await self._read(request, schema.DetokenizeRequest, translate.detokenize_request)
+        given, detokenize = await self._read(request, schema.DetokenizeRequest, to_grpc.detokenize_request)
         model = self._find(request, given.model)
         result = await self._decoders.ask(model, "Detokenize", detokenize)
         return json_reply({"prompt": result.text})
@@ -164,7 +166,7 @@ class Routes:
         return await read_body(request, parse, self._options.client_timeout)
 
     async def _read_chat(self, request: web.Request, shape: type[_Chat]) -> tuple[_Chat, wire.GenerateRequest, Model]:
-        chat, translated = await self._read(request, shape, translate.chat_request)
+        chat, translated = await self._read(request, shape, to_grpc.chat_request)
         generate, links = translated
         return chat, generate, await self._attach_media(request, chat, links)
 
@@ -173,9 +175,7 @@ class Routes:
         visit_of(request).model = model.name
         return model
 
-    async def _attach_media(
-        self, request: web.Request, given: schema.Conversation, links: list[translate.Link]
-    ) -> Model:
+    async def _attach_media(self, request: web.Request, given: schema.Conversation, links: list[to_grpc.Link]) -> Model:
         """Nothing is fetched for a request that its model would refuse."""
         model = self._find(request, given.model)
         if links:

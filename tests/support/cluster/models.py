@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from chiasm.cluster import objects
 from chiasm.cluster.objects import Key
-from chiasm_operator.names import Names
+from chiasm_operator.api.names import Names
 from tests.support.cluster import hub
 from tests.support.cluster.installed import MODELS
 from tests.support.pictures import blotches, image_part, saved, user

@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from chiasm.checkpoint import Checkpoint
+from chiasm.models.checkpoint import Checkpoint
 from chiasm.settings import DEFAULT_MODEL
 
 TOOLS = "unshare ip bwrap etcd kube-apiserver kube-controller-manager kube-scheduler kubectl helm".split()  # noqa: SIM905

@@ -11,9 +11,9 @@ from chiasm.limits import MAX_REFERENCE_DEPTH, require_within
 from chiasm.output import json_text
 from chiasm.output.formats import KEY_END, KEY_START, VALUE_END, VALUE_START, ReasoningFormat, ToolSyntax
 from chiasm.v1.decoder_pb2 import Chat, Structure
-from chiasm_decoder.chats import read_object
 from chiasm_decoder.grammars import schemas
 from chiasm_decoder.grammars.simplify import is_impossible, simplified
+from chiasm_decoder.prompt.validation import read_object
 
 # Every run of whitespace is bounded, or a model that is pushed off its course may write nothing else.
 _JSON_OPTIONS = {"whitespace_pattern": r" |\n[ \t]{0,16}", "whitespace_flexible": True, "coerce_one_of": True}

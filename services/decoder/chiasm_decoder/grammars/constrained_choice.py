@@ -6,24 +6,25 @@ from typing import TypeAlias
 import numpy as np
 
 from chiasm.v1.decoder_pb2 import FINISH_REASON_STOP
-from chiasm_decoder.choice import Allowed, Choice, Progress
+from chiasm_decoder.engine.interfaces import Progress, TokenMask
 from chiasm_decoder.grammars.matcher import BEGIN_ANSWER, MatcherInput, MatcherState
-from chiasm_decoder.vocabulary import Vocabulary
+from chiasm_decoder.output.output_processor import Choice
+from chiasm_decoder.tokenizer.tokenizer import Vocabulary
 
-ThoughtMasks: TypeAlias = Mapping[bytes, Allowed]  # by how much of the thought's end marker is written
+ThoughtMasks: TypeAlias = Mapping[bytes, TokenMask]  # by how much of the thought's end marker is written
 
 
 class ConstrainedChoice:
     """The grammar applies outside a thought. While a progress `needs_grammar`, `allowed` is out of date."""
 
-    def __init__(self, choice: Choice, first_mask: Allowed, thought_masks: ThoughtMasks) -> None:
+    def __init__(self, choice: Choice, first_mask: TokenMask, thought_masks: ThoughtMasks) -> None:
         self._choice = choice
         self._answer_mask = first_mask
         self._thought_masks = thought_masks
         self._unsent: list[int] = []
 
     @property
-    def allowed(self) -> Allowed:
+    def allowed(self) -> TokenMask:
         if self._choice.allowed is not None:  # the thought is being closed
             return self._choice.allowed
         if self._choice.is_thinking:
@@ -53,7 +54,7 @@ class ConstrainedChoice:
         return last
 
 
-def unpack_mask(bitmask: bytes, vocabulary_size: int) -> Allowed:
+def unpack_mask(bitmask: bytes, vocabulary_size: int) -> TokenMask:
     return np.unpackbits(np.frombuffer(bitmask, np.uint8), count=vocabulary_size, bitorder="little").view(np.bool_)
 
 

@@ -10,7 +10,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from chiasm.errors import InvalidRequestError
 from chiasm_decoder.grammars.builder import GrammarSpec, write_grammar
 from chiasm_decoder.grammars.refusals import explain_refusal, reason_of
-from chiasm_decoder.vocabulary import Vocabulary
+from chiasm_decoder.tokenizer.tokenizer import Vocabulary
 
 BEGIN_ANSWER = -1  # in place of a token id: a thought has ended, so the grammar starts afresh
 

@@ -12,12 +12,12 @@ from typing import NamedTuple
 from chiasm.errors import InvalidRequestError
 from chiasm.isolation.fork_server import ForkServer
 from chiasm.isolation.workers import Worker, WorkerGroup, WorkerLimits
-from chiasm.machine import MIB
 from chiasm.settings import DecoderOptions
+from chiasm.system.resources import MIB
 from chiasm_decoder import metrics
 from chiasm_decoder.grammars.builder import GrammarSpec
 from chiasm_decoder.grammars.matcher import GrammarMatcher, MatcherInput, MatcherState
-from chiasm_decoder.vocabulary import Vocabulary
+from chiasm_decoder.tokenizer.tokenizer import Vocabulary
 
 _MAX_CACHED = 16
 _MAX_COMPILING = 32

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from chiasm_decoder.model.config import ModelConfig
 from chiasm_kernels.modules import load_rms_norm
-from chiasm_kernels.plain import Kernels, LayerCache, Norm, PagedBatch
+from chiasm_kernels.reference import Kernels, LayerCache, Norm, PagedBatch
 from chiasm_kernels.shard import Shard
 from chiasm_kernels.weights import Weights, stack
 
@@ -38,7 +38,7 @@ def _qkv_order(config: ModelConfig) -> Tensor:
     if config.variant.qkv_grouped:
         groups = rows.view(config.kv_heads, -1, config.head_dim)
         rows = torch.cat([groups[:, :-2].flatten(0, 1), groups[:, -2], groups[:, -1]])
-    if config.variant.rotates_neighbours:
+    if config.variant.rope_interleaved:
         # Reordering queries and keys alike leaves their products as they were.
         rotated = rows[: -config.kv_heads, : 2 * len(config.rope_frequencies)]
         rotated.copy_(torch.cat([rotated[:, 0::2], rotated[:, 1::2]], dim=1))

@@ -9,8 +9,8 @@ from torch import Tensor
 from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from chiasm.checkpoint import Checkpoint
 from chiasm.errors import StartupError
+from chiasm.models.checkpoint import Checkpoint
 from chiasm_decoder.model.variants import VARIANTS, Variant
 
 # Within the checkpoint's context, these give the same frequencies at every length.

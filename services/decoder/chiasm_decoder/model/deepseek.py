@@ -7,8 +7,8 @@ from torch import Tensor
 
 from chiasm_decoder.model.config import ModelConfig
 from chiasm_kernels.modules import load_gated_mlp, load_linear, load_rms_norm
-from chiasm_kernels.packed import widened
-from chiasm_kernels.plain import Kernels, LayerCache, Linear, Norm, PagedBatch
+from chiasm_kernels.quantized import widened
+from chiasm_kernels.reference import Kernels, LayerCache, Linear, Norm, PagedBatch
 from chiasm_kernels.shard import Shard
 from chiasm_kernels.weights import Weights
 

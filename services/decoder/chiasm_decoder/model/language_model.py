@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from chiasm.checkpoint import Checkpoint
+from chiasm.models.checkpoint import Checkpoint
 from chiasm_decoder.model.config import ModelConfig
 from chiasm_decoder.model.layer import Layer
 from chiasm_kernels.modules import load_rms_norm
-from chiasm_kernels.plain import CacheShape, Kernels, LayerCache, PagedBatch
+from chiasm_kernels.reference import CacheShape, Kernels, LayerCache, PagedBatch
 from chiasm_kernels.shard import WHOLE, Shard
 from chiasm_kernels.weights import Weights
 

@@ -7,8 +7,8 @@ from torch import Tensor
 from chiasm_decoder.model.attention import GroupedAttention
 from chiasm_decoder.model.config import ModelConfig
 from chiasm_decoder.model.deepseek import Experts, LatentAttention
-from chiasm_kernels.modules import Mlp, load_gated_mlp, load_rms_norm, load_summand
-from chiasm_kernels.plain import DenseLayer, Kernels, LayerCache, Linear, Norm, PagedBatch
+from chiasm_kernels.modules import Mlp, load_gated_mlp, load_rms_norm, load_row_parallel_linear
+from chiasm_kernels.reference import DenseLayer, Kernels, LayerCache, Linear, Norm, PagedBatch
 from chiasm_kernels.shard import Shard
 from chiasm_kernels.weights import Weights
 
@@ -23,7 +23,9 @@ class Layer:
 
         attention = LatentAttention if variant.is_deepseek else GroupedAttention
         self._attend = attention(kernels, weights, config, norm(variant.attention_norm), shard)
-        self._attention_out = load_summand(kernels, weights / variant.attention_out, hidden, self._attend.width, shard)
+        self._attention_out = load_row_parallel_linear(
+            kernels, weights / variant.attention_out, hidden, self._attend.width, shard
+        )
         mlp_norm = norm(variant.mlp_norm)
         self._mlp: Mlp | Experts
         if variant.is_deepseek and index >= config.published.first_k_dense_replace:

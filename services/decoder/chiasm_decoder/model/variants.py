@@ -25,7 +25,7 @@ class Variant:
     branch_norms: tuple[str, ...] = ()  # on what attention, and the MLP, add to the residual
 
     qkv_grouped: bool = False  # rows come by KV head: its queries, its key, its value
-    rotates_neighbours: bool = False  # dimension 2i turns with 2i + 1, and not i with i + pairs
+    rope_interleaved: bool = False  # dimension 2i turns with 2i + 1, and not i with i + pairs
     rope_sections: tuple[int, ...] = ()  # M-RoPE, unless the config differs: the pairs that follow time, row, column
     is_deepseek: bool = False  # latent attention and experts
 
@@ -49,7 +49,7 @@ def _from_chatglm(config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-_GLM = Variant("glm", gate_up=("mlp.gate_up_proj",), rotates_neighbours=True)
+_GLM = Variant("glm", gate_up=("mlp.gate_up_proj",), rope_interleaved=True)
 _GLM4 = replace(_GLM, config_type="glm4", branch_norms=("post_self_attn_layernorm", "post_mlp_layernorm"))
 
 VARIANTS = {

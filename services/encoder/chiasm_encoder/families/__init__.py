@@ -1,4 +1,4 @@
-"""What a family's file provides. `chiasm.families` names the file."""
+"""What a family's file provides. `chiasm.models.registry` names the file."""
 
 import importlib
 from collections.abc import Callable, Sequence
@@ -9,11 +9,11 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from chiasm.checkpoint import Checkpoint
 from chiasm.errors import StartupError
+from chiasm.models.checkpoint import Checkpoint
 from chiasm_encoder.media.scan import Clip
 from chiasm_encoder.media.tiles import Tile, TileSpec, cut_tiles
-from chiasm_kernels.plain import Kernels
+from chiasm_kernels.reference import Kernels
 
 
 class Slots(NamedTuple):
@@ -26,7 +26,7 @@ class Slots(NamedTuple):
 
 
 @dataclass(frozen=True)
-class PictureLayout:
+class ImageLayout:
     """The same object gives the slots and the tiles, so they cannot disagree."""
 
     segments: list[str | Slots]  # marker text, and each unit in turn
@@ -54,7 +54,7 @@ class VisionModel(Protocol):
     hidden_size: int
     pixel_bytes: float  # of working memory
 
-    def lay_out(self, width: int, height: int, max_tiles: int | None) -> PictureLayout: ...
+    def lay_out(self, width: int, height: int, max_tiles: int | None) -> ImageLayout: ...
 
     def lay_out_video(self, clip: Clip, limits: VideoLimits) -> VideoLayout: ...
 

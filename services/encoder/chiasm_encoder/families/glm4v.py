@@ -9,13 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from chiasm.checkpoint import Checkpoint
-from chiasm_encoder import native, vit
-from chiasm_encoder.families import PictureLayout, Slots, VideoLayout, VideoLimits, thinned
+from chiasm.models.checkpoint import Checkpoint
+from chiasm_encoder.families import ImageLayout, Slots, VideoLayout, VideoLimits, dynamic_resolution, thinned, vit
 from chiasm_encoder.media.scan import Clip
 from chiasm_encoder.media.tiles import Tile
 from chiasm_kernels.modules import load_gated_mlp, load_layer_norm, load_rms_norm
-from chiasm_kernels.plain import Kernels
+from chiasm_kernels.reference import Kernels
 from chiasm_kernels.weights import Weights
 
 _TOWER_DEFAULTS = {
@@ -38,7 +37,7 @@ class Model:
         self.hidden_size: int = out
 
         weights = Weights(checkpoint).among("model.visual", "visual")
-        self._patches = native.Patches(kernels, weights, tower, width, self._image)
+        self._patches = dynamic_resolution.Patches(kernels, weights, tower, width, self._image)
         side, merge = tower["image_size"] // self._patches.size, self._patches.merge
         positions = weights.get("embeddings.position_embedding.weight", side**2, width)
         self._positions = positions.to(kernels.device, torch.float32, copy=True).T.unflatten(1, (side, side))[None]
@@ -52,8 +51,8 @@ class Model:
         self._projection_norm = load_layer_norm(kernels, weights / "merger.post_projection_norm", out)
         self._mlp = load_gated_mlp(kernels, weights / "merger", out, tower["intermediate_size"])
 
-    def lay_out(self, width: int, height: int, max_tiles: int | None) -> PictureLayout:
-        return self._fit(width, height, 1, self._image, 15000, max_tiles).as_picture()
+    def lay_out(self, width: int, height: int, max_tiles: int | None) -> ImageLayout:
+        return self._fit(width, height, 1, self._image, 15000, max_tiles).as_image()
 
     def lay_out_video(self, clip: Clip, limits: VideoLimits) -> VideoLayout:
         rate, longest = self._video.get("fps", 2), self._video.get("max_duration", 300)
@@ -91,9 +90,9 @@ class Model:
         processor: Mapping[str, Any],
         default_slots: int,
         *limits: int | None,
-    ) -> native.Canvas:
+    ) -> dynamic_resolution.PatchGrid:
         """The processor's bounds are on the pixels of all frames together."""
-        fewest, most = native.pixel_bounds(processor, 112**2, default_slots * 28**2)
+        fewest, most = dynamic_resolution.pixel_bounds(processor, 112**2, default_slots * 28**2)
         growth = max(1, self._patches.size * self._patches.merge / min(width, height))
         frames = groups * self._patches.frames
         return self._patches.fit(int(width * growth), int(height * growth), fewest / frames, most / frames, *limits)

@@ -9,14 +9,13 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from chiasm.checkpoint import Checkpoint
 from chiasm.errors import StartupError
-from chiasm_encoder import vit
-from chiasm_encoder.families import PictureLayout, Slots, VideoLayout, VideoLimits
+from chiasm.models.checkpoint import Checkpoint
+from chiasm_encoder.families import ImageLayout, Slots, VideoLayout, VideoLimits, vit
 from chiasm_encoder.media.scan import Clip
 from chiasm_encoder.media.tiles import Tile, TileSpec
 from chiasm_kernels.modules import load_layer_norm
-from chiasm_kernels.plain import Kernels
+from chiasm_kernels.reference import Kernels
 from chiasm_kernels.weights import Weights
 
 _MARKER = "<fake_token_around_image>"
@@ -81,7 +80,7 @@ class Model:
             kernels, connector, "modality_projection.proj", self.hidden_size, width * self._shuffle**2
         )
 
-    def lay_out(self, width: int, height: int, max_tiles: int | None) -> PictureLayout:
+    def lay_out(self, width: int, height: int, max_tiles: int | None) -> ImageLayout:
         processor, tile = self._processor, self._tile_size
         longest = processor["size"]["longest_edge"] if processor["do_resize"] else max(width, height)
         longest = min(longest, _LONGEST_EDGE_CAP)
@@ -91,7 +90,7 @@ class Model:
             columns, rows = (math.ceil(side / tile) for side in _scale_to(*scaled, across * tile, 1))
             tiles = self._tiles(scaled, columns, rows)
             if columns == rows == 1:
-                return PictureLayout(self._overview, tiles)
+                return ImageLayout(self._overview, tiles)
             if max_tiles is None or columns * rows < max_tiles:
                 break
             longest = (across - 1) * tile
@@ -101,7 +100,7 @@ class Model:
             for column in range(1, columns + 1):
                 segments += [f"{_MARKER}<row_{row}_col_{column}>", self._slots]
             segments.append("\n")
-        return PictureLayout([*segments, "\n", *self._overview], tiles)
+        return ImageLayout([*segments, "\n", *self._overview], tiles)
 
     def lay_out_video(self, clip: Clip, limits: VideoLimits) -> VideoLayout:
         from num2words import num2words  # here, so that a server with no video never loads it

@@ -7,14 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from chiasm.checkpoint import Checkpoint
 from chiasm.errors import StartupError
-from chiasm_encoder import vit
-from chiasm_encoder.families import PictureLayout, Slots, VideoLayout, VideoLimits
+from chiasm.models.checkpoint import Checkpoint
+from chiasm_encoder.families import ImageLayout, Slots, VideoLayout, VideoLimits, vit
 from chiasm_encoder.media.scan import Clip
 from chiasm_encoder.media.tiles import Tile, TileSpec
 from chiasm_kernels.modules import Mlp, load_layer_norm
-from chiasm_kernels.plain import Kernels
+from chiasm_kernels.reference import Kernels
 from chiasm_kernels.weights import Weights
 
 _IMAGENET = {"image_mean": (0.485, 0.456, 0.406), "image_std": (0.229, 0.224, 0.225)}
@@ -134,7 +133,7 @@ class Model:
             vit.projection(kernels, projector, down, self.hidden_size, self.hidden_size),
         )
 
-    def lay_out(self, width: int, height: int, max_tiles: int | None) -> PictureLayout:
+    def lay_out(self, width: int, height: int, max_tiles: int | None) -> ImageLayout:
         most = max(1, min(self._most, max_tiles - self._has_thumbnail if max_tiles else self._most))
         grids = [
             (across, count // across)
@@ -151,7 +150,7 @@ class Model:
         tiles = self._stretch(columns, rows).grid(self._tile_size)
         if has_thumbnail:
             tiles.append(self._stretch(1, 1))
-        return PictureLayout(["<img>", *[self._slots] * len(tiles), "</img>"], tiles)
+        return ImageLayout(["<img>", *[self._slots] * len(tiles), "</img>"], tiles)
 
     def lay_out_video(self, clip: Clip, limits: VideoLimits) -> VideoLayout:
         count = min(_VIDEO_FRAMES, limits.frames, clip.frames)

@@ -5,13 +5,12 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from chiasm.checkpoint import Checkpoint
-from chiasm_encoder import native, vit
-from chiasm_encoder.families import PictureLayout, Slots, VideoLayout, VideoLimits
+from chiasm.models.checkpoint import Checkpoint
+from chiasm_encoder.families import ImageLayout, Slots, VideoLayout, VideoLimits, dynamic_resolution, vit
 from chiasm_encoder.media.scan import Clip
 from chiasm_encoder.media.tiles import Tile
 from chiasm_kernels.modules import Mlp, load_layer_norm, load_rms_norm
-from chiasm_kernels.plain import Kernels
+from chiasm_kernels.reference import Kernels
 from chiasm_kernels.weights import Weights
 
 _FRAMES_PER_SECOND = 2
@@ -39,7 +38,7 @@ class Model:
             )
 
         weights = Weights(checkpoint).among("visual", "model.visual")
-        self._patches = native.Patches(kernels, weights, tower, width, self._image)
+        self._patches = dynamic_resolution.Patches(kernels, weights, tower, width, self._image)
         self.pixel_bytes = shape.pixel_bytes(kernels, self._patches.size)
         self._blocks = [vit.Block(kernels, each, shape) for each in weights.layers("blocks", tower["depth"])]
         self._merged_width = merged = width * self._patches.merge**2
@@ -51,9 +50,9 @@ class Model:
             vit.projection(kernels, weights, "merger.mlp.2", self.hidden_size, merged),
         )
 
-    def lay_out(self, width: int, height: int, max_tiles: int | None) -> PictureLayout:
-        bounds = native.pixel_bounds(self._image, *_IMAGE_PIXELS)
-        return self._patches.fit(width, height, *bounds, max_tiles).as_picture()
+    def lay_out(self, width: int, height: int, max_tiles: int | None) -> ImageLayout:
+        bounds = dynamic_resolution.pixel_bounds(self._image, *_IMAGE_PIXELS)
+        return self._patches.fit(width, height, *bounds, max_tiles).as_image()
 
     def lay_out_video(self, clip: Clip, limits: VideoLimits) -> VideoLayout:
         group = self._patches.frames
@@ -75,8 +74,8 @@ class Model:
 
     def _frame_bounds(self) -> tuple[int, int]:
         """Most checkpoints give video no limit of its own, or a copy of the far higher one for images."""
-        fewest, most = native.pixel_bounds(self._video, *_FRAME_PIXELS)
-        if most == native.pixel_bounds(self._image, *_IMAGE_PIXELS)[1]:
+        fewest, most = dynamic_resolution.pixel_bounds(self._video, *_FRAME_PIXELS)
+        if most == dynamic_resolution.pixel_bounds(self._image, *_IMAGE_PIXELS)[1]:
             most = min(most, _FRAME_PIXELS[1])
         return fewest, most
 

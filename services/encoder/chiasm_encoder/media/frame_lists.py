@@ -9,7 +9,7 @@ from PIL import Image
 
 from chiasm.errors import InvalidRequestError
 from chiasm.media import FRAME_LIST_PREFIX
-from chiasm_encoder.media import pictures
+from chiasm_encoder.media import images
 from chiasm_encoder.media.scan import Clip, Scan
 
 _Result = TypeVar("_Result")
@@ -30,10 +30,10 @@ class FrameList:
         """Reads every frame's header, and no pixels."""
         if not self._frames:
             raise InvalidRequestError("The video's list of frames is empty.")
-        first = self._with_frame(0, pictures.measure)
+        first = self._with_frame(0, images.measure)
         corrections = dict.fromkeys(first.corrections)
         for index in range(1, len(self._frames)):
-            header = self._with_frame(index, pictures.measure)
+            header = self._with_frame(index, images.measure)
             if header.size != first.size:
                 sizes = ["{}x{}".format(*each.size) for each in (header, first)]
                 raise InvalidRequestError(
@@ -50,7 +50,7 @@ class FrameList:
         )
 
     def read(self, frame: int) -> Image.Image:
-        return self._with_frame(frame, pictures.decode)
+        return self._with_frame(frame, images.decode)
 
     def count_damaged_frames(self) -> int:
         """None is skipped: one that cannot be read is refused."""

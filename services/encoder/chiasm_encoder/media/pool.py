@@ -12,10 +12,10 @@ from typing import TypeVar
 
 from chiasm.isolation.fork_server import ForkServer
 from chiasm.isolation.workers import Worker, WorkerGroup, WorkerLimits
-from chiasm.machine import MIB
 from chiasm.settings import EncoderOptions
+from chiasm.system.resources import MIB
+from chiasm_encoder.media.images import Header
 from chiasm_encoder.media.memory_budget import MemoryBudget
-from chiasm_encoder.media.pictures import Header
 from chiasm_encoder.media.scan import Scan
 from chiasm_encoder.media.tiles import Size, Tile, TileSpec
 from chiasm_encoder.media.worker import MediaDecoder

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from chiasm.errors import InvalidRequestError
-from chiasm_encoder.media.pictures import require_size, to_rgb
+from chiasm_encoder.media.images import require_size, to_rgb
 from chiasm_encoder.media.repairs import ends_after_whole_frame
 from chiasm_encoder.media.scan import Clip, Scan, SeekIndex
 

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from chiasm.machine import return_freed_memory
-from chiasm_encoder.media import pictures
+from chiasm.system.resources import return_freed_memory
+from chiasm_encoder.media import images
 from chiasm_encoder.media.frame_lists import FrameList, is_frame_list
 from chiasm_encoder.media.scan import Scan
 from chiasm_encoder.media.tiles import Tile, TileSpec, cut_tiles
@@ -23,12 +23,12 @@ class MediaDecoder:
 
             self._videos = videos
 
-    def measure_image(self, data: bytes) -> pictures.Header:
-        return pictures.measure(data, self._max_pixels)
+    def measure_image(self, data: bytes) -> images.Header:
+        return images.measure(data, self._max_pixels)
 
     def open_image(self, data: bytes, specs: Sequence[TileSpec]) -> None:
         """Keeps the tiles, and frees the image itself."""
-        self._tiles = cut_tiles(pictures.decode(data, self._max_pixels), specs)
+        self._tiles = cut_tiles(images.decode(data, self._max_pixels), specs)
         return_freed_memory()
 
     def image_tile(self, unit: int) -> Tile:

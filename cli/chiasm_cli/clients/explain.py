@@ -1,0 +1,52 @@
+"""`chiasm explain`: what the model would be shown. Nothing is generated."""
+
+import json
+
+from chiasm.documents import Json
+from chiasm.errors import InvalidRequestError
+from chiasm.http_client import HttpClient, read_file
+from chiasm_cli.clients.chat import messages_for, printable
+from chiasm_cli.commands import ExplainSettings
+
+
+async def run(settings: ExplainSettings) -> None:
+    request = _read_request(settings)
+    async with HttpClient.connect(settings.url, settings.api_key, settings.model) as api:
+        seen = await api.post("/v1/explain", request | {"model": settings.model or request.get("model") or api.model})
+    print(printable(json.dumps(seen, indent=2, ensure_ascii=False) if settings.raw else _describe(seen)))
+
+
+def _read_request(settings: ExplainSettings) -> Json:
+    if settings.request is None and settings.question:
+        return {"messages": messages_for(settings)}
+    if settings.request is None or settings.question or settings.image or settings.video or settings.system:
+        raise InvalidRequestError("Give either a question, with any pictures, or --request.")
+    try:
+        request = json.loads(read_file(settings.request))
+    except ValueError as error:
+        raise InvalidRequestError(f"{settings.request} is not valid JSON: {error}.") from error
+    if not isinstance(request, dict):
+        raise InvalidRequestError(f"{settings.request} must hold a chat request, which is a JSON object.")
+    return request
+
+
+def _describe(seen: Json) -> str:
+    reasoning, facts = seen["reasoning"], {"Model": f"{seen['model']} ({seen['system_fingerprint']})"}
+    facts["Prompt"] = f"{seen['prompt_tokens']} tokens, fingerprint {seen['prompt_fingerprint']}"
+    for kind, unit in (("image", "tiles"), ("video", "frames")):
+        for number, item in enumerate(seen.get(f"{kind}s", []), 1):
+            size = f"{item['width']}x{item['height']}, {unit} {item[unit]}, tokens {item['tokens']}"
+            facts[f"{kind.title()} {number}"] = "; ".join([size, *item["corrections"]])
+    stops = [f"{token['text']} ({token['id']})" for token in seen["stop_tokens"]]
+    facts["Stops at"] = ", ".join([*stops, *map(json.dumps, seen["stop_strings"])])
+    facts["Sampling"] = ", ".join(
+        f"{name} {value}" for name, value in seen["sampling"].items() if value not in (None, {})
+    )
+    facts["Reasoning"] = "none"
+    if reasoning["parser"]:
+        budget = "" if reasoning["budget"] is None else f", at most {reasoning['budget']} tokens"
+        facts["Reasoning"] = f"{' ... '.join(reasoning['markers'])}, {reasoning['state']}{budget}"
+    facts["Tool calls"] = seen["tool_call_parser"] or "none"
+    if ignored := seen.get("ignored_fields"):
+        facts["Ignored"] = ", ".join(ignored)
+    return "\n".join([seen["prompt"], "", *(f"{name:<11} {value}" for name, value in facts.items())])

@@ -1,0 +1,107 @@
+"""The little of the gateway's HTTP API that the client commands and rollout checks need."""
+
+import base64
+import mimetypes
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+import orjson
+
+from chiasm.documents import Json
+from chiasm.errors import ChiasmError, InvalidRequestError, UnavailableError
+
+REVISION_HEADER = "X-Chiasm-Revision"
+
+
+class HttpClient:
+    def __init__(self, session: aiohttp.ClientSession, url: str) -> None:
+        self.model = ""
+        self._session = session
+        self._url = url.rstrip("/").removesuffix("/v1")
+
+    @classmethod
+    @asynccontextmanager
+    async def connect(
+        cls, url: str, api_key: str | None, model: str | None, revision: str | None = None
+    ) -> AsyncIterator["HttpClient"]:
+        headers = {"Authorization": api_key and f"Bearer {api_key}", REVISION_HEADER: revision}
+        async with aiohttp.ClientSession(
+            headers={name: value for name, value in headers.items() if value},
+            connector=aiohttp.TCPConnector(
+                limit=0, force_close=True
+            ),  # some servers hang up unannounced after a stream
+            timeout=aiohttp.ClientTimeout(sock_connect=10),  # an answer may take any time
+        ) as session:
+            api = cls(session, url)
+            api.model = model or await api._first_model()
+            yield api
+
+    async def stream_chat(self, messages: list[Json], **options: Any) -> AsyncGenerator[Json, None]:
+        body = {"model": self.model, "messages": messages, "stream": True, **options}
+        has_finished = False
+        async with self._request("POST", "/v1/chat/completions", body) as response:
+            async for line in response.content:
+                data = line.removeprefix(b"data:").strip()
+                if not line.startswith(b"data:") or data == b"[DONE]":
+                    continue
+                chunk = orjson.loads(data)
+                if "error" in chunk:
+                    raise ChiasmError(_read_error(data)[0])
+                has_finished |= any(choice.get("finish_reason") for choice in chunk["choices"])
+                yield chunk
+        if not has_finished:
+            raise UnavailableError("The stream ended before the answer did.")
+
+    async def post(self, path: str, body: Json) -> Json:
+        async with self._request("POST", path, body) as response:
+            return dict(orjson.loads(await response.read()))
+
+    async def _first_model(self) -> str:
+        async with self._request("GET", "/v1/models") as response:
+            models = orjson.loads(await response.read())["data"]
+        if not models:
+            raise UnavailableError(f"{self._url} serves no model yet.")
+        return str(models[0]["id"])
+
+    @asynccontextmanager
+    async def _request(self, method: str, path: str, body: Json | None = None) -> AsyncIterator[aiohttp.ClientResponse]:
+        try:
+            async with self._session.request(method, self._url + path, json=body) as response:
+                if not response.ok:
+                    kind = InvalidRequestError if response.status in (400, 413) else UnavailableError
+                    message, code = _read_error(await response.read())
+                    raise kind(f"{message} (HTTP {response.status})", code=code)
+                yield response
+        except aiohttp.ClientConnectorError as error:
+            raise UnavailableError(f"Nothing answers at {self._url}. Start `chiasm serve`, or give --url.") from error
+        except aiohttp.ClientError as error:
+            raise UnavailableError(f"The request to {self._url} failed: {error}") from error
+        except (orjson.JSONDecodeError, KeyError) as error:
+            raise ChiasmError(f"{self._url}{path} does not answer as OpenAI's API does.") from error
+
+
+def read_file(path: Path) -> bytes:
+    try:
+        return path.expanduser().read_bytes()
+    except OSError as error:
+        raise InvalidRequestError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def media_part(data: bytes, file_name: str, kind: str = "image", *, low_detail: bool = False) -> Json:
+    url = f"data:{mimetypes.guess_type(file_name)[0] or 'image/jpeg'};base64,{base64.b64encode(data).decode()}"
+    return {"type": f"{kind}_url", f"{kind}_url": {"url": url, "detail": "low"} if low_detail else {"url": url}}
+
+
+def text_part(text: str) -> Json:
+    return {"type": "text", "text": text}
+
+
+def _read_error(body: bytes) -> tuple[str, str | None]:
+    """Its message and code."""
+    with suppress(ValueError, KeyError, TypeError):
+        error = orjson.loads(body)["error"]
+        return str(error["message"]), error.get("code")
+    return body[:300].decode(errors="replace"), None

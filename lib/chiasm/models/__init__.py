@@ -1,0 +1,1 @@
+"""A model's files: which architectures are served, and how a checkpoint is found, downloaded and read."""

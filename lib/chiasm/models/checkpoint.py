@@ -1,0 +1,149 @@
+"""Finds a model's files, downloading them if need be, and reads what needs no tensor library."""
+
+import json
+import logging
+import re
+from fnmatch import fnmatch
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from chiasm.errors import StartupError
+from chiasm.models.hub import Repository
+from chiasm.models.quantization import Scheme, read_scheme
+from chiasm.models.registry import FAMILIES, Family
+from chiasm.models.weight_files import TensorInfo, choose_weight_files, list_tensors
+
+log = logging.getLogger(__name__)
+
+_SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model"]
+_TEMPLATE_FOLDER = "additional_chat_templates/"
+
+
+class Checkpoint:
+    def __init__(self, name: str, folder: Path, is_dummy: bool = False, vision_only: bool = False) -> None:
+        self.name = name
+        self.is_dummy = is_dummy  # its weights are made up, and its weight files are never read
+        self.folder = folder
+        self.repository: Repository | None = None  # if it comes from the Hub
+        self._vision_only = vision_only
+        if not (folder / "config.json").is_file():
+            raise StartupError(f"{name} has no config.json, so it is not a model in the Hugging Face layout.")
+        self.config = self.read_json("config.json")
+        self.family = _family(name, self.config)
+        quantization = self.config.get("quantization_config") or self.text_config.get("quantization_config")
+        self.quantization = read_scheme(name, quantization) if quantization else Scheme()
+
+    @classmethod
+    def open(
+        cls, name: str, revision: str | None = None, load_format: str = "auto", *, vision_only: bool = False
+    ) -> "Checkpoint":
+        """With `vision_only`, shards that hold no vision weights are neither downloaded nor read."""
+        is_dummy = load_format == "dummy"
+        folder = Path(name).expanduser()
+        if folder.is_dir():
+            if revision:
+                raise StartupError(f"--revision applies to models on the Hub, and {name} is a folder.")
+            return cls(name, folder.absolute(), is_dummy, vision_only)
+        if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+            raise StartupError(f"The model {name!r} is neither a folder nor a Hub name such as owner/model.")
+        # The config comes first, so that an unsupported model is refused before its weights are fetched.
+        [config] = Repository(name, revision).download(["config.json"])
+        checkpoint = cls(name, config.parent, is_dummy, vision_only)
+        checkpoint.repository = Repository(name, revision=config.parent.name)
+        checkpoint._download(checkpoint.repository)
+        return checkpoint
+
+    def _download(self, repository: Repository) -> None:
+        """The weights come last. So a cache that has them has everything, and can serve while the Hub is away."""
+        try:
+            is_cached = self.is_dummy or bool(self._choose_weights(self.file_names()))
+        except StartupError:
+            is_cached = False
+        try:
+            names = repository.list_files(retry=not is_cached)
+        except StartupError as error:
+            if not is_cached:
+                raise
+            log.warning(
+                "Using the cached files of %s, because the Hub did not list them: %s", self.name, error.__cause__
+            )
+            return
+        small = [name for name in names if any(fnmatch(name, pattern) for pattern in _SMALL_FILES)]
+        repository.download([name for name in small if "/" not in name.removeprefix(_TEMPLATE_FOLDER)])
+        self.weight_files = repository.download(self._choose_weights(names))
+
+    def file_names(self) -> list[str]:
+        return [path.name for path in self.folder.iterdir() if path.is_file()]
+
+    def _choose_weights(self, names: list[str]) -> list[str]:
+        if self.is_dummy:
+            return []
+        prefixes = self.vision_prefixes if self._vision_only and self.vision_prefixes else ("",)
+        return choose_weight_files(self.name, names, self.read_json, prefixes)
+
+    def read_json(self, file_name: str) -> dict[str, Any]:
+        """The file's object, or an empty one if the checkpoint has no such file."""
+        path = self.folder / file_name
+        try:
+            content = json.loads(path.read_bytes()) if path.is_file() else {}
+        except (OSError, ValueError) as error:
+            raise StartupError(f"Cannot read {path}: {error}") from error
+        if not isinstance(content, dict):
+            raise StartupError(f"{path} must hold a JSON object.")
+        return content
+
+    @property
+    def text_config(self) -> dict[str, Any]:
+        config: dict[str, Any] = self.config.get("text_config") or self.config.get("llm_config") or self.config
+        return config
+
+    def preprocessing(self, kind: str) -> dict[str, Any]:
+        """The processor's settings for "image" or "video", from whichever files this checkpoint's age has."""
+        image, processor = self.read_json("preprocessor_config.json"), self.read_json("processor_config.json")
+        own = processor.get(f"{kind}_processor") or (
+            kind == "video" and self.read_json("video_preprocessor_config.json")
+        )
+        return {key: value for key, value in (own or image).items() if value is not None}
+
+    @property
+    def published_dtype(self) -> str | None:
+        return self.config.get("dtype") or self.config.get("torch_dtype")
+
+    @property
+    def vision_prefixes(self) -> tuple[str, ...]:
+        return self.family.vision.prefixes if self.family.vision else ()
+
+    @cached_property
+    def weight_files(self) -> list[Path]:
+        return [self.folder / name for name in self._choose_weights(self.file_names())]
+
+    @cached_property
+    def tensors(self) -> dict[str, TensorInfo]:
+        return {name: tensor for file in self.weight_files for name, tensor in list_tensors(file).items()}
+
+    def weight_bytes(self, *, language: bool, dtype: str, widened_on_use: bool = True) -> int:
+        """The memory that the language model, or else the vision side, takes once loaded."""
+        vision = self.vision_prefixes
+
+        def size(name: str, tensor: TensorInfo) -> int:
+            if tensor.dtype == "I32":  # eight AWQ codes
+                return 8 if dtype == "int8" else 4
+            if dtype == "int8":  # an embedding table is not rounded, and a tied head is a rounded copy of it
+                return 3 if "embed" in name else 1
+            if tensor.dtype == "F8_E4M3":
+                return 1
+            return 4 if dtype == "float32" and not (tensor.dtype == "BF16" and widened_on_use) else 2
+
+        own = {name: tensor for name, tensor in self.tensors.items() if name.startswith(vision) != language}
+        return sum(tensor.elements * size(name, tensor) for name, tensor in own.items())
+
+
+def _family(name: str, config: dict[str, Any]) -> Family:
+    model_type = str(config.get("model_type"))
+    if model_type not in FAMILIES:
+        raise StartupError(
+            f"{name} has the architecture {model_type!r}, which Chiasm does not support. "
+            f"Supported: {', '.join(sorted(FAMILIES))}."
+        )
+    return FAMILIES[model_type]

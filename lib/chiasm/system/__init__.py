@@ -1,0 +1,1 @@
+"""The process and its machine: memory, CPU cores, file descriptors and hang detection."""

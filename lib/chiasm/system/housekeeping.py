@@ -1,0 +1,49 @@
+"""What every service does once a second: it watches its file descriptors, and gives memory back when it is idle."""
+
+import asyncio
+import errno
+import gc
+import logging
+import os
+import resource
+import time
+from contextlib import suppress
+
+from chiasm.system.resources import return_freed_memory
+
+log = logging.getLogger(__name__)
+
+_IDLE_SECONDS = 0.05  # of processor time in a second; answering probes takes less
+
+
+def raise_descriptor_limit() -> None:
+    """The usual soft limit of 1024 is far below the connections that a gateway admits."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+async def keep_house() -> None:
+    """Runs until it is cancelled."""
+    had_descriptors, was_busy = True, False
+    while True:
+        before = time.process_time()
+        await asyncio.sleep(1)
+        is_busy = time.process_time() - before > _IDLE_SECONDS
+        if was_busy and not is_busy:
+            gc.collect()  # a failed request's body may hang in a cycle with its exception
+            await asyncio.to_thread(return_freed_memory)
+        has_descriptors = _has_descriptors()
+        if had_descriptors and not has_descriptors:
+            limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+            log.error("Out of file descriptors, so new connections are dropped. The limit is %d (ulimit -n)", limit)
+        had_descriptors, was_busy = has_descriptors, is_busy
+
+
+def _has_descriptors() -> bool:
+    """The event loop and gRPC both drop a connection that they cannot accept without a word, so this has to try."""
+    try:
+        os.close(os.open(os.devnull, os.O_RDONLY))
+    except OSError as error:
+        return error.errno not in (errno.EMFILE, errno.ENFILE)
+    return True

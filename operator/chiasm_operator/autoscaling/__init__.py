@@ -1,0 +1,1 @@
+"""Polls the load of a model's pods and recommends replica counts."""

@@ -1,0 +1,1 @@
+"""Watches the cluster, runs the planner and applies its plans."""

@@ -1,0 +1,171 @@
+"""Builds a revision's pod templates. That happens once: afterwards they are read from its ControllerRevision."""
+
+from typing import Any
+
+from chiasm.cluster.status import ROLES, Revision, Role
+from chiasm.documents import Json
+from chiasm.settings import DECODER_PORT, ENCODER_PORT, OperatorSettings, to_flags
+from chiasm_operator.api.names import Names
+from chiasm_operator.api.spec import Model, Spec
+
+PORTS: dict[Role, int] = {"decoder": DECODER_PORT, "encoder": ENCODER_PORT}
+METRICS_PORTS = {"metrics": 9400, "metrics-2": 9401}  # by name; the second is a colocated encoder's
+
+_GROUP = 65532  # of the images' user
+_SHUTDOWN_DELAY = 5  # for gateways and kube-proxy to learn that the pod is leaving
+_EXIT_SECONDS = 10
+_STARTUP_SECONDS = 6 * 3600
+_STARTUP_PERIOD = 2
+_TLS_DIR = "/tls"
+_PASSED_ON = {"log_format": "log_format", "model_traces_endpoint": "otlp_traces_endpoint"}  # from the operator's flags
+# Lists that Kubernetes merges by a key. Any other is replaced.
+_MERGE_KEYS = dict.fromkeys(["containers", "initContainers", "env", "volumes", "imagePullSecrets"], "name") | {
+    "volumeMounts": "mountPath",
+    "ports": "containerPort",
+}
+
+
+def images(spec: Spec, settings: OperatorSettings) -> Json:
+    """All that the operator's own settings add to the pods."""
+    added: Json = {
+        role: spec.image or (settings.cuda_image if spec.gpus(role) else settings.cpu_image)
+        for role in (ROLES[:1] if spec.colocates else ROLES)
+    }
+    added |= settings.model_dump(include={"tls_secret", *_PASSED_ON}, exclude_defaults=True)
+    return added | {"pullSecrets": settings.image_pull_secret}
+
+
+def draw_templates(spec: Spec, revision: Revision, names: Names, settings: OperatorSettings) -> dict[Role, Json]:
+    chosen = images(spec, settings)
+    return {role: _template(spec, revision, names, role, chosen) for role in ROLES if role in chosen}
+
+
+def merge(base: Any, overrides: Any, field: str = "") -> Any:
+    """As a strategic merge patch does. None removes a field."""
+    if isinstance(base, dict) and isinstance(overrides, dict):
+        merged = base | {name: merge(base.get(name), value, name) for name, value in overrides.items()}
+        return {name: value for name, value in merged.items() if value is not None}
+    key = _MERGE_KEYS.get(field)
+    if isinstance(base, list) and isinstance(overrides, list) and all(_has_key(item, key) for item in overrides):
+        items = {item.get(key, index): item for index, item in enumerate(base)} if key else {}
+        for item in overrides:
+            # A variable or a volume has one source, so another takes its place.
+            items[item[key]] = item if field in ("env", "volumes") else merge(items.get(item[key]), item)
+        return list(items.values())
+    return overrides
+
+
+def _has_key(item: Any, key: str | None) -> bool:
+    return key is not None and isinstance(item, dict) and isinstance(item.get(key), str | int)
+
+
+def _template(spec: Spec, revision: Revision, names: Names, role: Role, chosen: Json) -> Json:
+    own, volumes = spec.of(role), _volumes(spec.model, chosen.get("tls_secret"))
+    served = ROLES if spec.colocates else (role,)
+    resources = own.resources.model_dump(exclude_defaults=True)
+    if gpus := spec.gpus(role):
+        resources["limits"] = resources.get("limits", {}) | {own.gpu_resource: gpus}
+    probe: Json = {"grpc": {"port": PORTS[role]}}
+    settings = _settings(spec, revision, names, served) | {"metrics_port": METRICS_PORTS["metrics"]}
+    settings |= {flag: chosen[name] for name, flag in _PASSED_ON.items() if name in chosen}
+    if "tls_secret" in chosen:  # which a kubelet's gRPC probe cannot use
+        probe, settings["tls_dir"] = {"httpGet": {"path": "/health", "port": "metrics"}}, _TLS_DIR
+    probe["timeoutSeconds"] = 5
+    ports = {each: PORTS[each] for each in served} | dict(list(METRICS_PORTS.items())[: len(served)])
+    container = {
+        "name": role,
+        "image": chosen[role],
+        "command": ["chiasm", "pair" if spec.colocates else role],
+        "args": [_literal(flag) for flag in to_flags(settings)],
+        "env": _environment(spec.model),
+        "ports": [{"name": name, "containerPort": port} for name, port in ports.items()],
+        "resources": {kind: {name: str(it) for name, it in amounts.items()} for kind, amounts in resources.items()},
+        "startupProbe": probe
+        | {"periodSeconds": _STARTUP_PERIOD, "failureThreshold": _STARTUP_SECONDS // _STARTUP_PERIOD},
+        "readinessProbe": probe | {"periodSeconds": 5},
+        "livenessProbe": probe | {"periodSeconds": 10, "failureThreshold": 6},
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "volumeMounts": [mount for mount, _ in volumes],
+        "securityContext": {
+            "allowPrivilegeEscalation": False,
+            "capabilities": {"drop": ["ALL"]},
+            "readOnlyRootFilesystem": True,
+        },
+    }
+    security: Json = {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}
+    if spec.model.cache_claim:
+        security |= {"fsGroup": _GROUP, "fsGroupChangePolicy": "OnRootMismatch"}
+    pod = {
+        "containers": [container],
+        "volumes": [volume for _, volume in volumes],
+        "securityContext": security,
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,
+        "terminationGracePeriodSeconds": _SHUTDOWN_DELAY + spec.drain_seconds + _EXIT_SECONDS,
+        **({"imagePullSecrets": [{"name": name} for name in chosen["pullSecrets"]]} if chosen["pullSecrets"] else {}),
+        **own.model_dump(
+            by_alias=True,
+            exclude_defaults=True,
+            include={"node_selector", "tolerations", "affinity", "topology_spread_constraints"},
+        ),
+    }
+    overridden = merge({"spec": pod}, own.pod_overrides.model_dump(exclude_defaults=True))
+    return dict(merge(overridden, {"metadata": {"labels": names.labels(revision.name, role)}}))
+
+
+def _settings(spec: Spec, revision: Revision, names: Names, served: tuple[Role, ...]) -> Json:
+    folder = spec.model.source.removeprefix("pvc://").partition("/")[2]
+    settings: Json = {"model": spec.model.hub_name or f"/model/{folder}".rstrip("/")}
+    settings |= {"revision": revision.commit} if revision.commit else {}
+    settings |= {"host": "", "shutdown_delay": _SHUTDOWN_DELAY, "shutdown_timeout": spec.drain_seconds}
+    settings |= {"device": "cuda"} if spec.gpus(served[0]) else {}
+    settings |= spec.model.settings() | spec.media.settings()
+    for role in served:
+        settings |= spec.of(role).settings()
+    if "decoder" not in served:
+        return {name: value for name, value in settings.items() if name != "media_placement"}
+    settings |= spec.parsers.settings() | {"served_model_name": revision.served_names}
+    settings |= {"limit_mm_per_prompt": spec.media_limits} if spec.media_limits else {}
+    settings |= {"tensor_parallel_size": spec.decoder.gpus} if spec.decoder.gpus else {}
+    if "encoder" not in served:
+        settings["encoder_address"] = f"{names.child(revision.name, 'encoder')}:{ENCODER_PORT}"
+    return settings
+
+
+def _environment(model: Model) -> list[Json]:
+    # torch asks for the user's name, which an arbitrary uid lacks.
+    values = {"USER": "chiasm", "HOME": "/cache", "XDG_CACHE_HOME": "/cache", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    if model.cache_claim:
+        values["HF_HUB_CACHE"] = "/downloads"
+    if model.hub and model.hub.mirror:
+        values |= {"HF_ENDPOINT": model.hub.mirror.rstrip("/"), "HF_HUB_DISABLE_XET": "1"}
+    if model.hub and model.hub.proxy:
+        values |= dict.fromkeys(["HTTPS_PROXY", "HTTP_PROXY"], model.hub.proxy)
+    if model.hub and model.hub.ca_config_map:
+        values["SSL_CERT_FILE"] = "/hub-ca/ca.crt"
+    variables: list[Json] = [{"name": name, "value": _literal(value)} for name, value in values.items()]
+    if model.token_secret:
+        variables.append({"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": model.token_secret.to_json()}})
+    return variables
+
+
+def _volumes(model: Model, tls_secret: str | None) -> list[tuple[Json, Json]]:
+    """Each with its mount. Compiled kernels stay in the pod, because nodes differ."""
+    sources: dict[str, Json] = {"/cache": {"emptyDir": {}}, "/tmp": {"emptyDir": {}}}
+    sources["/dev/shm"] = {"emptyDir": {"medium": "Memory"}}
+    if not model.hub_name:
+        claim = model.source.removeprefix("pvc://").partition("/")[0]
+        sources["/model"] = {"persistentVolumeClaim": {"claimName": claim, "readOnly": True}}
+    if model.cache_claim:
+        sources["/downloads"] = {"persistentVolumeClaim": {"claimName": model.cache_claim}}
+    if model.hub and (ca := model.hub.ca_config_map):
+        sources["/hub-ca"] = {"configMap": {"name": ca.name, "items": [{"key": ca.key, "path": "ca.crt"}]}}
+    if tls_secret:
+        sources[_TLS_DIR] = {"secret": {"secretName": tls_secret}}
+    named = {path: path.rpartition("/")[2] for path in sources}
+    return [({"name": name, "mountPath": path}, {"name": name, **sources[path]}) for path, name in named.items()]
+
+
+def _literal(text: str) -> str:
+    """The kubelet would put a variable, such as the token, in place of $(NAME)."""
+    return text.replace("$", "$$")

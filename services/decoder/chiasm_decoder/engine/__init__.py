@@ -1,0 +1,1 @@
+"""The step loop, on a thread of its own: scheduler, paged KV cache, model runner and sampler."""

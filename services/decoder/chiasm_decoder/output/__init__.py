@@ -1,0 +1,1 @@
+"""Turns sampled tokens into text: detokenizing, stop strings and thinking budgets."""

@@ -1,0 +1,1 @@
+"""The gRPC service, on the event loop: it prepares each request and streams its responses."""

@@ -1,0 +1,70 @@
+"""The decoder's end of a GenerateMany stream."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import aclosing
+from functools import partial
+
+from chiasm.errors import InvalidRequestError
+from chiasm.net.rpc import Context, end_from_error
+from chiasm.system.resources import MIB
+from chiasm.v1 import decoder_pb2 as wire
+
+_MAX_UNSENT_BYTES = MIB  # beyond that calls wait, and so their deltas are merged
+
+
+class MultiplexServer:
+    def __init__(self, generate: Callable[[wire.GenerateRequest], AsyncGenerator[wire.GenerateResponse, None]]) -> None:
+        self._generate = generate
+        self._calls: dict[int, asyncio.Task[None]] = {}
+        self._unsent = wire.GenerateManyResponse()
+        self._unsent_bytes = 0
+        self._has_news = asyncio.Event()
+        self._has_room = asyncio.Event()
+
+    async def serve(self, requests: AsyncIterator[wire.GenerateManyRequest], context: Context) -> None:
+        listening = asyncio.create_task(self._listen(requests))
+        listening.add_done_callback(lambda _: self._has_news.set())
+        try:
+            while not listening.done() or self._calls or self._unsent.events:
+                await self._has_news.wait()
+                self._has_news.clear()
+                if listening.done():
+                    listening.result()
+                batch, self._unsent, self._unsent_bytes = self._unsent, wire.GenerateManyResponse(), 0
+                self._has_room.set()
+                if batch.events:
+                    await context.write(batch)
+        finally:
+            for task in (listening, *self._calls.values()):
+                task.cancel()
+
+    async def _listen(self, requests: AsyncIterator[wire.GenerateManyRequest]) -> None:
+        async for given in requests:
+            if not given.HasField("request"):
+                if given.call in self._calls:
+                    self._calls[given.call].cancel()
+            elif given.call in self._calls:
+                raise InvalidRequestError(f"The call {given.call} is running already.")
+            else:
+                self._calls[given.call] = task = asyncio.create_task(self._answer(given.call, given.request))
+                task.add_done_callback(partial(self._forget, given.call))
+
+    async def _answer(self, call: int, request: wire.GenerateRequest) -> None:
+        end = wire.CallEnd()
+        try:
+            async with aclosing(self._generate(request)) as responses:
+                async for response in responses:
+                    self._unsent.events.add(call=call, response=response)
+                    self._unsent_bytes += response.ByteSize()
+                    self._has_news.set()
+                    while self._unsent_bytes >= _MAX_UNSENT_BYTES:
+                        self._has_room.clear()
+                        await self._has_room.wait()
+        except Exception as error:
+            end = end_from_error(error)
+        self._unsent.events.add(call=call, end=end)
+
+    def _forget(self, call: int, _: object) -> None:
+        del self._calls[call]
+        self._has_news.set()

@@ -1,0 +1,100 @@
+"""Checks a request's sampling and stopping values, and fills the gaps from the checkpoint."""
+
+import secrets
+from collections.abc import Iterable
+from typing import Any
+
+from chiasm import limits
+from chiasm.errors import InvalidRequestError
+from chiasm.limits import require_within
+from chiasm.models.checkpoint import Checkpoint
+from chiasm.v1.decoder_pb2 import GenerateRequest
+from chiasm_decoder.request import Prompt, SamplingParams
+
+_RANGES = {
+    "temperature": (0, 2),
+    "top_p": (0, 1),
+    "top_k": (-1, 2**31 - 1),
+    "min_p": (0, 1),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+    "repetition_penalty": (0.01, 100),
+}
+
+
+class OptionReader:
+    def __init__(self, checkpoint: Checkpoint, end_tokens: Iterable[int | None], vocabulary: int, context: int) -> None:
+        """`end_tokens` are those that the tokenizer and the template add to the checkpoint's own."""
+        self._vocabulary = vocabulary
+        self._context = context
+        generation = checkpoint.read_json("generation_config.json")
+        self._defaults: dict[str, Any] = {
+            name: generation[name] for name in _RANGES if generation.get(name) is not None
+        }
+        if generation.get("do_sample") is False:
+            self._defaults["temperature"] = 0
+        declared = generation.get("eos_token_id", checkpoint.text_config.get("eos_token_id"))
+        candidates = [*(declared if isinstance(declared, list) else [declared]), *end_tokens]
+        self.end_tokens = frozenset(token for token in candidates if token is not None and 0 <= token < vocabulary)
+
+    def read(self, request: GenerateRequest, prompt: Prompt) -> SamplingParams:
+        sampling, stopping = request.sampling, request.stopping
+        given = {name: getattr(sampling, name) for name in _RANGES if sampling.HasField(name)}  # type: ignore[arg-type]
+        for name, value in given.items():
+            require_within(name, value, *_RANGES[name])
+        values = self._defaults | given
+        values["top_k"] = max(0, values.get("top_k", 0))
+
+        require_within("top_logprobs", request.top_logprobs, 0, limits.MAX_TOP_LOGPROBS)
+        require_within("logit_bias", len(sampling.logit_bias), 0, limits.MAX_BIASED_TOKENS, "The size of")
+        for bias in sampling.logit_bias.values():
+            require_within("logit_bias", bias, -100, 100, "Each value of")
+        self.check_tokens("logit_bias", sampling.logit_bias)
+        require_within("stop_token_ids", len(stopping.token_ids), 0, limits.MAX_STOPS, "The size of")
+        self.check_tokens("stop_token_ids", stopping.token_ids)
+        require_within("stop", len(stopping.strings), 0, limits.MAX_STOPS, "The size of")
+        for stop in stopping.strings:
+            require_within("stop", len(stop), 1, limits.MAX_STOP_CHARACTERS, "The length of each string in")
+        max_tokens = self._max_tokens(request, prompt)
+        require_within("min_tokens", stopping.min_tokens, 0, max_tokens)
+
+        return SamplingParams(
+            max_tokens=max_tokens,
+            min_tokens=stopping.min_tokens,
+            stop_token_ids=frozenset(stopping.token_ids).union(() if stopping.ignore_eos else self.end_tokens),
+            stop_strings=tuple(stopping.strings),
+            logit_bias=dict(sampling.logit_bias),
+            seed=sampling.seed if sampling.HasField("seed") else secrets.randbits(63),
+            top_logprobs=request.top_logprobs if request.HasField("top_logprobs") else None,
+            priority=request.priority,
+            cache_salt=request.cache_salt,
+            **values,
+        )
+
+    def check_tokens(self, name: str, token_ids: Iterable[int]) -> None:
+        require_within(name, max(token_ids, default=0), 0, self._vocabulary - 1, "Each token id in")
+
+    def _max_tokens(self, request: GenerateRequest, prompt: Prompt) -> int:
+        length = len(prompt.token_ids)
+        if not length:
+            raise InvalidRequestError("The prompt is empty.", param="prompt")
+        is_given = request.stopping.HasField("max_tokens")
+        wanted = request.stopping.max_tokens if is_given else max(1, self._context - length)
+        if not wanted:
+            raise InvalidRequestError("max_tokens must be at least 1, and is 0.", param="max_tokens")
+        if length + wanted > self._context:
+            slots = sum(span.end - span.start for span in prompt.spans)
+            raise InvalidRequestError(
+                f"This model's maximum context length is {self._context} tokens. The prompt has {length}"
+                + (f" ({slots} of them for media, which detail: low or --max-tiles reduces)" if slots else "")
+                + (f", and max_tokens asks for {wanted} more." if is_given else ", which leaves none for an answer."),
+                param="max_tokens" if length < self._context else "messages" if request.HasField("chat") else "prompt",
+                code="context_length_exceeded",
+            )
+        return wanted
+
+
+def read_choices(request: GenerateRequest) -> int:
+    choices = request.n if request.HasField("n") else 1
+    require_within("n", choices, 1, limits.MAX_CHOICES)
+    return choices

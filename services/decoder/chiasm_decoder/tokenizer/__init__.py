@@ -1,0 +1,1 @@
+"""Loads a checkpoint's tokenizer, and converts between text and tokens."""

@@ -1,0 +1,1 @@
+"""What every HTTP request passes, whatever its API: authentication, admission, errors and telemetry."""

@@ -1,0 +1,1 @@
+"""Gets the bytes behind a request's media URLs."""

@@ -1,0 +1,56 @@
+"""The reply to /v1/explain."""
+
+from chiasm.documents import Json
+from chiasm.output.thought import Phase
+from chiasm.output.wire import phase_from_wire
+from chiasm.v1 import decoder_pb2 as wire
+from chiasm_gateway.openai.response import token_text
+
+_STATES = {
+    Phase.ANSWER: "answering",
+    Phase.UNDECIDED: "undecided",
+    Phase.OPENED: "open",
+    Phase.REASONING: "open",
+    Phase.CLOSED: "closed",
+}
+
+
+def describe(explained: wire.ExplainResponse, model: str, ignored_fields: list[str]) -> Json:
+    start, sampling = explained.start, explained.sampling
+    markers = start.output_format.reasoning
+    values = {field.name: getattr(sampling, field.name) for field in wire.Sampling.DESCRIPTOR.fields}
+    values["logit_bias"] = {str(token): bias for token, bias in sampling.logit_bias.items()}
+    values["seed"] = sampling.seed if sampling.HasField("seed") else None
+    return {
+        "object": "chat.explanation",
+        "model": model,
+        "system_fingerprint": start.system_fingerprint,
+        "prompt": explained.prompt,
+        "prompt_tokens": len(explained.token_ids),
+        "prompt_fingerprint": explained.prompt_fingerprint,
+        "images": [{**_media(item), "tiles": item.units} for item in explained.images if not item.frames],
+        "videos": [{**_media(item), "frames": item.frames} for item in explained.images if item.frames],
+        "stop_tokens": [{"id": token.id, "text": token_text(token.piece)} for token in explained.stop_tokens],
+        "stop_strings": list(explained.stop_strings),
+        "sampling": {**values, "max_tokens": explained.max_tokens},
+        "reasoning": {
+            "parser": markers.name or None,
+            "markers": [markers.start, markers.end] if markers.name else None,
+            "state": _STATES[phase_from_wire(start)],
+            "budget": explained.thinking_budget if explained.HasField("thinking_budget") else None,
+        },
+        "tool_call_parser": start.output_format.tool_syntax or None,
+        "constrained": explained.is_constrained,
+        "ignored_fields": ignored_fields,
+    }
+
+
+def _media(item: wire.ExplainedImage) -> Json:
+    size = {"width": item.width, "height": item.height}
+    return {
+        "place": item.place,
+        "sha256": item.digest,
+        **size,
+        "corrections": list(item.corrections),
+        "tokens": item.slots,
+    }
