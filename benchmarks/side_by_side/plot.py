@@ -1,4 +1,4 @@
-"""SamplingMetadata the lead over the better peer, and the mixed workload."""
+"""Plots the lead over the better peer, and the mixed workload."""
 
 from pathlib import Path
 
