@@ -6,19 +6,22 @@ INSTALL := $(BIN)/pip install
 STUBS ?= lib
 export PATH := $(CURDIR)/.tools/conda/bin:$(PATH)
 
-.PHONY: run test test-local test-cluster test-gpu lint bench bench-operator bench-limits soak overload fuzz tools proto docs
+.PHONY: run test-fast test test-slow test-cluster test-gpu lint lint-protos bench bench-operator bench-limits soak overload \
+	fuzz tools proto docs
 
 run: .venv/.run
 	@exec $(BIN)/chiasm serve $(ARGS)
 
-# Side by side, because the cluster's tests spend much of their time waiting.
-test: .venv/.dev
-	@$(MAKE) --no-print-directory $(if $(ARGS),test-local,--jobs=2 --keep-going --output-sync test-local test-cluster)
+test-fast: .venv/.dev
+	$(BIN)/python -m pytest -p tests.support.no_torch --numprocesses=2 $(or $(ARGS),tests/pure)
 
 # Tests start more threads than there are cores, so a thread that spins as it waits slows the others.
-test-local: export OMP_WAIT_POLICY := passive
-test-local: .venv/.dev
+test test-slow: export OMP_WAIT_POLICY := passive
+test: .venv/.dev
 	$(BIN)/pytest $(or $(ARGS),--numprocesses=2 --dist=loadgroup -m 'not slow')
+
+test-slow: .venv/.dev
+	$(BIN)/pytest --numprocesses=2 --dist=loadgroup -m slow $(ARGS)
 
 test-cluster: .venv/.dev
 	$(SANDBOX) $(BIN)/pytest -o cache_dir=.pytest_cache/cluster $(or $(ARGS),tests/cluster)
@@ -39,6 +42,10 @@ lint: .venv/.dev $(PROTOC_BIN)/.ready
 	$(BIN)/lint-imports
 	rm -rf .tools/stubs && mkdir .tools/stubs && $(MAKE) proto STUBS=.tools/stubs
 	diff -r -x __init__.py -x __pycache__ .tools/stubs/chiasm/v1 lib/chiasm/v1
+
+lint-protos:
+	buf lint
+	buf breaking --against ".git#ref=$$(git rev-parse $$(cat tests/stored/release))"
 
 bench: .venv/.dev
 	$(BIN)/python -m benchmarks.side_by_side $(ARGS)

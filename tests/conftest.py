@@ -1,21 +1,21 @@
+"""Fixtures that all tests share. It imports no torch, so that the pure tests start at once."""
+
 import fcntl
 import gc
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
-import torch
 from hypothesis import settings
 
 from chiasm.models.checkpoint import Checkpoint
 from chiasm.models.registry import FAMILIES
 from chiasm.settings import DEFAULT_MODEL
 from chiasm.system.resources import reuse_freed_memory
-from tests.support import families, tiny
 from tests.support.cluster import sandbox
 from tests.support.processes import Service, Stack, wait_until
-from tests.support.reciter import save_reciter
 
 gc.set_threshold(50_000)  # torch and transformers bring a million objects, which each full scan visits
 reuse_freed_memory()
@@ -23,7 +23,7 @@ reuse_freed_memory()
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-if not torch.cuda.is_available():
+if not Path("/dev/nvidiactl").exists():
     os.environ["TRITON_INTERPRET"] = "1"
 
 ROOT = Path(__file__).parents[1]
@@ -34,10 +34,16 @@ collect_ignore = [] if sandbox.is_inside() else ["cluster"]  # `make test-cluste
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """A file stays on one of xdist's workers. So do all that share a costly stack, or each would start its own."""
-    usual = [item for item in items if not item.get_closest_marker("slow")]
-    sharing = {item.path for item in usual if {"reciter", "smolvlm"}.intersection(item.fixturenames)}
+    sharing = {item.path for item in items if {"reciter", "smolvlm"}.intersection(item.fixturenames)}
     for item in items:
         item.add_marker(pytest.mark.xdist_group("shared" if item.path in sharing else item.path.stem))
+
+
+def _missing(reason):
+    """Skips the test on a developer's machine. In CI, where nothing may be missing, it fails."""
+    if os.environ.get("CI"):
+        pytest.fail(reason)
+    pytest.skip(reason)
 
 
 @pytest.fixture(scope="session")
@@ -45,7 +51,7 @@ def data():
     """Public photos and conformance suites, which are not ours to commit."""
     folder = Path(os.environ.get("CHIASM_TEST_DATA", ROOT.parent / "shared" / "data"))
     if not folder.is_dir():
-        pytest.skip("There is no test data: set CHIASM_TEST_DATA")
+        _missing("There is no test data: set CHIASM_TEST_DATA")
     return folder
 
 
@@ -54,7 +60,7 @@ def tool():
     def find(name):
         if path := shutil.which(name):
             return path
-        return (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
+        return _missing(f"{name} is not installed")
 
     return find
 
@@ -73,6 +79,8 @@ def smolvlm(smolvlm_folder):
 
 @pytest.fixture(scope="session")
 def tiny_vlm_folder(tmp_path_factory):
+    from tests.support import tiny
+
     return tiny.save_vision_model(tmp_path_factory.mktemp("tiny-vlm"))
 
 
@@ -85,6 +93,8 @@ def tiny_vlm(tiny_vlm_folder):
 
 @pytest.fixture(scope="session")
 def family_folders(tmp_path_factory, tiny_vlm_folder):
+    from tests.support import families, tiny
+
     root = tmp_path_factory.mktemp("families")
     made = {name: save(root / name) for name, save in families.VISION_FAMILIES.items()}
     made |= {"idefics3": tiny_vlm_folder, "internvl_chat": families.publish_internvl(made["internvl"], root / "chat")}
@@ -96,6 +106,8 @@ def family_folders(tmp_path_factory, tiny_vlm_folder):
 @pytest.fixture(scope="session")
 def reciter_folder(tmp_path_factory):
     """Trained once for all of xdist's workers."""
+    from tests.support.reciter import save_reciter
+
     own = tmp_path_factory.getbasetemp()
     folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "reciter"
     with folder.with_suffix(".lock").open("w") as lock:
@@ -128,6 +140,8 @@ def several_models(reciter, reciter_folder):
 @pytest.fixture(autouse=True)
 def all_threads():
     """A decoder that is put together inside a test leaves torch with one thread."""
-    threads = torch.get_num_threads()
+    torch = sys.modules.get("torch")
+    threads = torch and torch.get_num_threads()
     yield
-    torch.set_num_threads(threads)
+    if torch:
+        torch.set_num_threads(threads)

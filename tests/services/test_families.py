@@ -27,6 +27,12 @@ from tests.support.processes import Stack
 from tests.support.videos import clip_frames, encode_video, video_part, with_bad_frames
 
 RECORDED = json.loads((Path(__file__).parents[1] / "recorded_prompts.json").read_text())
+REFUSED_BY_TRANSFORMERS = {  # clips that are too short for its processor, so no prompt is recorded
+    ("qwen2_vl", "one frame"),
+    ("qwen2_5_vl", "one frame"),
+    ("internvl", "one frame"),
+    ("internvl", "three frames"),
+}
 PRESSURE = ["--dtype=float32", "--max-num-batched-tokens=19", "--block-size=8", "--kv-cache-tokens=720"]
 VIDEOS = {name: encode_video(clip_frames(count), rate) for name, (count, rate) in CLIPS.items()}
 
@@ -115,7 +121,8 @@ def test_videos(served, name):
     family, folder, stack, model = served
     conversation = converse(stack, [user(video_part(VIDEOS[name]), "What happens?")])
     inputs = video_inputs(folder, family, VIDEOS[name])
-    if recorded := RECORDED.get(f"{family}: {name}"):  # transformers refuses the shortest clips
+    if (family, name) not in REFUSED_BY_TRANSFORMERS:
+        recorded = RECORDED[f"{family}: {name}"]
         assert conversation[0] == recorded["ids"]
         np.testing.assert_allclose(families.sample(next(iter(inputs.values()))), recorded["pixels"], atol=0.04)
         inputs |= {key: torch.tensor(value) for key, value in recorded["layout"].items()}

@@ -73,13 +73,9 @@ def test_batched_chunked_preempted_and_split_over_two_encoders(smolvlm_folder, o
         assert stack.is_idle()
 
 
-def test_bfloat16_stays_close(smolvlm_folder, oracle):
-    with Stack("--dtype=bfloat16", "--max-tiles=3") as stack:
+@pytest.mark.slow
+@pytest.mark.parametrize(("flag", "most_nats"), [("--dtype=bfloat16", 0.002), ("--quantization=int8", 0.03)])
+def test_lower_precision_stays_close(smolvlm_folder, oracle, flag, most_nats):
+    with Stack(flag, "--max-tiles=3") as stack:
         for question in (QUESTIONS["text"], QUESTIONS["one image"]):
-            oracle.check(question, ask(stack.decoder, question), tolerance=0.5)
-
-
-def test_int8_stays_close(smolvlm_folder, oracle):
-    with Stack("--quantization=int8", "--max-tiles=3") as stack:
-        for question in (QUESTIONS["text"], QUESTIONS["one image"]):
-            oracle.check(question, ask(stack.decoder, question), tolerance=1)
+            assert oracle.divergence(question, ask(stack.decoder, question, tokens=48)) < most_nats

@@ -28,16 +28,18 @@ class Answer:
     token_ids: list
     logprobs: list
     usage: object
+    top: list  # the likeliest tokens at each position
 
 
 def ask(decoder, question, tokens=12):
     stopping = Stopping(max_tokens=tokens, ignore_eos=True)
     responses = list(
-        decoder.generate(question.messages, sampling=Sampling(temperature=0), stopping=stopping, top_logprobs=0)
+        decoder.generate(question.messages, sampling=Sampling(temperature=0), stopping=stopping, top_logprobs=20)
     )
-    chosen = [entry.chosen for response in responses for delta in response.choices for entry in delta.logprobs]
+    entries = [entry for response in responses for delta in response.choices for entry in delta.logprobs]
+    chosen, top = [entry.chosen for entry in entries], [entry.top for entry in entries]
     assert len(chosen) == tokens
-    return Answer([token.id for token in chosen], [token.logprob for token in chosen], responses[-1].usage)
+    return Answer([token.id for token in chosen], [token.logprob for token in chosen], responses[-1].usage, top)
 
 
 class Oracle:
@@ -58,12 +60,29 @@ class Oracle:
     def prompt_ids(self, question):
         return self.inputs(question)["input_ids"][0].tolist()
 
-    def check(self, question, answer, tolerance=TOLERANCE):
+    def check(self, question, answer):
+        check_answer(self.scores(question, answer), answer.token_ids, answer.logprobs)
+
+    def divergence(self, question, answer):
+        """The mean KL divergence from float32 in nats, over the answer's top tokens and one bucket for the rest."""
+        ids, ours = (
+            torch.tensor([[getattr(it, name) for it in top] for top in answer.top]) for name in ("id", "logprob")
+        )
+        return kl_divergence(self.scores(question, answer).gather(1, ids), ours)
+
+    def scores(self, question, answer):
         key = question, tuple(answer.token_ids)
         if key not in self._scores:
             inputs = {name: value for name, value in self.inputs(question).items() if name != "attention_mask"}
             self._scores[key] = score(self._model, inputs.pop("input_ids")[0].tolist(), answer.token_ids, inputs)
-        check_answer(self._scores[key], answer.token_ids, answer.logprobs, tolerance)
+        return self._scores[key]
+
+
+def kl_divergence(expected, given):
+    """Both are [positions, tokens], the log-probabilities of the same few tokens."""
+    p, q = (each.double().exp() for each in (expected, given))
+    p, q = (torch.cat([each, (1 - each.sum(1, keepdim=True)).clamp(min=1e-6)], 1) for each in (p, q))
+    return (p * (p / q).log()).sum(1).mean().item()
 
 
 def _remember_tiles(tower):
