@@ -1,0 +1,84 @@
+"""Builds the protobuf messages of a request from plain Python values."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypedDict
+
+from chiasm.v1 import decoder_pb2 as wire
+from chiasm.v1.common_pb2 import Media
+
+
+class RequestOptions(TypedDict, total=False):
+    """The keyword arguments that `chat`, `stream_chat`, `generate`, `explain` and `score` share."""
+
+    sampling: wire.Sampling | None
+    stopping: wire.Stopping | None
+    tools: Sequence[wire.Tool]
+    structure: wire.Structure | None  # structured output: a JSON schema for the answer, or a forced tool call
+    thinking_budget: int | None  # the most reasoning tokens
+    template_variables: Mapping[str, Any] | None  # for the chat template, such as {"enable_thinking": False}
+
+
+def message(role: str, *content: str | bytes | Media) -> wire.Message:
+    """Builds a chat message. A string is text, bytes are an image file, and a video is a `Media` with its kind set."""
+    built = wire.Message(role=role)
+    for item in content:
+        if isinstance(item, str):
+            built.content.add(text=item)
+        else:
+            built.content.add(media=as_media(item))
+    return built
+
+
+def tool(
+    name: str, description: str = "", parameters: Mapping[str, Any] | None = None, *, strict: bool = False
+) -> wire.Tool:
+    """Declares a function that the model may call.
+
+    `parameters` is the JSON schema of its arguments. With `strict`, the schema is enforced in every call.
+    """
+    return wire.Tool(name=name, description=description, parameters=_to_json(parameters), strict=strict)
+
+
+def tool_result(call: wire.ToolCall, *content: str | bytes | Media) -> wire.Message:
+    """Builds the message that gives the model the result of one of its tool calls."""
+    result = message("tool", *content)
+    result.tool_call_id = call.id
+    return result
+
+
+def as_media(image: bytes | Media) -> Media:
+    return image if isinstance(image, Media) else Media(data=image)
+
+
+def build_request(
+    messages: Iterable[wire.Message] | None,
+    token_ids: Sequence[int] | None = None,
+    *,
+    sampling: wire.Sampling | None = None,
+    stopping: wire.Stopping | None = None,
+    tools: Sequence[wire.Tool] = (),
+    structure: wire.Structure | None = None,
+    thinking_budget: int | None = None,
+    template_variables: Mapping[str, Any] | None = None,
+) -> wire.GenerateRequest:
+    """Builds a request from a prompt, which is either messages or token ids, and the `RequestOptions`."""
+    if (messages is None) == (token_ids is None):
+        raise TypeError("A request takes either messages or token_ids")
+    if messages is None and (tools or template_variables):
+        raise TypeError("tools and template_variables need messages, because token_ids skip the chat template")
+    chat = None
+    if messages is not None:
+        chat = wire.Chat(messages=messages, tools=tools, template_variables=_to_json(template_variables))
+    return wire.GenerateRequest(
+        chat=chat,
+        token_ids=None if token_ids is None else wire.TokenIds(ids=token_ids),
+        sampling=sampling,
+        stopping=stopping,
+        structure=structure,
+        thinking_budget=thinking_budget,
+    )
+
+
+def _to_json(value: Mapping[str, Any] | None) -> str:
+    return json.dumps(dict(value), ensure_ascii=False) if value else ""
