@@ -1,10 +1,13 @@
-# Targets: control (operator and gateway, with no torch), cpu and cuda (encoder and decoder).
-# BASE is any image with Python 3.11 or newer as python3, and its venv module.
+# Builds one of three container images, chosen with --target:
+#   control  the operator and the gateway, with no torch
+#   cpu      every command, with torch's CPU build (the default)
+#   cuda     every command, for NVIDIA GPUs
+# BASE is any container image that has Python 3.11 or newer as python3, with its venv module.
 ARG BASE=docker.io/library/python:3.12-slim
 
 FROM ${BASE} AS builder
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
-# pip stays out of the environment that is shipped.
+# pip has a virtual environment of its own, so that it is not shipped in /opt/chiasm.
 RUN python3 -m venv /opt/pip && /opt/pip/bin/pip install 'pip>=25.1' && python3 -m venv --without-pip /opt/chiasm
 ENV INSTALL="/opt/pip/bin/pip --python /opt/chiasm/bin/python install --constraint /src/constraints.txt"
 WORKDIR /src
@@ -21,7 +24,7 @@ RUN $INSTALL --index-url "$TORCH_CPU_INDEX" torch
 COPY . .
 RUN $INSTALL .
 
-# PyPI's torch brings the CUDA libraries, and the node's container toolkit the driver.
+# PyPI's torch brings the CUDA libraries. The driver comes from the node's NVIDIA container toolkit.
 FROM builder AS cuda-builder
 RUN $INSTALL torch
 COPY . .
@@ -37,7 +40,7 @@ FROM runtime AS control
 COPY --from=control-builder /opt/chiasm /opt/chiasm
 
 FROM runtime AS cuda
-# Triton compiles a launcher in C at the first start.
+# Triton needs a C compiler, to build its kernel launcher at the first start.
 USER root
 RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists
 USER 65532:65532
