@@ -1,4 +1,4 @@
-"""The two gRPC services, from the Python client and from grpcurl."""
+"""Calls the decoder's and the encoder's gRPC services from the Python client and from grpcurl."""
 
 import base64
 import hashlib
@@ -17,6 +17,10 @@ from tests.support import tiny
 from tests.support.oracle import Oracle, Question, ask
 from tests.support.pictures import blotches, image_part, saved, user
 from tests.support.processes import Service, fetch, wait_until
+
+
+def tokens_of(responses):
+    return [token for response in responses for token in response.choices[0].token_ids]
 
 
 def test_grpcurl_finds_and_calls_both_services(tiny_vlm, tool):
@@ -38,35 +42,35 @@ def test_grpcurl_finds_and_calls_both_services(tiny_vlm, tool):
 
 
 def test_a_plan_needs_only_the_header_and_units_stream_in_the_order_asked(tiny_vlm):
-    [encoder], picture = tiny_vlm.encoders, saved(blotches(90, 60, seed=21))
-    by_digest = Media(digest=hashlib.sha256(picture).hexdigest())
+    [encoder], image = tiny_vlm.encoders, saved(blotches(90, 60, seed=21))
+    by_digest = Media(digest=hashlib.sha256(image).hexdigest())
     with pytest.raises(errors.NotFoundError):
         encoder.plan(by_digest)
-    assert encoder.plan(picture[:200]).layout == encoder.plan(picture).layout
+    assert encoder.plan(image[:200]).layout == encoder.plan(image).layout
     chunks = list(encoder.encode(by_digest, [4, 1]))
     assert [(chunk.unit, chunk.rows, len(chunk.data)) for chunk in chunks] == [(4, 9, 9 * 64 * 4), (1, 9, 9 * 64 * 4)]
     with pytest.raises(errors.InvalidRequestError, match="no unit 7"):
-        list(encoder.encode(picture, [7]))
+        list(encoder.encode(image, [7]))
     with pytest.raises(errors.InvalidRequestError, match="SHA-256"):
-        encoder.plan(Media(data=picture + b"!", digest=by_digest.digest))
+        encoder.plan(Media(data=image + b"!", digest=by_digest.digest))
 
 
-def test_a_repeated_picture_is_neither_sent_nor_encoded_again(tiny_vlm, tiny_vlm_folder):
-    [encoder], picture, oracle = tiny_vlm.encoders, saved(blotches(90, 60, seed=22)), Oracle(tiny_vlm_folder)
+def test_a_repeated_image_is_neither_sent_nor_encoded_again(tiny_vlm, tiny_vlm_folder):
+    [encoder], image, oracle = tiny_vlm.encoders, saved(blotches(90, 60, seed=22)), Oracle(tiny_vlm_folder)
     loads = []
-    for parts in [(picture, "x" * 20), (picture, "x" * 20, "more"), ("A new start", picture, picture)]:
+    for parts in [(image, "x" * 20), (image, "x" * 20, "more"), ("A new start", image, image)]:
         oracle.check(Question(parts), ask(tiny_vlm.decoder, Question(parts)))
         loads.append(encoder.load())
     assert len({(load.encoded_units, load.received_media_bytes) for load in loads}) == 1
     assert [load.cached_units - loads[0].cached_units for load in loads] == [0, 0, 7]
 
 
-def test_token_ids_give_what_their_chat_gives(tiny_vlm):
+def test_a_prompt_of_token_ids_gives_the_same_answer_as_its_chat(tiny_vlm):
     decoder, chat = tiny_vlm.decoder, [message("user", "Hi")]
     options = {"sampling": Sampling(temperature=0), "stopping": Stopping(max_tokens=8, ignore_eos=True)}
-    streams = decoder.generate(chat, **options), decoder.generate(token_ids=decoder.explain(chat).token_ids, **options)
-    first, second = ([token for each in stream for token in each.choices[0].token_ids] for stream in streams)
-    assert first == second
+    from_chat = decoder.generate(chat, **options)
+    from_token_ids = decoder.generate(token_ids=decoder.explain(chat).token_ids, **options)
+    assert tokens_of(from_chat) == tokens_of(from_token_ids)
     for token_ids in ([], [tiny.VOCABULARY]):
         with pytest.raises(errors.InvalidRequestError):
             list(decoder.generate(token_ids=token_ids))
@@ -84,21 +88,21 @@ def test_a_client_that_leaves_stops_the_decoding(smolvlm):
 
 
 @pytest.mark.parametrize("how", ["disconnection", "deadline"])
-def test_remaining_tiles_are_not_encoded_after_a(smolvlm, how):
-    [encoder], picture = smolvlm.encoders, saved(blotches(64, 64, seed=len(how)))  # 17 tiles
+def test_remaining_tiles_are_not_encoded_once_the_caller_is_gone(smolvlm, how):
+    [encoder], image = smolvlm.encoders, saved(blotches(64, 64, seed=len(how)))  # 17 tiles
     before = encoder.load()
     if how == "deadline":
         with pytest.raises(errors.DeadlineError):
-            list(DecoderClient(smolvlm.addresses("decoder")[0], timeout=1).generate([message("user", picture)]))
+            list(DecoderClient(smolvlm.addresses("decoder")[0], timeout=1).generate([message("user", image)]))
     else:
         with pytest.raises(openai.APITimeoutError):
-            smolvlm.openai.chat.completions.create(model=None, messages=[user(image_part(picture))], timeout=1)
+            smolvlm.openai.chat.completions.create(model=None, messages=[user(image_part(image))], timeout=1)
     wait_until(lambda: smolvlm.is_idle() and not encoder.load().queued_units)
     assert encoder.load().received_media_bytes > before.received_media_bytes
     assert encoder.load().encoded_units - before.encoded_units < 12
 
 
-def test_parts_started_by_hand_refuse_a_mismatch_and_recover(tiny_vlm_folder, tmp_path):
+def test_services_started_by_hand_refuse_a_mismatch_and_recover(tiny_vlm_folder, tmp_path):
     [encoder_port] = free_ports(1)
     other_weights = tiny.save_vision_model(tmp_path, seed=1)
     with (
@@ -114,7 +118,7 @@ def test_parts_started_by_hand_refuse_a_mismatch_and_recover(tiny_vlm_folder, tm
                 model=None, messages=[user(*parts)], **{"max_tokens": 1} | options
             )
 
-        picture = image_part(saved(blotches(30, 30)))
+        image = image_part(saved(blotches(30, 30)))
         wait_until(lambda: "No encoder is ready" in health())
         assert complete("Text needs no encoder").usage.completion_tokens == 1
 
@@ -123,12 +127,12 @@ def test_parts_started_by_hand_refuse_a_mismatch_and_recover(tiny_vlm_folder, tm
             with pytest.raises(
                 openai.InternalServerError, match=r"--max-tiles \(decoder: unset, encoder: 2\) and vision weights"
             ):
-                complete(picture)
+                complete(image)
             assert "differ in --max-tiles" in decoder.log
 
         with Service("encoder", tiny_vlm_folder, port=encoder_port):
             wait_until(lambda: '"ok"' in health())
-            assert complete(picture).usage.prompt_tokens_details.image_tokens == 90
+            assert complete(image).usage.prompt_tokens_details.image_tokens == 90
 
         endless = {"n": 128, "max_tokens": 4000, "extra_body": {"ignore_eos": True}}
         with pytest.raises(openai.APIError, match="--request-timeout"):

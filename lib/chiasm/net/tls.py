@@ -1,4 +1,4 @@
-"""Mutual TLS between the services, from a folder laid out as a Kubernetes TLS Secret."""
+"""Loads the certificates for mutual TLS between the services, from a folder laid out as a Kubernetes TLS Secret."""
 
 import logging
 import ssl
@@ -17,21 +17,26 @@ _FILES = ("ca.crt", "tls.key", "tls.crt")
 
 
 class Identity(NamedTuple):
+    """The contents of a --tls-dir folder, as PEM."""
+
     folder: str
-    authority: bytes
-    key: bytes
-    chain: bytes
+    authority: bytes  # ca.crt: the certificate authority that must have signed the peer's certificate
+    key: bytes  # tls.key
+    chain: bytes  # tls.crt
 
     @classmethod
     def find(cls, folder: str | None) -> "Identity | None":
+        """Reads the folder if one is given. Returns None, which means plain text, if not."""
         return cls.read(folder) if folder else None
 
     @classmethod
     def read(cls, folder: str) -> "Identity":
-        authority, key, chain = files = [Path(folder, name) for name in _FILES]
+        """Reads and validates the three files. Raises StartupError if one is missing or broken."""
+        files = [Path(folder, name) for name in _FILES]
+        authority, key, chain = files
         try:
             contents = [file.read_bytes() for file in files]
-            # gRPC would take broken files, and then fail every handshake without a word.
+            # gRPC would accept broken files, and then fail every handshake without saying why.
             ssl.create_default_context(cafile=authority).load_cert_chain(chain, key, password=b"")
         except OSError as error:
             problem = f"--tls-dir must hold ca.crt, tls.crt and its tls.key, as PEM with no password: {error}"
@@ -39,12 +44,14 @@ class Identity(NamedTuple):
         return cls(folder, *contents)
 
     def renewed(self) -> "Identity":
-        """What the folder holds now, or this one while that is only half written."""
+        """Reads the folder again. Returns this identity if the files are unchanged, or broken, as in mid-renewal."""
         try:
-            is_same = self[1:] == tuple(Path(self.folder, name).read_bytes() for name in _FILES)
-            return self if is_same else self.read(self.folder)
+            contents = [Path(self.folder, name).read_bytes() for name in _FILES]
+            if contents == [self.authority, self.key, self.chain]:
+                return self
+            return self.read(self.folder)
         except (OSError, StartupError) as error:
-            log.warning("Keeping the last certificate: %s", error)
+            log.warning("The TLS files cannot be reloaded, so the previous certificate stays in use: %s", error)
             return self
 
     def for_client(self) -> grpc.ChannelCredentials:
@@ -52,7 +59,10 @@ class Identity(NamedTuple):
 
 
 def server_credentials(folder: str) -> grpc.ServerCredentials:
-    """The files are read again for each new connection, so a renewed certificate needs no restart."""
+    """Returns server credentials that require a client certificate.
+
+    The files are read again for each new connection, so a renewed certificate needs no restart.
+    """
     identity = Identity.read(folder)
 
     def configure() -> grpc.ServerCertificateConfiguration:
