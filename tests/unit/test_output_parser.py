@@ -1,3 +1,5 @@
+"""Splitting a model's text into reasoning, answer and tool calls."""
+
 import json
 from itertools import pairwise
 
@@ -5,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from chiasm.output.calls import Arguments, Call, Content, write_calls
-from chiasm.output.formats import ALL_MARKERS, REASONING_FORMATS, TOOL_SYNTAXES, ReasoningFormat
-from chiasm.output.parser import OutputParser, Reasoning
-from chiasm.output.thought import Phase, Thought, phase_after
+from chiasm.output import Arguments, Call, Content, OutputParser, Phase, Reasoning, ReasoningFormat, ReasoningParser
+from chiasm.output.calls import write_calls
+from chiasm.output.formats import ALL_MARKERS, REASONING_FORMATS, TOOL_SYNTAXES
+from chiasm.output.reasoning import phase_after
 from tests.support.outputs import TOOLS, parsed
 
 THINK, GLM, MARCO, KIMI = (REASONING_FORMATS[name] for name in ("think", "glm41v", "marco_o1", "kimi"))
@@ -16,7 +18,7 @@ OSLO = ("weather", '{"city": "Oslo"}')
 
 
 def parse(text, markers=None, phase=Phase.UNDECIDED, syntax=None):
-    """Whole, and checked against one character at a time."""
+    """Parses the whole text, and checks that feeding it one character at a time gives the same result."""
     whole = parsed([text], markers, phase, TOOL_SYNTAXES.get(syntax))
     assert parsed(text, markers, phase, TOOL_SYNTAXES.get(syntax)) == whole
     return whole
@@ -152,11 +154,11 @@ def cut(text, cuts):
 @settings(max_examples=600)
 @given(st.data(), MARKERS, st.sampled_from(Phase), SYNTAXES)
 def test_however_the_text_is_cut_the_result_is_the_same(data, markers, phase, syntax):
-    sound = (markers.start + "a" + markers.end if markers else "") + write_calls(
+    well_formed = (markers.start + "a" + markers.end if markers else "") + write_calls(
         syntax, [("weather", {"city": "a"})] * 2
     )
-    start, end = sorted(data.draw(st.integers(0, len(sound))) for _ in range(2))
-    text = sound[:start] + data.draw(TEXTS) + sound[end:]
+    start, end = sorted(data.draw(st.integers(0, len(well_formed))) for _ in range(2))
+    text = well_formed[:start] + data.draw(TEXTS) + well_formed[end:]
     pieces = cut(text, data.draw(st.sets(st.integers(0, len(text)))))
     assert (
         parsed(pieces, markers, phase, syntax)
@@ -166,9 +168,9 @@ def test_however_the_text_is_cut_the_result_is_the_same(data, markers, phase, sy
 
 
 @given(TEXTS, MARKERS, st.sampled_from(Phase))
-def test_the_tracker_loses_no_character(text, markers, phase):
-    thought = Thought(markers, phase)
-    pieces = [piece for character in text for piece in thought.feed(character)] + thought.feed("", last=True)
+def test_the_reasoning_parser_loses_no_character(text, markers, phase):
+    parser = ReasoningParser(markers, phase)
+    pieces = [piece for character in text for piece in parser.feed(character)] + parser.feed("", last=True)
     assert "".join(piece for _, piece in pieces) == text
 
 
@@ -195,3 +197,10 @@ def test_calls_read_back_as_written(syntax, arguments):
 )
 def test_the_phase_is_read_from_the_end_of_the_prompt(prompt, begun, phase):
     assert phase_after(prompt, begun, THINK) is phase
+
+
+def test_the_earlier_public_names_still_import():
+    from chiasm.output import calls, thought
+
+    assert (thought.Thought, thought.Phase, thought.phase_after) == (ReasoningParser, Phase, phase_after)
+    assert calls.CallReader is calls.ToolCallParser

@@ -1,5 +1,32 @@
-"""How a model's raw text comes apart into reasoning, answer and tool calls. Everything here is pure.
+"""Splits a model's raw output into reasoning, answer and tool calls. Nothing in this package does I/O.
 
-The decoder follows `thought.Thought` for stop strings, budgets and grammars. The gateway splits replies with
-`parser.OutputParser`, which is built on the same class, so the two cannot disagree.
+A gRPC client makes one parser for each choice, and feeds it that choice's text deltas:
+
+    parser = parser_for(response.start, tools={})
+    for event in parser.feed(delta.text, last=bool(delta.finish_reason)):
+        ...  # a Reasoning, Content, Call or Arguments
+
+The gateway splits responses with this same `OutputParser`. It is built on `ReasoningParser`, which the decoder uses for
+stop strings, thinking budgets and grammars, so the two services agree on where reasoning ends.
 """
+
+from chiasm.output.calls import Arguments, Call, Content, Tools
+from chiasm.output.formats import ReasoningFormat, ToolSyntax
+from chiasm.output.parser import Event, OutputParser, Reasoning
+from chiasm.output.reasoning import Phase, ReasoningParser
+from chiasm.output.wire import parser_for
+
+__all__ = [
+    "Arguments",
+    "Call",
+    "Content",
+    "Event",
+    "OutputParser",
+    "Phase",
+    "Reasoning",
+    "ReasoningFormat",
+    "ReasoningParser",
+    "ToolSyntax",
+    "Tools",
+    "parser_for",
+]

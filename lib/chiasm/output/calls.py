@@ -1,4 +1,4 @@
-"""Finds tool calls in an answer, and writes them. What only looks like the start of a call stays text."""
+"""Parses tool calls out of a streamed answer, and renders them. Text that only looks like a call stays content."""
 
 import json
 import re
@@ -12,29 +12,41 @@ from chiasm.output.parts import Part, Span
 from chiasm.output.reader import Reader, Reading
 
 TOOL_NAME = re.compile(r"[\w.:-]{1,128}")
-_ARGUMENT_KEYS = ("arguments", "parameters")  # models mix them up
+_ARGUMENT_KEYS = ("arguments", "parameters")  # models use either key
 
-Tools: TypeAlias = Mapping[str, Mapping[str, Any]]  # each one's parameter schema, by name
+Tools: TypeAlias = Mapping[str, Mapping[str, Any]]  # each tool's parameter schema, by tool name
 
 
 @dataclass(frozen=True)
 class Content:
+    """An event with the next piece of the answer's text."""
+
     text: str
 
 
 @dataclass(frozen=True)
 class Call:
+    """An event that starts a tool call. `Arguments` events follow it."""
+
     name: str
 
 
 @dataclass(frozen=True)
 class Arguments:
-    text: str  # more of the latest call's JSON
+    """An event with the next piece of the latest call's JSON arguments."""
+
+    text: str
 
 
-class CallReader:
+class ToolCallParser:
+    """Splits a streamed answer into content and tool calls.
+
+    Text that may be the start of a call is recorded (`Reader.record`) and held back. It is dropped once the call is
+    certain, and released as content if it is no call.
+    """
+
     def __init__(self, syntax: ToolSyntax, tools: Tools) -> None:
-        self.spans: list[Span] = []  # of the text whose part became certain in the last `feed`
+        self.spans: list[Span] = []  # label the text that the last `feed` classified
         self._spanned = 0  # the position at which the spans so far end
         self._body_start = 0  # the position after the latest opening marker
         self._is_in_call = False
@@ -45,39 +57,42 @@ class CallReader:
         self._reading = self._read_marked() if syntax.start else self._read_unmarked()
 
     def feed(self, text: str, *, last: bool = False) -> list[Content | Call | Arguments]:
+        """Takes the next piece of the answer, and returns the events that are now certain. `last` flushes the rest."""
         self._reader.text += text
         self._reader.has_ended = last
         self.spans = []
         next(self._reading, None)
-        if self._reader.record is None:  # or else what has been taken may yet be content
+        if self._reader.record is None:  # while it records, the consumed text may still turn out to be content
             self._span_to(self._reader.position, Part.TOOL_CALL if self._is_in_call else Part.MARKER)
         events, self._events = self._events, []
         return events
 
     def _span_to(self, position: int, part: Part) -> None:
+        """Labels all unlabelled text before `position` as `part`."""
         if position > self._spanned:
             self.spans.append(Span(part, position - self._spanned))
             self._spanned = position
 
-    def _content(self, text: str) -> None:
-        """`text` is what was taken last."""
+    def _emit_content(self, text: str) -> None:
+        """Emits `text`, which must be the text that was consumed last."""
         if text:
             self._span_to(self._reader.position - len(text), Part.MARKER)
             self._span_to(self._reader.position, Part.CONTENT)
             self._events.append(Content(text))
 
-    def _arguments(self, text: str) -> None:
+    def _emit_arguments(self, text: str) -> None:
         if text:
             self._events.append(Arguments(text))
 
-    def _begin(self, name: str) -> None:
-        """From here on it is a call, whatever follows."""
+    def _begin_call(self, name: str) -> None:
+        """Commits to a call: whatever follows, the recorded text is no longer content."""
         self._reader.record, self._is_in_call = None, True
         self._span_to(self._body_start, Part.MARKER)
         self._events.append(Call(name))
 
     def _read_marked(self) -> Reading[None]:
-        while (yield from self._reader.until(self._content, self._syntax.opener)):
+        """Parses an answer in a format whose calls begin with a marker, and so may appear anywhere."""
+        while (yield from self._reader.until(self._emit_content, self._syntax.opener)):
             if not (yield from self._try_call()):
                 continue
             yield from self._reader.space()
@@ -88,18 +103,20 @@ class CallReader:
             yield from self._reader.space()
 
     def _skip_end(self, marker: str) -> Reading[None]:
-        """Also what there is of it, if the output was cut off."""
+        """Consumes an end marker, or as much of it as there is if the output was cut off."""
         reader = self._reader
         if not (yield from reader.skip_loosely(marker)) and marker.split()[-1].startswith(reader.text):
             reader.take(len(reader.text))
 
     def _read_unmarked(self) -> Reading[None]:
+        """Parses an answer in a format without a start marker, where calls may appear only at the beginning."""
         while (yield from self._try_call()):
             yield from self._reader.space()
             yield from self._reader.skip(";")
-        yield from self._reader.until(self._content)
+        yield from self._reader.until(self._emit_content)
 
     def _try_call(self) -> Reading[bool]:
+        """Parses one call and returns True, or else emits the consumed text as content and returns False."""
         reader, syntax = self._reader, self._syntax
         reader.record = []
         yield from reader.space()
@@ -107,12 +124,15 @@ class CallReader:
         if (yield from reader.skip_loosely(syntax.start)):
             yield from reader.space()
             self._body_start = reader.position
-            yield from {"object": self._read_object, "named": self._read_named, "pairs": self._read_pairs}[
-                syntax.body
-            ]()
+            if syntax.body == "object":
+                yield from self._read_object()
+            elif syntax.body == "named":
+                yield from self._read_named()
+            else:
+                yield from self._read_pairs()
         taken, reader.record = reader.record, None
         if taken is not None:
-            self._content("".join(taken))
+            self._emit_content("".join(taken))
             return False
         self._span_to(reader.position, Part.TOOL_CALL)
         self._is_in_call = False
@@ -120,6 +140,7 @@ class CallReader:
         return True
 
     def _read_object(self) -> Reading[None]:
+        """Parses a call that is a JSON object with a name and arguments, in either order."""
         reader, is_marked = self._reader, bool(self._syntax.start)
         if not (yield from reader.skip("{")):
             return
@@ -130,26 +151,30 @@ class CallReader:
                 break
             key = json_text.parse((yield from json_text.read_whole_value(reader)))
             if not (is_marked or key in ("name", "type", *_ARGUMENT_KEYS)) and reader.record is not None:
-                return  # an answer in JSON
+                return  # an answer that happens to be JSON, and no call
             if not (yield from reader.skip_loosely(":")):
                 return
             yield from reader.space()
             if key in _ARGUMENT_KEYS and name and reader.record is not None:
-                self._begin(name)
+                self._begin_call(name)
                 yield from self._read_arguments()
             else:
                 value = yield from json_text.read_whole_value(reader)
-                early_arguments = value if key in _ARGUMENT_KEYS else early_arguments
-                if key == "name" and not (name := self._as_name(json_text.parse(value))):
-                    return
+                if key in _ARGUMENT_KEYS:
+                    early_arguments = value  # they precede the name, so they cannot be streamed
+                elif key == "name":
+                    name = self._as_name(json_text.parse(value))
+                    if not name:
+                        return
             yield from reader.space()
             if reader.record is not None and not (yield from reader.skip(",")):
                 break
         if (yield from reader.skip("}")) and reader.record is not None and name and (is_marked or early_arguments):
-            self._begin(name)
-            self._arguments(_unquoted(early_arguments))
+            self._begin_call(name)
+            self._emit_arguments(_unquoted(early_arguments))
 
     def _read_named(self) -> Reading[None]:
+        """Parses a call that is the tool's name followed by JSON arguments."""
         reader = self._reader
         name = self._as_name((yield from self._read_name()))
         if not self._syntax.start and "\n" not in (yield from reader.space()):
@@ -157,46 +182,52 @@ class CallReader:
         if name and (yield from reader.skip_loosely(self._syntax.before_arguments)):
             yield from reader.space()
             if (yield from reader.peek()) == "{":
-                self._begin(name)
+                self._begin_call(name)
                 yield from self._read_arguments()
 
     def _read_pairs(self) -> Reading[None]:
+        """Parses a call that is the tool's name followed by tagged keys and values, and emits them as JSON."""
         reader = self._reader
         name = yield from self._read_name()
         yield from reader.space()
         if not name or not (yield from reader.sees(KEY_START, self._syntax.end.strip())):
             return
-        self._begin(name)
-        self._arguments("{")
+        self._begin_call(name)
+        self._emit_arguments("{")
         schema, separator = self._tools.get(name, {}), ""
         while (yield from reader.skip_loosely(KEY_START)):
             key: list[str] = []
             yield from reader.until(key.append, KEY_END)
-            self._arguments(f"{separator}{json_text.quote(''.join(key).strip())}: ")
+            self._emit_arguments(f"{separator}{json_text.quote(''.join(key).strip())}: ")
             if not (yield from reader.skip_loosely(f"{KEY_END} {VALUE_START}")):
                 return
             properties = schema.get("properties")
             own = properties.get("".join(key).strip()) if isinstance(properties, dict) else None
-            if not (yield from self._read_bare_value(json_text.types_of(own, schema))):
+            if not (yield from self._read_unquoted_value(json_text.types_of(own, schema))):
                 return
             separator = ", "
-        if (yield from reader.sees(self._syntax.end.strip())):  # or it was cut off, and must not look whole
-            self._arguments("}")
+        if (yield from reader.sees(self._syntax.end.strip())):  # a call that was cut off must not look complete
+            self._emit_arguments("}")
 
-    def _read_bare_value(self, types: set[str]) -> Reading[bool]:
-        """Strings come without quotes, so only the schema can tell "7" from 7."""
+    def _read_unquoted_value(self, types: set[str]) -> Reading[bool]:
+        """Emits one tagged value as JSON, and returns whether its end tag followed.
+
+        Strings have no quotes in this format, so only the schema's `types` can tell "7" from 7.
+        """
         reader = self._reader
         if types == {"string"}:
-            self._arguments('"')
-            yield from reader.until(lambda text: self._arguments(json_text.quote(text)[1:-1]), VALUE_END, trim=False)
-            self._arguments('"' if reader.text else "")
+            self._emit_arguments('"')
+            yield from reader.until(
+                lambda text: self._emit_arguments(json_text.quote(text)[1:-1]), VALUE_END, trim=False
+            )
+            self._emit_arguments('"' if reader.text else "")
         else:
             pieces: list[str] = []
             yield from reader.until(pieces.append, VALUE_END, trim=False)
             text = "".join(pieces)
             kind = json_text.type_name(json_text.parse(text, fallback=""))
             is_string = kind == "string" or ("string" in types and kind not in types)
-            self._arguments(json_text.quote(text) if is_string else text.strip())
+            self._emit_arguments(json_text.quote(text) if is_string else text.strip())
         return bool((yield from reader.skip(VALUE_END)))
 
     def _read_name(self) -> Reading[str]:
@@ -209,22 +240,33 @@ class CallReader:
 
     def _read_arguments(self) -> Reading[None]:
         if (yield from self._reader.peek()) in ("{", ""):
-            yield from json_text.read_value(self._reader, self._arguments)
+            yield from json_text.read_value(self._reader, self._emit_arguments)
         else:
-            self._arguments(_unquoted((yield from json_text.read_whole_value(self._reader))))
+            self._emit_arguments(_unquoted((yield from json_text.read_whole_value(self._reader))))
 
     def _as_name(self, value: Any) -> str:
-        return value if isinstance(value, str) and (self._syntax.start or value in self._tools) else ""
+        """Returns `value` if it can be a call's name, or else "". Without a start marker it must name a known tool."""
+        if isinstance(value, str) and (self._syntax.start or value in self._tools):
+            return value
+        return ""
+
+
+CallReader = ToolCallParser  # its earlier name, kept for code that imports it
 
 
 def _unquoted(arguments: str) -> str:
-    """Some models write the arguments as a string of JSON, or leave out empty ones."""
+    """Normalizes arguments to JSON text. Some models wrap them in a JSON string, or omit empty ones."""
     value = json_text.parse(arguments, fallback=arguments)
-    return "{}" if value in (None, "") else value if isinstance(value, str) else arguments
+    if value in (None, ""):
+        return "{}"
+    return value if isinstance(value, str) else arguments
 
 
 def write_calls(syntax: ToolSyntax, calls: Sequence[tuple[str, Mapping[str, Any] | str]]) -> str:
-    """As the model would have written them. Arguments that are a string were no valid JSON, and stay as they are."""
+    """Renders tool calls as the model would have written them.
+
+    Arguments that are given as a string were not valid JSON, and are written unchanged.
+    """
 
     def dump(value: Any) -> str:
         return json.dumps(value, ensure_ascii=False)
@@ -235,9 +277,11 @@ def write_calls(syntax: ToolSyntax, calls: Sequence[tuple[str, Mapping[str, Any]
             return f'{{"name": {dump(name)}, "{syntax.arguments_key}": {text}}}'
         if syntax.body == "named" or isinstance(arguments, str):
             return name + syntax.before_arguments + text
-        return name + "".join(
-            f"\n{KEY_START}{key}{KEY_END}\n{VALUE_START}{value if isinstance(value, str) else dump(value)}{VALUE_END}"
-            for key, value in arguments.items()
-        )
+        pairs = ""
+        for key, value in arguments.items():
+            value_text = value if isinstance(value, str) else dump(value)
+            pairs += f"\n{KEY_START}{key}{KEY_END}\n{VALUE_START}{value_text}{VALUE_END}"
+        return name + pairs
 
-    return syntax.group_start + "\n".join(syntax.start + body(*call) + syntax.end for call in calls) + syntax.group_end
+    rendered = [syntax.start + body(name, arguments) + syntax.end for name, arguments in calls]
+    return syntax.group_start + "\n".join(rendered) + syntax.group_end

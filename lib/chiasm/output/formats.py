@@ -1,7 +1,7 @@
-"""The table of output formats.
+"""Defines the reasoning and tool-call formats that models use.
 
-A format's `signs` are strings that give it away in a chat template, or failing that among a checkpoint's added
-tokens and model type. The first row that matches wins.
+A format's `signs` are the strings by which `detect` recognizes it: in the chat template, or failing that among the
+checkpoint's added tokens and model type. The first format in a table that matches is used.
 """
 
 from collections.abc import Iterable
@@ -11,6 +11,8 @@ from typing import Literal, TypeVar
 
 @dataclass(frozen=True)
 class ReasoningFormat:
+    """The tags that a model writes around its reasoning, such as <think> and </think>."""
+
     name: str
     start: str
     end: str
@@ -25,26 +27,29 @@ class ReasoningFormat:
 
 @dataclass(frozen=True)
 class ToolSyntax:
-    """A call is `start`, a body and `end`. The strings are as the model writes them; reading ignores their spaces.
+    """A tool-call format. A call is `start`, a body and `end`.
+
+    The strings are exactly as the model writes them, but parsing ignores their whitespace. `body` is one of:
 
     object: {"name": NAME, "<arguments_key>": ARGUMENTS}
     named:  NAME, `before_arguments`, ARGUMENTS
-    pairs:  NAME, then a key and a value in tags for each argument
+    pairs:  NAME, then a tagged key and a tagged value for each argument
     """
 
     name: str
     body: Literal["object", "named", "pairs"]
-    start: str = ""  # without one, only a declared tool's name at the start of the answer makes a call
+    start: str = ""  # if empty, a call must name a declared tool and come at the start of the answer
     end: str = ""
     arguments_key: str = "arguments"
     before_arguments: str = "\n"
-    group_start: str = ""  # around all the calls of an answer
+    group_start: str = ""  # with `group_end`, encloses all the calls of an answer
     group_end: str = ""
-    result_role: str = "tool"
+    result_role: str = "tool"  # the chat role of a tool's result
     signs: tuple[str, ...] = ()
 
     @property
     def opener(self) -> str:
+        """The marker to search for in an answer, to find where its calls begin."""
         return (self.group_start or self.start).strip()
 
     @property
@@ -106,7 +111,9 @@ _Row = TypeVar("_Row", ReasoningFormat, ToolSyntax)
 
 
 def detect(rows: Iterable[_Row], template: str, vocabulary: str) -> _Row | None:
-    matches = (
-        row for evidence in (template, vocabulary) for row in rows if any(sign in evidence for sign in row.signs)
-    )
-    return next(matches, None)
+    """Returns the first format with a sign in `template`, or else in `vocabulary` (added tokens and model type)."""
+    for evidence in (template, vocabulary):
+        for row in rows:
+            if any(sign in evidence for sign in row.signs):
+                return row
+    return None

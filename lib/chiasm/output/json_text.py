@@ -1,4 +1,4 @@
-"""What tool calls need to know of JSON and its schemas."""
+"""JSON and JSON Schema helpers for parsing tool calls."""
 
 import re
 from collections.abc import Mapping
@@ -9,13 +9,13 @@ import orjson
 from chiasm.output.reader import Reader, Reading, Sink
 
 _IN_STRING = re.compile(r'["\\]')
-_OUTSIDE_STRINGS = re.compile(r'["{}\[\],<`]')  # the last two are never JSON, and begin a call's end marker
+_OUTSIDE_STRINGS = re.compile(r'["{}\[\],<`]')  # < and ` are never JSON here, and begin a call's end marker
 _TYPE_NAMES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 _MAX_SCHEMA_NODES = 256
 
 
 def read_value(reader: Reader, sink: Sink) -> Reading[None]:
-    """Pass on the text of one JSON value as it arrives. Only its extent is checked."""
+    """Streams the text of one JSON value to `sink`. It finds where the value ends, and does not validate it."""
     depth, in_string = 0, False
     while (yield from reader.peek()):
         found = (_IN_STRING if in_string else _OUTSIDE_STRINGS).search(reader.text)
@@ -28,8 +28,12 @@ def read_value(reader: Reader, sink: Sink) -> Reading[None]:
         sink(reader.take(1))
         if character == "\\":
             sink(reader.take(len((yield from reader.peek()))))
-        in_string ^= character == '"'
-        depth += (character in "{[") - (character in "}]")
+        elif character == '"':
+            in_string = not in_string
+        elif character in "{[":
+            depth += 1
+        elif character in "}]":
+            depth -= 1
         if not depth and not in_string:
             return
 
@@ -56,7 +60,7 @@ def type_name(value: Any) -> str:
 
 
 def alternatives(schema: Any, root: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-    """The plain schemas behind references and unions."""
+    """Returns the schemas that `schema` stands for, with `$ref`s resolved and anyOf, oneOf and allOf flattened."""
     found: list[Mapping[str, Any]] = []
     pending = [schema]
     for _ in range(_MAX_SCHEMA_NODES):  # references may form a loop
@@ -78,11 +82,13 @@ def alternatives(schema: Any, root: Mapping[str, Any]) -> list[Mapping[str, Any]
 
 
 def types_of(schema: Any, root: Mapping[str, Any]) -> set[str]:
-    """The JSON types that a schema names; empty if it names none."""
+    """Returns the JSON types that a schema names, or an empty set. "integer" and "number" imply each other."""
     types: set[str] = set()
     for node in alternatives(schema, root):
         named = node.get("type", [])
         values = [node["const"]] if "const" in node else node.get("enum")
         types.update(map(str, named if isinstance(named, list) else [named]))
         types.update(map(type_name, values if isinstance(values, list) else []))
-    return types | {"integer", "number"} if types & {"integer", "number"} else types
+    if types & {"integer", "number"}:
+        types |= {"integer", "number"}
+    return types

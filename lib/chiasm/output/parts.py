@@ -1,18 +1,20 @@
-"""Which part of a reply each character of the model's output belongs to."""
+"""Labels for the part of a response that each character of the model's output belongs to."""
 
 from enum import Enum
 from typing import NamedTuple
 
 
 class Part(Enum):
-    """In order of precedence, for a token that spans several."""
+    """A part of a response. A token that spans several parts belongs to the one that is listed first."""
 
     CONTENT = "content"
     TOOL_CALL = "tool_call"  # between a call's markers
     REASONING = "reasoning"
-    MARKER = "marker"  # whatever is in none of the others, such as the whitespace beside a marker
+    MARKER = "marker"  # everything else: markers and the whitespace beside them
 
 
 class Span(NamedTuple):
+    """A run of consecutive characters in one part."""
+
     part: Part
     characters: int

@@ -1,10 +1,10 @@
-"""Output formats as decoder.proto carries them."""
+"""Converts output formats to and from the messages of decoder.proto."""
 
 from chiasm.errors import MismatchError
 from chiasm.output.calls import Tools
 from chiasm.output.formats import TOOL_SYNTAXES, ReasoningFormat, ToolSyntax
 from chiasm.output.parser import OutputParser
-from chiasm.output.thought import Phase
+from chiasm.output.reasoning import Phase
 from chiasm.v1.decoder_pb2 import OutputFormat, ReasoningMarkers, Start
 
 _MARKER_FIELDS = [field.name for field in ReasoningMarkers.DESCRIPTOR.fields]
@@ -28,12 +28,15 @@ def phase_from_wire(start: Start) -> Phase:
 
 
 def later_release(subject: str) -> MismatchError:
-    """The error for something in a decoder's reply that this release does not know."""
+    """Returns the error for a value in a decoder's response that only a later release knows."""
     return MismatchError(f"The decoder is of a later release, and uses {subject}. Upgrade the gateway or this client.")
 
 
 def parser_for(start: Start, tools: Tools) -> OutputParser:
-    """A parser for one choice of the stream that begins with `start`."""
+    """Returns a parser for one choice of a Generate stream.
+
+    `start` is the stream's `Start` message. `tools` maps the name of each tool in the request to its parameter schema.
+    """
     output, markers = start.output_format, None
     if output.HasField("reasoning"):
         markers = ReasoningFormat(**{name: getattr(output.reasoning, name) for name in _MARKER_FIELDS})
