@@ -1,4 +1,4 @@
-"""The table of commands, and the settings of those that are clients."""
+"""Lists the `chiasm` subcommands, and declares the settings of those that are clients of a server."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,48 +19,76 @@ from chiasm.settings import (
 
 
 class ClientSettings(Settings):
-    url: str = Field(default="http://127.0.0.1:8000", pattern="^https?://", description="The server's base.")
-    model: str | None = Field(default=None, description="The model to ask. Default: the first that the server lists.")
-    api_key: str | None = Field(default=None, description=f"Sent as a bearer token. Default: {API_KEY_VARIABLE}.")
+    url: str = Field(default="http://127.0.0.1:8000", pattern="^https?://", description="The base URL of the server.")
+    model: str | None = Field(
+        default=None, description="The name of the model to use. Default: the first that the server lists."
+    )
+    api_key: str | None = Field(
+        default=None,
+        description=f"The API key to send as a bearer token. Default: the environment variable {API_KEY_VARIABLE}.",
+    )
 
 
 class QuestionSettings(ClientSettings):
-    question: str = Field(description="What to ask.")
-    image: list[Path] = Field(default=[], description="A picture to show before the question. May be repeated.")
-    video: list[Path] = Field(default=[], description="A video to show before the question.")
-    low_detail: bool = Field(default=False, description="One tile for each picture, which is much quicker.")
-    system: str | None = Field(default=None, description="A system message.")
+    question: str = Field(description="The text of the user message.")
+    image: list[Path] = Field(default=[], description="An image file to put before the question. May be repeated.")
+    video: list[Path] = Field(default=[], description="A video file to put before the question. May be repeated.")
+    low_detail: bool = Field(
+        default=False,
+        description="Encode each image or video frame as a single tile, which is much faster but loses detail.",
+    )
+    system: str | None = Field(default=None, description="A system message to put before the question.")
 
 
 class ExplainSettings(QuestionSettings):
-    question: str = Field(default="", description="What would be asked.")
-    request: Path | None = Field(default=None, description="A file with a whole chat request, in place of a question.")
-    raw: bool = Field(default=False, description="Print the server's JSON.")
+    question: str = Field(default="", description="The text of the user message.")
+    request: Path | None = Field(
+        default=None,
+        description="A JSON file with a complete chat completion request, to explain in place of a question.",
+    )
+    raw: bool = Field(default=False, description="Print the server's JSON response in place of a summary.")
 
 
 class ChatSettings(QuestionSettings):
-    temperature: float = Field(default=0, description="0 always takes the most likely token.")
-    max_tokens: PositiveInt | None = Field(default=None, description="The longest answer. Default: the context.")
+    temperature: float = Field(default=0, description="The sampling temperature. 0 is greedy decoding.")
+    max_tokens: PositiveInt | None = Field(
+        default=None, description="Maximum number of tokens to generate. Default: the rest of the context."
+    )
 
 
 class CheckSettings(ClientSettings):
-    record: Path | None = Field(default=None, description="A file that gets the checks and their results.")
-    against: Path | None = Field(default=None, description="A recorded file. Its checks are run again and compared.")
+    record: Path | None = Field(
+        default=None, description="Run the checks, and save them with their results to this file as a baseline."
+    )
+    against: Path | None = Field(
+        default=None,
+        description="A baseline file written by --record. Its checks are run again, and the results are compared with "
+        "it.",
+    )
     checks: Path | None = Field(
         default=None,
-        description="More checks to record: a YAML or JSON list as in rollout.checks, or a whole resource.",
+        description="A YAML or JSON file of checks to record besides the built-in ones: either a list as in "
+        "spec.rollout.checks, or a whole ModelDeployment.",
     )
     tolerance: Tolerance = DEFAULT_TOLERANCE
-    revision: str | None = Field(default=None, pattern="^[0-9a-z]+$", description="In a cluster, the revision to ask.")
+    revision: str | None = Field(
+        default=None,
+        pattern="^[0-9a-z]+$",
+        description="In a cluster, the rollout revision to send the checks to. Default: the one that serves traffic.",
+    )
 
 
 class BenchSettings(ClientSettings):
-    image: Path | None = Field(default=None, description="The picture to send. Default: a made-up one of 600x400.")
-    text_only: bool = Field(default=False, description="Leave out the measures that need a picture.")
-    streams: PositiveInt = Field(default=16, description="How many streams run side by side.")
-    tokens: PositiveInt = Field(default=128, description="The length of each stream's answer.")
-    rounds: PositiveInt = Field(default=3, description="Each figure is the median of this many; the pause, the worst.")
-    output: Path | None = Field(default=None, description="A file that gets the figures as JSON.")
+    image: Path | None = Field(default=None, description="The image file to send. Default: a synthetic 600x400 image.")
+    text_only: bool = Field(default=False, description="Skip the measurements that need an image.")
+    streams: PositiveInt = Field(default=16, description="Number of concurrent streams in the throughput measurement.")
+    tokens: PositiveInt = Field(default=128, description="Number of tokens to generate in each stream.")
+    rounds: PositiveInt = Field(
+        default=3,
+        description="Number of times to repeat each measurement. The median is reported, except for the worst pause, "
+        "which is the maximum.",
+    )
+    output: Path | None = Field(default=None, description="Also write the results to this file, as JSON.")
 
 
 @dataclass(frozen=True)
@@ -68,27 +96,54 @@ class Command:
     summary: str
     settings: type[Settings]
     module: str  # imported only when the command runs, so that --help is instant
-    positional: str | None = None
-    is_service: bool = False  # its module has `running(settings)`; any other has `run(settings)`
+    positional: str | None = None  # the setting that may also be given without its flag
+    is_service: bool = False  # if true, the module defines `running(settings)`; otherwise `run(settings)`
     error_status: int = 1
 
 
 COMMANDS = {
     "serve": Command(
-        "Run gateway, decoder and encoder on this machine.", ServeSettings, "chiasm_cli.serve.supervisor", "model"
+        "Serve a model on this machine, with gateway, decoder and encoder as separate processes.",
+        ServeSettings,
+        "chiasm_cli.serve.supervisor",
+        "model",
     ),
-    "gateway": Command("Run the HTTP gateway alone.", GatewaySettings, "chiasm_gateway.main", is_service=True),
-    "decoder": Command("Run one decoder.", DecoderSettings, "chiasm_decoder.main", "model", is_service=True),
-    "encoder": Command("Run one vision encoder.", EncoderSettings, "chiasm_encoder.main", "model", is_service=True),
-    "pair": Command("Run a decoder and its encoder, to share one GPU.", PairSettings, "chiasm_cli.serve.pair", "model"),
+    "gateway": Command(
+        "Run only the gateway, which serves the HTTP API.", GatewaySettings, "chiasm_gateway.main", is_service=True
+    ),
+    "decoder": Command(
+        "Run one decoder, which serves the language model over gRPC.",
+        DecoderSettings,
+        "chiasm_decoder.main",
+        "model",
+        is_service=True,
+    ),
+    "encoder": Command(
+        "Run one encoder, which turns images and videos into embeddings.",
+        EncoderSettings,
+        "chiasm_encoder.main",
+        "model",
+        is_service=True,
+    ),
+    "pair": Command("Run a decoder and an encoder that share one GPU.", PairSettings, "chiasm_cli.serve.pair", "model"),
     "operator": Command("Run the Kubernetes operator.", OperatorSettings, "chiasm_operator.main"),
-    "models": Command("List the architectures that can be served.", Settings, "chiasm_cli.models"),
-    "chat": Command("Ask a question and stream the answer.", ChatSettings, "chiasm_cli.clients.chat", "question"),
+    "models": Command("List the supported model architectures.", Settings, "chiasm_cli.models"),
+    "chat": Command(
+        "Ask a running server a question and stream the answer.", ChatSettings, "chiasm_cli.clients.chat", "question"
+    ),
     "explain": Command(
-        "Show what the model would be given.", ExplainSettings, "chiasm_cli.clients.explain", "question"
+        "Show the prompt and sampling parameters that a request would use, without generating.",
+        ExplainSettings,
+        "chiasm_cli.clients.explain",
+        "question",
     ),
     "check": Command(
-        "Record a server's answers, or compare with them.", CheckSettings, "chiasm_cli.clients.check", error_status=2
+        "Record a server's prompts and answers as a baseline, or compare a server with a baseline.",
+        CheckSettings,
+        "chiasm_cli.clients.check",
+        error_status=2,
     ),
-    "bench": Command("Measure any OpenAI-compatible server.", BenchSettings, "chiasm_cli.clients.bench"),
+    "bench": Command(
+        "Measure the latency and throughput of any OpenAI-compatible server.", BenchSettings, "chiasm_cli.clients.bench"
+    ),
 }

@@ -1,4 +1,4 @@
-"""Between settings classes and command lines, in both directions."""
+"""Converts between settings classes and command lines, in both directions."""
 
 import argparse
 import os
@@ -16,34 +16,43 @@ _Settings = TypeVar("_Settings", bound=Settings)
 
 
 def describe(field: FieldInfo) -> str:
-    choices = f" One of {', '.join(get_args(field.annotation))}." if get_origin(field.annotation) is Literal else ""
+    """Returns a setting's help text: its description, choices and default."""
+    text = f"{field.description}"
+    if get_origin(field.annotation) is Literal:
+        text += f" One of {', '.join(get_args(field.annotation))}."
     default = ", ".join(field.default) if isinstance(field.default, list) else field.default
-    shown = "" if field.is_required() or default in (None, "", {}) or default is False else f" Default: {default}."
-    return f"{field.description}{choices}{shown}"
+    has_no_default = field.is_required() or default in (None, "", {}) or default is False
+    return text if has_no_default else f"{text} Default: {default}."
 
 
 def add_flags(parser: argparse.ArgumentParser, kind: type[Settings], positional: str | None) -> None:
-    """The `positional` setting may also be given without its flag."""
+    """Adds a flag for each setting of `kind`. The `positional` setting may also be given without its flag."""
     if positional:
-        parser.add_argument("positional", nargs="?", metavar=positional.upper(), help=f"As {flag_for(positional)}.")
+        help_text = f"The same as {flag_for(positional)}."
+        parser.add_argument("positional", nargs="?", metavar=positional.upper(), help=help_text)
     for name, field in kind.model_fields.items():
-        how: dict[str, Any] = {"metavar": name.rpartition("_")[2].upper()}
+        options: dict[str, Any] = {"metavar": name.rpartition("_")[2].upper()}
         if field.annotation is bool:
-            how = {"action": "store_true"}
+            options = {"action": "store_true"}
+        elif get_origin(field.annotation) is list and positional == "question":
+            options |= {"action": "append"}  # one value for each flag, or the flag would consume the question
         elif get_origin(field.annotation) is list:
-            # Several values after one flag, as in vLLM, unless they would swallow the question.
-            greedy = positional != "question"
-            how |= {"action": "extend", "nargs": "+"} if greedy else {"action": "append"}
-        parser.add_argument(flag_for(name), default=argparse.SUPPRESS, help=describe(field).replace("%", "%%"), **how)
+            options |= {"action": "extend", "nargs": "+"}  # several values after one flag, as in vLLM
+        parser.add_argument(
+            flag_for(name), default=argparse.SUPPRESS, help=describe(field).replace("%", "%%"), **options
+        )
 
 
 def read_flags(arguments: argparse.Namespace, kind: type[_Settings], positional: str | None) -> _Settings:
+    """Validates parsed arguments into settings. A bad value raises a StartupError that names its flag."""
     given = {name: value for name, value in vars(arguments).items() if name in kind.model_fields}
     value = getattr(arguments, "positional", None)
-    if positional and value is not None and given.setdefault(positional, value) != value:
-        raise StartupError(f"The {positional} is given twice: {value!r} and {given[positional]!r}.")
+    if positional and value is not None:
+        if given.get(positional, value) != value:
+            raise StartupError(f"The {positional} is given twice: {value!r} and {given[positional]!r}.")
+        given[positional] = value
     if positional == "model" and "model" not in given:
-        _refuse_swallowed_model(given)
+        _reject_model_after_list_flag(given)
     if "api_key" in kind.model_fields and API_KEY_VARIABLE in os.environ:
         keys = os.environ[API_KEY_VARIABLE].split() or [""]  # set but empty must not mean "no keys"
         given.setdefault("api_key", keys if get_origin(kind.model_fields["api_key"].annotation) is list else keys[0])
@@ -57,21 +66,24 @@ def read_flags(arguments: argparse.Namespace, kind: type[_Settings], positional:
         name = str(first["loc"][0])
         if first["type"] == "missing":
             raise StartupError(f"The {name} is missing.") from error
-        shown = "used" if name == "api_key" else repr(given[name])
+        shown = "used" if name == "api_key" else repr(given[name])  # never print a key
         raise StartupError(f"{flag_for(name)} cannot be {shown}: {problem}.") from error
 
 
-def _refuse_swallowed_model(given: dict[str, Any]) -> None:
-    """Or the default model would be served in its place."""
+def _reject_model_after_list_flag(given: dict[str, Any]) -> None:
+    """Fails if a list flag seems to have consumed the model's name, or the default model would be served silently."""
     for name, values in given.items():
-        if (
-            isinstance(values, list)
-            and len(values) > 1
-            and (re.fullmatch(r"[\w.-]+/[\w.-]+", values[-1]) or Path(values[-1]).is_dir())
-        ):
-            raise StartupError(f"{flag_for(name)} takes every word after it. Put the model first, or use --model.")
+        if not isinstance(values, list) or len(values) < 2:
+            continue
+        if re.fullmatch(r"[\w.-]+/[\w.-]+", values[-1]) or Path(values[-1]).is_dir():
+            raise StartupError(
+                f"{flag_for(name)} takes every argument after it as a value. Put the model first, or use --model."
+            )
 
 
 def command_line(settings: Settings) -> list[str]:
-    """A command line that `read_flags` turns back into the same settings. Keys go in the environment instead."""
+    """Returns arguments that `read_flags` parses back into the same settings.
+
+    API keys are left out, and must be passed in the environment.
+    """
     return to_flags(settings.model_dump(exclude_defaults=True, exclude={"api_key"}))

@@ -1,4 +1,4 @@
-"""Prints docs/settings.md."""
+"""Generates docs/settings.md from the settings classes."""
 
 from chiasm.settings import flag_for
 from chiasm_cli.commands import COMMANDS
@@ -6,8 +6,8 @@ from chiasm_cli.flags import describe
 
 _INTRODUCTION = """# Settings
 
-`make docs` writes this page from the declarations that also make the flags. `chiasm serve` takes the flags of
-all three services, and chooses the addresses between them itself.
+`make docs` generates this page from the same declarations as the flags. `chiasm serve` accepts the flags of
+all three services, and chooses the addresses that connect them.
 """
 
 
@@ -19,9 +19,11 @@ def reference() -> str:
         lines = [f"## chiasm {name}", "", command.summary]
         if command.is_service or name == "pair":
             shared = [key for key in fields if key in served and describe(fields[key]) == describe(served[key])]
-            lines[-1] += f" As under `serve`: {', '.join(f'`{flag_for(key)}`' for key in shared)}."
+            flags = ", ".join(f"`{flag_for(key)}`" for key in shared)
+            lines[-1] += f" These flags are the same as for `chiasm serve`: {flags}."
             fields = {key: field for key, field in fields.items() if key not in shared}
-        lines += ["", "| Flag | Meaning |", "|---|---|"] if fields else []
+        if fields:
+            lines += ["", "| Flag | Meaning |", "|---|---|"]
         lines += [f"| `{flag_for(key)}` | {describe(field)} |" for key, field in fields.items()]
         sections.append("\n".join(lines) + "\n")
     return "\n".join(sections)

@@ -1,4 +1,4 @@
-"""The `chiasm` command."""
+"""The `chiasm` command, run as real processes: supervision, shutdown, startup errors and the client commands."""
 
 import json
 import os
@@ -88,6 +88,7 @@ def test_a_frozen_decoder_fails_its_requests_in_plain_words_and_is_restarted(tin
 
 
 def refusal(*flags):
+    """Runs a `chiasm serve` that must fail to start, and returns its one-line error message."""
     result = chiasm("serve", f"--port={free_ports(1)[0]}", *flags)
     assert result.returncode == 1
     assert "Traceback" not in result.stderr
@@ -117,7 +118,7 @@ def test_too_little_memory(tiny_vlm_folder, flag):
     assert "Not enough memory" in refusal(tiny_vlm_folder, flag)
 
 
-def test_chat_shows_the_model_a_picture(smolvlm, data):
+def test_chat_sends_an_image(smolvlm, data):
     result = chiasm(
         "chat", "--url", smolvlm.url, "--low-detail", "--image", data / "photos/chelsea.png", "What animal is this?"
     )

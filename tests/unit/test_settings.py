@@ -1,3 +1,5 @@
+"""Parsing flags into settings, the generated reference page, and sizing the KV cache from the settings."""
+
 import argparse
 from pathlib import Path
 
@@ -52,16 +54,16 @@ def test_the_reference_page_is_current():
     assert (Path(__file__).parents[2] / "docs/settings.md").read_text() == reference(), "Run `make docs`"
 
 
-def budget(free=8 * GIB, gpu_total=None, **options):
+def kv_cache_size(free=8 * GIB, gpu_total=None, **options):
     options = DecoderOptions(**options)
     return plan_budget(options, choose_context(options, 8192, ""), MIB, free, gpu_total)
 
 
 def test_the_cache_follows_the_memory_and_holds_one_context():
-    assert budget() == (8192, 2048)
-    assert budget(free=GIB) == (8192, 512)
-    assert budget(kv_cache_tokens=100) == (112, 7)
-    assert budget(gpu_total=16 * GIB, gpu_memory_utilization=0.75) == (8192, 4096)
+    assert kv_cache_size() == (8192, 2048)
+    assert kv_cache_size(free=GIB) == (8192, 512)
+    assert kv_cache_size(kv_cache_tokens=100) == (112, 7)
+    assert kv_cache_size(gpu_total=16 * GIB, gpu_memory_utilization=0.75) == (8192, 4096)
 
 
 @pytest.mark.parametrize(
@@ -73,6 +75,6 @@ def test_the_cache_follows_the_memory_and_holds_one_context():
         ({"max_model_len": 8193}, "at most 8192"),
     ],
 )
-def test_an_impossible_budget_names_the_setting(options, remedy):
+def test_an_impossible_kv_cache_size_names_the_setting(options, remedy):
     with pytest.raises(StartupError, match=remedy):
-        budget(**options)
+        kv_cache_size(**options)

@@ -21,6 +21,8 @@ from chiasm_cli.commands import BenchSettings
 
 
 class Measure(NamedTuple):
+    """One row of the results, and how its values from several rounds are combined."""
+
     label: str
     unit: str
     summarize: Callable[[list[float]], float] = statistics.median
@@ -37,6 +39,8 @@ MEASURES = {
 
 
 class Bench:
+    """Sends the benchmark's requests to one server and times them."""
+
     def __init__(self, api: HttpClient, settings: BenchSettings) -> None:
         self.last_usage: Json = {}
         self._api = api
@@ -47,7 +51,7 @@ class Bench:
         try:
             await self.ask([text_part("Hello")], 2, [])
         except InvalidRequestError:
-            del self._options["ignore_eos"]  # not every server knows it; answers may then be shorter
+            del self._options["ignore_eos"]  # some servers reject it; their answers may then be shorter
             await self.ask([text_part("Hello")], 2, [])
 
     async def text_round(self) -> dict[str, float]:
@@ -56,24 +60,24 @@ class Bench:
             "many_streams_tokens_per_second": await self.throughput(self._settings.streams),
         }
 
-    async def image_round(self, picture: Image.Image) -> dict[str, float]:
-        image, question = (
-            media_part(bench_workload.unseen_png(picture), "picture.png"),
-            text_part(bench_workload.QUESTION),
-        )
+    async def image_round(self, source: Image.Image) -> dict[str, float]:
+        """Measures the time to first token with a new and a cached image, and how long an image pauses a stream."""
+
+        def new_image() -> Json:
+            return media_part(bench_workload.unseen_png(source), "image.png")
+
+        image, question = new_image(), text_part(bench_workload.QUESTION)
         return {
             "cold_image_seconds": await self.first_token([image, question]),
             "image_prompt_tokens": self.last_usage.get("prompt_tokens", 0),
             "new_question_seconds": await self.first_token([image, text_part(bench_workload.SECOND_QUESTION)]),
             # In a system message, the prefix stays first even if the template moves images forward.
             "new_prefix_seconds": await self.first_token([image, question], system=bench_workload.new_prefix()),
-            "worst_pause_seconds": await self._worst_pause(
-                media_part(bench_workload.unseen_png(picture), "picture.png")
-            ),
+            "worst_pause_seconds": await self._worst_pause(new_image()),
         }
 
     async def ask(self, content: list[Json], tokens: int, arrivals: list[float], system: str | None = None) -> int:
-        """Appends the time of each chunk that brings a token, and returns the number of tokens."""
+        """Streams one completion, and returns its token count. Each token chunk's time is appended to `arrivals`."""
         messages: list[Json] = [{"role": "system", "content": system}] if system else []
         messages.append({"role": "user", "content": content})
         count = None
@@ -85,16 +89,17 @@ class Bench:
                 if chunk.get("usage"):
                     self.last_usage, count = chunk["usage"], chunk["usage"].get("completion_tokens")
         if count is None:
-            raise ChiasmError("The server reports no usage in a stream, so its tokens cannot be counted.")
+            raise ChiasmError("The server reports no usage in its streams, so their tokens cannot be counted.")
         return int(count)
 
     async def first_token(self, content: list[Json], system: str | None = None) -> float:
+        """Returns the time to first token, in seconds."""
         arrivals = [time.perf_counter()]
         await self.ask(content, 1, arrivals, system)
         return arrivals[1] - arrivals[0]
 
     async def throughput(self, streams: int) -> float:
-        """From the first request to the last token, so the prompts' time counts too."""
+        """Returns output tokens per second over concurrent streams. The time includes prefill."""
         started = time.perf_counter()
         stories = (
             self.ask([text_part(bench_workload.story_prompt())], self._settings.tokens, []) for _ in range(streams)
@@ -102,32 +107,33 @@ class Bench:
         return sum(await asyncio.gather(*stories)) / (time.perf_counter() - started)
 
     async def _worst_pause(self, image: Json) -> float:
+        """Returns the longest gap between a text stream's tokens while a request with a new image is served."""
         arrivals: list[float] = []
         story = [text_part(bench_workload.story_prompt())]
 
-        async def keep_talking() -> None:
+        async def keep_streaming() -> None:
             while True:
                 await self.ask(story, 1024, arrivals)
 
         async def next_token() -> None:
             seen = len(arrivals)
             while len(arrivals) == seen:
-                if talking.done():
-                    talking.result()
+                if streaming.done():
+                    streaming.result()
                 await asyncio.sleep(0.01)
 
-        talking = asyncio.create_task(keep_talking())
+        streaming = asyncio.create_task(keep_streaming())
         try:
             await next_token()
             await self.first_token([image, text_part(bench_workload.QUESTION)])
-            await next_token()  # which ends the last pause
+            await next_token()  # to see the end of the last pause
         finally:
-            talking.cancel()
+            streaming.cancel()
         return max(later - earlier for earlier, later in pairwise(arrivals))
 
 
 async def run(settings: BenchSettings) -> None:
-    picture = None if settings.text_only else bench_workload.load_picture(settings.image)
+    image = None if settings.text_only else bench_workload.load_picture(settings.image)
     rounds = []
     async with HttpClient.connect(settings.url, settings.api_key, settings.model) as api:
         bench = Bench(api, settings)
@@ -136,9 +142,9 @@ async def run(settings: BenchSettings) -> None:
             for number in range(settings.rounds):
                 status.update(f"Round {number + 1} of {settings.rounds}")
                 try:
-                    rounds.append(await bench.image_round(picture) if picture else {})
+                    rounds.append(await bench.image_round(image) if image else {})
                 except InvalidRequestError as error:
-                    raise InvalidRequestError(f"{error} For a model without pictures, pass --text-only.") from error
+                    raise InvalidRequestError(f"{error} For a text-only model, pass --text-only.") from error
                 rounds[-1] |= await bench.text_round()
 
     figures = summarize(rounds)
@@ -162,5 +168,5 @@ def summarize(rounds: list[dict[str, float]]) -> dict[str, float]:
 
 
 def _is_only_role(choice: Json) -> bool:
-    said = {key for key, value in choice.get("delta", {}).items() if value}
-    return said == {"role"} and not choice.get("finish_reason")
+    fields = {key for key, value in choice.get("delta", {}).items() if value}
+    return fields == {"role"} and not choice.get("finish_reason")

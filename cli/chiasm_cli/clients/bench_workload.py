@@ -1,4 +1,4 @@
-"""What `chiasm bench` sends. Every prompt and picture is new, so no cache has seen it."""
+"""Builds the prompts and images that `chiasm bench` sends. Each is new, so that no cache has seen it."""
 
 import io
 import random
@@ -23,6 +23,7 @@ def new_prefix() -> str:
 
 
 def load_picture(path: Path | None) -> Image.Image:
+    """Loads an image as upright RGB, or makes a synthetic one if there is no path."""
     if path is None:
         return Image.effect_mandelbrot((600, 400), (-2, -1, 1, 1), 100).convert("RGB")
     try:
@@ -31,9 +32,9 @@ def load_picture(path: Path | None) -> Image.Image:
         raise InvalidRequestError(f"{path} is not an image, or is damaged.") from error
 
 
-def unseen_png(picture: Image.Image) -> bytes:
-    """The picture with its lowest bits redrawn, which is new to a cache of files, of pixels or of tiles."""
-    pixels = np.asarray(picture)
+def unseen_png(image: Image.Image) -> bytes:
+    """Returns the image as a PNG with random lowest bits, so that it misses any cache of files, pixels or tiles."""
+    pixels = np.asarray(image)
     file = io.BytesIO()
     Image.fromarray(pixels ^ np.random.default_rng().integers(0, 2, pixels.shape, np.uint8)).save(file, "PNG")
     return file.getvalue()

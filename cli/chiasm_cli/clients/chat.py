@@ -1,4 +1,4 @@
-"""`chiasm chat`: one question, and its answer as it is written. Reasoning goes to standard error."""
+"""`chiasm chat`: asks one question and streams the answer. Reasoning goes to standard error."""
 
 import re
 import sys
@@ -14,22 +14,25 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 async def run(settings: ChatSettings) -> None:
-    messages, aside = messages_for(settings), Console(stderr=True)
-    has_thought, has_begun, finish_reason = False, False, None
+    messages, stderr = messages_for(settings), Console(stderr=True)
+    has_reasoning, answer_has_begun, finish_reason = False, False, None
     async with HttpClient.connect(settings.url, settings.api_key, settings.model) as api:
         chunks = api.stream_chat(messages, temperature=settings.temperature, max_tokens=settings.max_tokens)
-        with aside.status("Waiting for the first token") as spinner:
+        with stderr.status("Waiting for the first token") as spinner:
             async with aclosing(chunks):
                 async for chunk in chunks:
                     spinner.stop()
                     for choice in chunk["choices"]:
-                        finish_reason, text = choice.get("finish_reason"), choice["delta"].get("content") or ""
+                        finish_reason = choice.get("finish_reason")
+                        text = choice["delta"].get("content") or ""
                         if reasoning := choice["delta"].get("reasoning_content"):
-                            has_thought = True
-                            aside.out(printable(reasoning), style="dim", highlight=False, end="")
-                        if not has_begun and (text := text.lstrip()):
-                            has_begun = True
-                            aside.out("\n\n" if has_thought else "", end="")
+                            has_reasoning = True
+                            stderr.out(printable(reasoning), style="dim", highlight=False, end="")
+                        if not answer_has_begun:
+                            text = text.lstrip()
+                            answer_has_begun = bool(text)
+                            if answer_has_begun and has_reasoning:
+                                stderr.out("\n\n", end="")
                         print(printable(text), end="", flush=True)
     print()
     if finish_reason == "length":
@@ -37,16 +40,17 @@ async def run(settings: ChatSettings) -> None:
 
 
 def messages_for(settings: QuestionSettings) -> list[Json]:
-    pictures = [
+    media = [
         media_part(read_file(path), path.name, kind, low_detail=settings.low_detail)
         for kind, paths in (("image", settings.image), ("video", settings.video))
         for path in paths
     ]
     messages: list[Json] = [{"role": "system", "content": settings.system}] if settings.system else []
-    return [*messages, {"role": "user", "content": [*pictures, text_part(settings.question)]}]
+    return [*messages, {"role": "user", "content": [*media, text_part(settings.question)]}]
 
 
 def printable(text: str) -> str:
-    """A model's words are never commands to the terminal."""
-    is_shown = sys.stdout.isatty() or sys.stderr.isatty()
-    return _CONTROL_CHARACTERS.sub(lambda found: f"\\u{ord(found[0]):04x}", text) if is_shown else text
+    """Escapes control characters when printing to a terminal, so that model output cannot send it commands."""
+    if not sys.stdout.isatty() and not sys.stderr.isatty():
+        return text
+    return _CONTROL_CHARACTERS.sub(lambda found: f"\\u{ord(found[0]):04x}", text)

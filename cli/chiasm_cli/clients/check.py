@@ -1,4 +1,4 @@
-"""`chiasm check`: record what a server shows its model and what it answers, or compare with such a record."""
+"""`chiasm check`: records a server's prompts and answers as a baseline, or compares a server with one."""
 
 import json
 import os
@@ -21,11 +21,15 @@ from chiasm_cli.commands import CheckSettings
 
 
 class Rules(Document):
-    checks: list[Check] = []  # the user's
+    """The user's checks and tolerance, as in a ModelDeployment's spec.rollout."""
+
+    checks: list[Check] = []  # the user's own, besides the built-in ones
     tolerance: Tolerance = DEFAULT_TOLERANCE
 
 
 class Record(Rules):
+    """The baseline file that --record writes and --against reads."""
+
     format: Literal[1]
     model: str
     results: dict[str, Result]  # by each check's key
@@ -36,13 +40,13 @@ async def run(settings: CheckSettings) -> None:
         raise InvalidRequestError("Give either --record FILE, with any --checks, or --against FILE.")
     earlier = _read_record(settings.against) if settings.against else None
     rules = earlier or (_read_rules(settings.checks) if settings.checks else Rules())
-    own = rules.checks
+    custom_checks = rules.checks
     tolerance = settings.tolerance if "tolerance" in settings.model_fields_set else rules.tolerance
     if settings.record and not os.access(settings.record.expanduser().parent, os.W_OK):
         raise InvalidRequestError(f"Cannot write {settings.record}: its folder is missing or read-only.")
     # A built-in check that is newer than the record has nothing to be compared with.
-    checks = [check for check in (*built_in_checks(), *own) if not earlier or check.key in earlier.results]
-    if (earlier and len(checks) <= len(own)) or any(check not in checks for check in own):
+    checks = [check for check in (*built_in_checks(), *custom_checks) if not earlier or check.key in earlier.results]
+    if (earlier and len(checks) <= len(custom_checks)) or any(check not in checks for check in custom_checks):
         raise InvalidRequestError(f"{settings.against} lacks results for its checks. Record it again.")
 
     results, failures = {}, 0
@@ -52,13 +56,18 @@ async def run(settings: CheckSettings) -> None:
             baseline = earlier.results[check.key] if earlier else None
             results[check.key] = result = await run_check(api, check, baseline)
             finding = judge(check, result, baseline, tolerance)
-            failures += finding is not None
-            print(printable(_report(finding) if finding else f"ok    {check.name}{_remark(result, baseline)}"))
+            if finding:
+                failures += 1
+                print(printable(_report(finding)))
+            else:
+                print(printable(f"ok    {check.name}{_remark(result, baseline)}"))
     if failures:
-        sys.exit(f"{failures} of {len(checks)} checks failed.{' Nothing is recorded.' * (not earlier)}")
+        summary = f"{failures} of {len(checks)} checks failed."
+        sys.exit(summary if earlier else f"{summary} No baseline was recorded.")
     if settings.record:
         _write_record(
-            settings.record, Record(format=1, model=api.model, checks=own, tolerance=tolerance, results=results)
+            settings.record,
+            Record(format=1, model=api.model, checks=custom_checks, tolerance=tolerance, results=results),
         )
 
 
@@ -70,15 +79,18 @@ def _report(finding: Finding) -> str:
 
 def _remark(result: Result, baseline: Result | None) -> str:
     if result.refusal:
-        return f" (not taken: {result.refusal})"
-    return f" (largest shift {largest_shift(baseline, result)[0]:.3f})" if baseline and not baseline.refusal else ""
+        return f" (rejected by the server: {result.refusal})"
+    if baseline and not baseline.refusal:
+        return f" (largest shift {largest_shift(baseline, result)[0]:.3f})"
+    return ""
 
 
 def _read_rules(path: Path) -> Rules:
     try:
         content = yaml.safe_load(read_file(path))
         given = {"checks": content} if isinstance(content, list) else content["spec"].get("rollout", {})
-        return Rules.model_validate(Rules.model_validate(given).to_json())  # as JSON, which has no dates
+        # A round trip through JSON turns YAML dates into strings.
+        return Rules.model_validate(Rules.model_validate(given).to_json())
     except (AttributeError, KeyError, TypeError) as error:
         raise InvalidRequestError(f"{path} is neither a list of checks nor a ModelDeployment.") from error
     except ValidationError as error:

@@ -1,4 +1,4 @@
-"""`chiasm explain`: what the model would be shown. Nothing is generated."""
+"""`chiasm explain`: prints the prompt and parameters that a request would use. Nothing is generated."""
 
 import json
 
@@ -12,15 +12,17 @@ from chiasm_cli.commands import ExplainSettings
 async def run(settings: ExplainSettings) -> None:
     request = _read_request(settings)
     async with HttpClient.connect(settings.url, settings.api_key, settings.model) as api:
-        seen = await api.post("/v1/explain", request | {"model": settings.model or request.get("model") or api.model})
-    print(printable(json.dumps(seen, indent=2, ensure_ascii=False) if settings.raw else _describe(seen)))
+        explanation = await api.post(
+            "/v1/explain", request | {"model": settings.model or request.get("model") or api.model}
+        )
+    print(printable(json.dumps(explanation, indent=2, ensure_ascii=False) if settings.raw else _describe(explanation)))
 
 
 def _read_request(settings: ExplainSettings) -> Json:
     if settings.request is None and settings.question:
         return {"messages": messages_for(settings)}
     if settings.request is None or settings.question or settings.image or settings.video or settings.system:
-        raise InvalidRequestError("Give either a question, with any pictures, or --request.")
+        raise InvalidRequestError("Give either a question, with any --image, --video and --system, or --request.")
     try:
         request = json.loads(read_file(settings.request))
     except ValueError as error:
@@ -30,23 +32,27 @@ def _read_request(settings: ExplainSettings) -> Json:
     return request
 
 
-def _describe(seen: Json) -> str:
-    reasoning, facts = seen["reasoning"], {"Model": f"{seen['model']} ({seen['system_fingerprint']})"}
-    facts["Prompt"] = f"{seen['prompt_tokens']} tokens, fingerprint {seen['prompt_fingerprint']}"
+def _describe(explanation: Json) -> str:
+    """Formats a /v1/explain response as the prompt followed by a table of facts."""
+    reasoning, facts = (
+        explanation["reasoning"],
+        {"Model": f"{explanation['model']} ({explanation['system_fingerprint']})"},
+    )
+    facts["Prompt"] = f"{explanation['prompt_tokens']} tokens, fingerprint {explanation['prompt_fingerprint']}"
     for kind, unit in (("image", "tiles"), ("video", "frames")):
-        for number, item in enumerate(seen.get(f"{kind}s", []), 1):
+        for number, item in enumerate(explanation.get(f"{kind}s", []), 1):
             size = f"{item['width']}x{item['height']}, {unit} {item[unit]}, tokens {item['tokens']}"
             facts[f"{kind.title()} {number}"] = "; ".join([size, *item["corrections"]])
-    stops = [f"{token['text']} ({token['id']})" for token in seen["stop_tokens"]]
-    facts["Stops at"] = ", ".join([*stops, *map(json.dumps, seen["stop_strings"])])
+    stops = [f"{token['text']} ({token['id']})" for token in explanation["stop_tokens"]]
+    facts["Stops at"] = ", ".join([*stops, *map(json.dumps, explanation["stop_strings"])])
     facts["Sampling"] = ", ".join(
-        f"{name} {value}" for name, value in seen["sampling"].items() if value not in (None, {})
+        f"{name} {value}" for name, value in explanation["sampling"].items() if value not in (None, {})
     )
     facts["Reasoning"] = "none"
     if reasoning["parser"]:
         budget = "" if reasoning["budget"] is None else f", at most {reasoning['budget']} tokens"
         facts["Reasoning"] = f"{' ... '.join(reasoning['markers'])}, {reasoning['state']}{budget}"
-    facts["Tool calls"] = seen["tool_call_parser"] or "none"
-    if ignored := seen.get("ignored_fields"):
+    facts["Tool calls"] = explanation["tool_call_parser"] or "none"
+    if ignored := explanation.get("ignored_fields"):
         facts["Ignored"] = ", ".join(ignored)
-    return "\n".join([seen["prompt"], "", *(f"{name:<11} {value}" for name, value in facts.items())])
+    return "\n".join([explanation["prompt"], "", *(f"{name:<11} {value}" for name, value in facts.items())])

@@ -1,4 +1,4 @@
-"""`chiasm pair`: a decoder and its encoder, as two processes on one device."""
+"""`chiasm pair`: runs a decoder and its encoder as two processes on one device."""
 
 import signal
 import tempfile
@@ -6,7 +6,7 @@ import tempfile
 from chiasm.models.checkpoint import Checkpoint
 from chiasm.settings import DecoderSettings, EncoderSettings, PairSettings
 from chiasm.system.resources import join_address, reachable_host
-from chiasm_cli.serve.replica import Replica, derive, next_metrics_port, run_until_stopped
+from chiasm_cli.serve.replica import BusyFlag, Replica, child_settings, next_metrics_port, run_until_stopped
 
 
 async def run(settings: PairSettings) -> None:
@@ -14,19 +14,19 @@ async def run(settings: PairSettings) -> None:
     checkpoint = Checkpoint.open(settings.model, settings.revision, settings.load_format)
     files = {"model": str(checkpoint.folder), "revision": None}
     ports = {"port": settings.encoder_port, "metrics_port": next_metrics_port(settings, 1)}
-    encoder = derive(settings, EncoderSettings, shutdown_delay=0, **ports, **files)
-    decoder = derive(
+    encoder = child_settings(settings, EncoderSettings, shutdown_delay=0, **ports, **files)
+    decoder = child_settings(
         settings,
         DecoderSettings,
         served_model_name=settings.served_model_name or [settings.model],
         encoder_address=[join_address(reachable_host(settings.host), settings.encoder_port)],
         **files,
     )
-    with tempfile.TemporaryFile() as seats:
-        seats.truncate(2)
-        encoders = [Replica("encoder", "encoder", encoder, (seats.fileno(), 0))]
-        decoders = [Replica("decoder", "decoder", decoder, (seats.fileno(), 1))]
-        # The tower loads first, so that the KV cache is sized from the memory that it leaves.
-        await run_until_stopped(
-            [encoders if settings.media_limits(checkpoint.family) else [], decoders], one_by_one=True
-        )
+    with tempfile.TemporaryFile() as busy_flags:
+        busy_flags.truncate(2)
+        encoders = []
+        if settings.media_limits(checkpoint.family):
+            encoders.append(Replica("encoder", "encoder", encoder, BusyFlag(busy_flags.fileno(), 0)))
+        decoders = [Replica("decoder", "decoder", decoder, BusyFlag(busy_flags.fileno(), 1))]
+        # The encoder loads first, so that the KV cache is sized from the memory that it leaves.
+        await run_until_stopped([encoders, decoders], start_in_order=True)

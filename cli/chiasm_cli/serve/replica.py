@@ -1,4 +1,4 @@
-"""The child processes of `chiasm serve` and `chiasm pair`, each restarted whenever it dies or freezes."""
+"""Runs the child processes of `chiasm serve` and `chiasm pair`, and restarts one that dies or freezes."""
 
 import asyncio
 import logging
@@ -8,7 +8,7 @@ import socket
 import sys
 from contextlib import suppress
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import psutil
 
@@ -22,35 +22,53 @@ log = logging.getLogger(__name__)
 
 _EXIT_SECONDS = 2
 _LONGEST_RESTART_DELAY = 30
-_FROZEN_SECONDS = 30  # with no heartbeat; half of --resume-timeout, so that its answers can still go on
+# A child that sends no heartbeat for this long is killed. It is half of the default --resume-timeout, so that the
+# child's requests can still be resumed.
+_FROZEN_SECONDS = 30
 
 _Settings = TypeVar("_Settings", bound=Listener)
 
 
-def derive(settings: Listener, kind: type[_Settings], **changes: Any) -> _Settings:
-    """A child's settings: those that it has in common with its parent."""
+class BusyFlag(NamedTuple):
+    """Locates a child's byte in the shared file that processes use to divide the cores (`chiasm.system.cpu_share`)."""
+
+    descriptor: int
+    worker_index: int
+
+
+def child_settings(settings: Listener, kind: type[_Settings], **changes: Any) -> _Settings:
+    """Builds a child's settings from the fields that it shares with the parent's, plus `changes`."""
     return kind(**settings.model_dump(include=set(kind.model_fields)) | changes)
 
 
 def next_metrics_port(settings: Listener, steps: int) -> int | None:
-    if settings.metrics_port and settings.metrics_port + steps >= 2**16:
-        raise StartupError("--metrics-port must leave room for each further process to take the next port.")
-    return settings.metrics_port and settings.metrics_port + steps
+    """Returns the metrics port `steps` above the parent's, or None if --metrics-port is not set."""
+    if not settings.metrics_port:
+        return None
+    if settings.metrics_port + steps >= 2**16:
+        raise StartupError("--metrics-port is too high: each additional process needs the next port, up to 65535.")
+    return settings.metrics_port + steps
 
 
 class Replica:
-    def __init__(self, role: str, name: str, settings: Listener, seat: tuple[int, int] | None = None) -> None:
-        """`seat` is the descriptor of the table in `chiasm.system.cpu_share`, and a place in it."""
+    """A supervised child process that runs `chiasm ROLE`."""
+
+    def __init__(self, role: str, name: str, settings: Listener, busy_flag: BusyFlag) -> None:
         self.was_ready = asyncio.Event()
         self._name = name
         # -P keeps the user's working directory out of the import path.
         self._command = [sys.executable, "-P", "-m", "chiasm_cli", role, *command_line(settings)]
-        self._keys = {API_KEY_VARIABLE: " ".join(keys)} if (keys := getattr(settings, "api_key", None)) else {}
-        self._seat = seat
-        self._patience = settings.shutdown_delay + settings.shutdown_timeout + _EXIT_SECONDS
+        keys = getattr(settings, "api_key", None)
+        self._keys = {API_KEY_VARIABLE: " ".join(keys)} if keys else {}
+        self._busy_flag = busy_flag
+        self._stop_timeout = settings.shutdown_delay + settings.shutdown_timeout + _EXIT_SECONDS
 
     async def keep_running(self, after: "list[Replica]", interrupted: asyncio.Future[None]) -> None:
-        """Fails only if the very first start does. Cancelled, it lets the process drain until `interrupted`."""
+        """Starts the process once the replicas in `after` are ready, and restarts it whenever it ends.
+
+        It raises only if the very first start fails. When cancelled, it lets the process drain until `interrupted` is
+        set.
+        """
         for other in after:
             await other.was_ready.wait()
         delay = 0
@@ -63,58 +81,68 @@ class Replica:
             await asyncio.sleep(delay)
 
     async def _run_once(self, interrupted: asyncio.Future[None]) -> tuple[bool, str]:
+        """Runs the process until it exits or freezes. Returns whether it became ready, and why it ended."""
         ours, theirs = socket.socketpair()
         environment = os.environ | self._keys | {supervisor_channel.VARIABLE: f"{theirs.fileno()}:{self._name}"}
-        if self._seat:
-            environment[SEAT_VARIABLE] = ":".join(map(str, self._seat))
+        descriptor, worker_index = self._busy_flag
+        environment[SEAT_VARIABLE] = f"{descriptor}:{worker_index}"
         reader, writer = await asyncio.open_connection(sock=ours)
         with theirs:
-            # A session of its own, so that Ctrl-C reaches the supervisor alone and is not taken for a crash.
+            # In its own session, the child does not get the terminal's Ctrl-C, which would look like a crash.
             process = await asyncio.create_subprocess_exec(
                 *self._command,
                 env=environment,
                 stdin=asyncio.subprocess.DEVNULL,
-                pass_fds=[theirs.fileno(), *(self._seat or ())[:1]],
+                pass_fds=[theirs.fileno(), descriptor],
                 start_new_session=True,
             )
-        became_ready, said, silent_seconds = False, b"", 0
+        became_ready, received, silent_seconds = False, b"", 0
         try:
             while not reader.at_eof():
                 try:
                     async with asyncio.timeout(1):
-                        said += await reader.read(2**16)
-                except TimeoutError:  # counted and not timed, so that a pause of the whole machine is nobody's fault
-                    silent_seconds = silent_seconds + 1 if became_ready or _is_stopped(process) else 0
+                        received += await reader.read(2**16)
+                except TimeoutError:
+                    # Timeouts are counted in place of clock time, so that a pause of the whole machine kills no child.
+                    if became_ready or _is_stopped(process):
+                        silent_seconds += 1
+                    else:
+                        silent_seconds = 0  # a child sends no heartbeats while it loads
                     if silent_seconds < _FROZEN_SECONDS:
                         continue
                     process.kill()
-                    return became_ready, f"The {self._name} was frozen for {_FROZEN_SECONDS} seconds, and is killed."
-                if said.startswith(supervisor_channel.HEARTBEAT):
-                    became_ready, said, silent_seconds = True, said.lstrip(supervisor_channel.HEARTBEAT), 0
+                    return became_ready, f"The {self._name} was frozen for {_FROZEN_SECONDS} seconds, and was killed."
+                if received.startswith(supervisor_channel.HEARTBEAT):
+                    became_ready, received, silent_seconds = True, received.lstrip(supervisor_channel.HEARTBEAT), 0
                     self.was_ready.set()
             code = await process.wait()
-            return became_ready, said.decode().strip() or f"The {self._name} {_describe_exit(code)}."
+            return became_ready, received.decode().strip() or f"The {self._name} {_describe_exit(code)}."
         finally:
             with suppress(ProcessLookupError):
                 if became_ready:
-                    await _ask_to_stop(process, self._patience, interrupted)
+                    await _ask_to_stop(process, self._stop_timeout, interrupted)
                 process.kill()
             await process.wait()
             writer.close()
-            if self._seat:
-                os.pwrite(self._seat[0], b"\0", self._seat[1])  # it may have died with its flag raised
+            os.pwrite(descriptor, b"\0", worker_index)  # the child may have died with its busy flag set
 
 
-async def run_until_stopped(groups: list[list[Replica]], *, one_by_one: bool) -> None:
-    """Each group relies on those before it. So it is stopped first, and with `one_by_one` it waits for their start."""
+async def run_until_stopped(groups: list[list[Replica]], *, start_in_order: bool) -> None:
+    """Runs all replicas until a signal arrives or one fails to start.
+
+    Each group depends on the groups before it, so they are stopped in reverse order. With `start_in_order`, a group
+    also waits for the previous one to be ready before it starts.
+    """
     interrupted = _signalled(signal.SIGINT)
     endings = [interrupted, _signalled(signal.SIGTERM)]
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup still works
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # under nohup, SIGHUP stays ignored
         endings.append(_signalled(signal.SIGHUP))
-    stages = [
-        [asyncio.create_task(each.keep_running(before if one_by_one else [], interrupted)) for each in group]
-        for before, group in zip([[], *groups], groups, strict=False)
-    ]
+    stages = []
+    previous: list[Replica] = []
+    for group in groups:
+        after = previous if start_in_order else []
+        stages.append([asyncio.create_task(replica.keep_running(after, interrupted)) for replica in group])
+        previous = group
     ended, _ = await asyncio.wait([*chain(endings, *stages)], return_when=asyncio.FIRST_COMPLETED)
     for stage in reversed(stages):
         for task in stage:
@@ -124,23 +152,27 @@ async def run_until_stopped(groups: list[list[Replica]], *, one_by_one: bool) ->
 
 
 def _signalled(number: signal.Signals) -> asyncio.Future[None]:
+    """Returns a future that completes when this process receives the signal."""
     future = asyncio.Future[None]()
     future.get_loop().add_signal_handler(number, lambda: None if future.done() else future.set_result(None))
     return future
 
 
-async def _ask_to_stop(process: asyncio.subprocess.Process, patience: float, interrupted: asyncio.Future[None]) -> None:
+async def _ask_to_stop(
+    process: asyncio.subprocess.Process, drain_seconds: float, interrupted: asyncio.Future[None]
+) -> None:
+    """Sends SIGTERM and waits for the process to drain. After Ctrl-C it sends SIGINT, which ends requests at once."""
     exited: asyncio.Future[Any] = asyncio.ensure_future(process.wait())
     if not interrupted.done():
         process.terminate()
-        await asyncio.wait([exited, interrupted], timeout=patience, return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([exited, interrupted], timeout=drain_seconds, return_when=asyncio.FIRST_COMPLETED)
     if interrupted.done():
         process.send_signal(signal.SIGINT)
         await asyncio.wait([exited], timeout=_EXIT_SECONDS)
 
 
 def _is_stopped(process: asyncio.subprocess.Process) -> bool:
-    """While a service loads, it sends no heartbeat."""
+    """Returns whether the process is suspended, as by SIGSTOP."""
     with suppress(psutil.NoSuchProcess):
         return psutil.Process(process.pid).status() == psutil.STATUS_STOPPED
     return False
