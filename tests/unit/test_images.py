@@ -1,4 +1,4 @@
-"""From a file to tiles."""
+"""Decoding image files, and splitting them into tiles."""
 
 import json
 
@@ -39,7 +39,7 @@ def test_tiles_and_markers_are_those_of_transformers(tmp_path, changes):
 
 
 @pytest.mark.parametrize("max_tiles", [1, 2, 3, 5, 7])
-def test_a_tile_limit_holds_and_slots_match_tiles(tiny_vlm_folder, max_tiles):
+def test_a_tile_limit_holds_and_image_tokens_match_tiles(tiny_vlm_folder, max_tiles):
     model = load_vision_model(Checkpoint.open(str(tiny_vlm_folder)), CpuKernels(torch.float32))
     for size in SIZES:
         layout = model.lay_out(*size, max_tiles)
@@ -48,7 +48,7 @@ def test_a_tile_limit_holds_and_slots_match_tiles(tiny_vlm_folder, max_tiles):
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF", "HEIF"])
 @pytest.mark.parametrize("orientation", range(1, 9))
-def test_a_turned_picture_is_measured_and_decoded_upright(kind, orientation):
+def test_a_rotated_image_is_measured_and_decoded_upright(kind, orientation):
     stored = blotches(120, 80)
     stored.getexif()[ExifTags.Base.Orientation] = orientation
     upright = ImageOps.exif_transpose(stored)
@@ -59,7 +59,7 @@ def test_a_turned_picture_is_measured_and_decoded_upright(kind, orientation):
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
-def test_damaged_metadata_does_not_spoil_a_picture(kind):
+def test_damaged_metadata_does_not_spoil_an_image(kind):
     file = saved(blotches(12, 8), kind, exif=b"Exif\0\0" + bytes(200), dpi=(72, 72))
     assert images.measure(file, 100).size == images.decode(file).size == (12, 8)
 
@@ -80,7 +80,7 @@ def test_transparency_goes_on_white_and_deep_greys_keep_their_shade():
 
 
 def reference_pixels(path):
-    """RGBA. The suite has references for some files, and FFmpeg's decoder judges the rest."""
+    """Returns the expected RGBA pixels: from the suite's own references if it has them, or else from FFmpeg."""
     if listed := sorted(path.parents[1].glob(f"json/{path.stem}*.json")):
         values = np.array(json.loads(listed[-1].read_text()))
         return values >> 8 if values.max() > 255 else values
@@ -132,7 +132,7 @@ def test_a_truncated_file_is_refused(kind):
         images.decode(file[: len(file) * 2 // 3])
 
 
-def test_a_huge_picture_is_refused_from_its_header():
+def test_a_huge_image_is_refused_from_its_header():
     header_only = saved(Image.new("1", (20_000, 20_000)))[:100]
     with pytest.raises(InvalidRequestError, match="20000x20000 pixels"):
         images.measure(header_only, 10**8)

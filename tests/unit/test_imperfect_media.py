@@ -121,12 +121,13 @@ FRAMES = clip_frames(30)
 
 
 def nearest(image):
+    """Returns the number of the source frame that the image is closest to."""
     return int(np.abs(np.stack(FRAMES) - np.asarray(image, int)).mean(axis=(1, 2, 3)).argmin())
 
 
 @pytest.mark.parametrize("bad", [1, 11, 29])
 @pytest.mark.parametrize("can_seek", [True, False])
-def test_a_neighbour_stands_in_for_a_bad_frame(bad, can_seek):
+def test_a_bad_frame_is_replaced_by_its_neighbour(bad, can_seek):
     file = with_bad_frames(encode_video(FRAMES, 10, "libx264", "mp4", gop_size=1), [bad])
     scan = videos.scan(file, 10**6)
     reader = videos.FrameReader(file, scan if can_seek else replace(scan, index=None), 10**6)

@@ -1,3 +1,5 @@
+"""The encoder's tile queue, byte cache and memory limiter."""
+
 import asyncio
 from contextlib import suppress
 from types import SimpleNamespace
@@ -7,27 +9,27 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from chiasm_encoder.cache import ByteCache
-from chiasm_encoder.media.memory_budget import MemoryBudget
+from chiasm_encoder.media.memory_limiter import MemoryLimiter
 from chiasm_encoder.tile_queue import TileQueue
 
 
-class Named(str):
+class FakeTile(str):
     shape = (1, 10, 10, 3)
 
 
-class Tower:
-    """Its tiles are strings, and each pass waits for the test's leave."""
+class FakeTower:
+    """A vision tower whose tiles are strings, and whose forward passes wait until the test calls `allow`."""
 
     def __init__(self, min_batch=1, max_batch=2, max_pixels=1000):
         self.batches = []
-        self.cuts = self.open_readers = self.aborted = 0
-        self.leave = asyncio.Semaphore(0)
+        self.tiles_read = self.open_readers = self.aborted = 0
+        self.permits = asyncio.Semaphore(0)
         self.queue = TileQueue(self.embed, ByteCache(10_000), min_batch, max_batch, max_pixels)
 
     async def embed(self, tiles):
         self.batches.append(tiles)
         try:
-            await self.leave.acquire()
+            await self.permits.acquire()
         except asyncio.CancelledError:
             self.aborted += 1
             raise
@@ -36,18 +38,18 @@ class Tower:
         return [tile.encode() for tile in tiles]
 
     def start(self, name, count):
-        async def cut(number):
+        async def read_tile(number):
             if name == "broken":
                 raise ValueError(name)
-            self.cuts += 1
-            return Named(f"{name}{number}")
+            self.tiles_read += 1
+            return FakeTile(f"{name}{number}")
 
         def close():
             self.open_readers -= 1
 
         def new_reader():
             self.open_readers += 1
-            return SimpleNamespace(cut=cut, close=close)
+            return SimpleNamespace(read_tile=read_tile, close=close)
 
         async def collect():
             return [rows async for _, rows in self.queue.encode(name, range(count), new_reader)]
@@ -56,14 +58,14 @@ class Tower:
 
     async def allow(self, passes):
         for _ in range(passes):
-            self.leave.release()
+            self.permits.release()
         for _ in range(50):
             await asyncio.sleep(0)
 
 
 @pytest.fixture
 async def tower():
-    tower = Tower()
+    tower = FakeTower()
     running = asyncio.create_task(tower.queue.run())
     yield tower
     running.cancel()
@@ -97,40 +99,40 @@ async def test_the_tiles_of_a_caller_that_left_are_dropped(tower):
     assert (len(tower.batches), tower.aborted, tower.queue.queued_units, tower.open_readers) == (2, 1, 0, 0)
 
 
-async def test_tiles_are_cut_only_just_ahead_of_the_tower(tower):
+async def test_tiles_are_read_only_just_ahead_of_the_tower(tower):
     tower.start("video", 1000)
     await tower.allow(3)
-    assert (len(tower.batches), tower.cuts) == (4, 5)
+    assert (len(tower.batches), tower.tiles_read) == (4, 5)
 
 
 async def test_a_broken_image_fails_alone(tower):
-    broken, sound = tower.start("broken", 2), tower.start("a", 1)
+    broken, good = tower.start("broken", 2), tower.start("a", 1)
     await tower.allow(1)
     assert isinstance(broken.exception(), ValueError)
-    assert (await sound, tower.open_readers) == ([b"a0"], 0)
+    assert (await good, tower.open_readers) == ([b"a0"], 0)
 
 
 async def test_a_tile_that_fails_in_the_tower_spares_its_batch(tower):
     tower.start("first", 1)
     await tower.allow(0)
-    huge, sound = tower.start("huge", 1), tower.start("a", 1)
+    huge, good = tower.start("huge", 1), tower.start("a", 1)
     await tower.allow(0)
     await tower.allow(4)
     assert tower.batches[1] == ["huge0", "a0"]
-    assert (type(huge.exception()), await sound) == (MemoryError, [b"a0"])
+    assert (type(huge.exception()), await good) == (MemoryError, [b"a0"])
 
 
 @pytest.mark.parametrize(("max_pixels", "largest"), [(50, 1), (350, 3)])
-async def test_two_lanes_share_the_tiles_in_batches_within_the_budget(max_pixels, largest):
-    tower = Tower(min_batch=8, max_batch=8, max_pixels=max_pixels)
-    lanes, caller = [asyncio.create_task(tower.queue.run()) for _ in range(2)], tower.start("a", 12)
+async def test_two_batch_loops_share_the_tiles_within_the_pixel_limit(max_pixels, largest):
+    tower = FakeTower(min_batch=8, max_batch=8, max_pixels=max_pixels)
+    batch_loops, caller = [asyncio.create_task(tower.queue.run()) for _ in range(2)], tower.start("a", 12)
     await tower.allow(0)
     assert len(tower.batches) == 2
     await tower.allow(12)
     assert await caller == [tile.encode() for batch in tower.batches for tile in batch]
     assert max(map(len, tower.batches)) == largest
-    for lane in lanes:
-        lane.cancel()
+    for batch_loop in batch_loops:
+        batch_loop.cancel()
 
 
 @given(st.lists(st.integers(0, 1500)), st.integers(0, 4000))
@@ -143,18 +145,18 @@ def test_the_cache_stays_within_its_bytes(sizes, capacity):
 
 
 @given(st.lists(st.tuples(st.integers(1, 15), st.integers(0, 8), st.none() | st.integers(0, 12)), max_size=12))
-def test_reservations_stay_within_the_budget_and_come_back_whenever_they_are_cancelled(files):
+def test_reservations_stay_within_the_limit_and_are_released_whenever_they_are_cancelled(files):
     async def pass_turns(count):
         for _ in range(count):
             await asyncio.sleep(0)
 
     async def decode(size, turns):
-        await budget.acquire(size)
+        await limiter.acquire(size)
         try:
-            assert budget.used_bytes <= max(10, size)
+            assert limiter.used_bytes <= max(10, size)
             await pass_turns(turns)
         finally:
-            budget.release(size)
+            limiter.release(size)
 
     async def client(size, turns, leaves_after):
         task = asyncio.create_task(decode(size, turns))
@@ -167,6 +169,6 @@ def test_reservations_stay_within_the_budget_and_come_back_whenever_they_are_can
     async def everyone():
         await asyncio.wait_for(asyncio.gather(*(client(*file) for file in files)), 10)
 
-    budget = MemoryBudget(10)
+    limiter = MemoryLimiter(10)
     asyncio.run(everyone())
-    assert budget.used_bytes == 0
+    assert limiter.used_bytes == 0

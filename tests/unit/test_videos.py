@@ -1,3 +1,5 @@
+"""Scanning videos and decoding their frames, across containers and codecs."""
+
 import io
 from fractions import Fraction
 from itertools import dropwhile
@@ -16,7 +18,7 @@ FRAMES = clip_frames(30)
 
 
 def shown(file, even_frames, frames=FRAMES):
-    """Which of the frames each one that is read looks most like."""
+    """Reads `even_frames`, and returns for each the number of the source frame that it is closest to."""
     reader = videos.FrameReader(file, videos.scan(file, 10**6), 10**6)
     distances = (
         np.abs(np.stack(frames) - np.asarray(reader.read(each), int)).mean(axis=(1, 2, 3)) for each in even_frames

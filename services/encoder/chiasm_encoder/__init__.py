@@ -1,1 +1,1 @@
-"""The encoder service: decodes pictures, lays them out in tokens and runs the vision tower."""
+"""The encoder service: decodes images and videos, computes their token layout, and runs the vision tower."""

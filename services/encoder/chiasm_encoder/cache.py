@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Hashable
 
-_ENTRY_OVERHEAD = 256  # so that a flood of tiny entries is bounded too
+_ENTRY_OVERHEAD = 256  # bytes charged for each entry, so that many tiny entries are bounded too
 
 
 class ByteCache:
@@ -18,7 +18,10 @@ class ByteCache:
         return self._entries.get(key)
 
     def put(self, key: Hashable, value: bytes) -> None:
-        """A key names its content, so one that is already here keeps its value."""
+        """Stores a value, unless it is larger than the cache.
+
+        A key identifies its content, so it is never overwritten.
+        """
         if self.get(key) is not None or len(value) + _ENTRY_OVERHEAD > self._capacity:
             return
         self._entries[key] = value

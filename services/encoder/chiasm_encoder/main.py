@@ -1,4 +1,4 @@
-"""Puts an encoder together."""
+"""Builds and runs an encoder."""
 
 import asyncio
 import logging
@@ -19,8 +19,8 @@ from chiasm_encoder import metrics
 from chiasm_encoder.cache import ByteCache
 from chiasm_encoder.families import load_vision_model
 from chiasm_encoder.media.pool import MediaPool
+from chiasm_encoder.planner import MediaPlanner
 from chiasm_encoder.service import EncoderService
-from chiasm_encoder.sources import Sources
 from chiasm_encoder.tile_queue import TileQueue
 from chiasm_encoder.tower import Tower
 from chiasm_kernels.select import prepare_kernels
@@ -30,21 +30,23 @@ log = logging.getLogger(__name__)
 
 @asynccontextmanager
 async def running(settings: EncoderSettings) -> AsyncIterator[None]:
+    """Loads the vision tower, and serves the Encoder service while the block runs."""
     checkpoint = Checkpoint.open(settings.model, settings.revision, settings.load_format, vision_only=True)
     kernels = prepare_kernels(checkpoint, settings, language=False)
     log.info("Loading the vision tower at %s on %s", kernels.dtype_name, kernels.device)
     model = load_vision_model(checkpoint, kernels)
     watchdog = Watchdog(settings.stuck_timeout)
     tower, pool = Tower(model, kernels, watchdog), MediaPool(settings)
-    log.info("Warming the kernels")
+    log.info("Warming up the kernels")
     await asyncio.gather(tower.warm_up(settings.max_batch_mib * MIB), pool.image_server.connect())
 
-    # One tile already fills a CPU, where a larger batch would only delay the first.
+    # One tile already saturates a CPU, where a larger batch would only delay the first tile.
     on_cpu = kernels.device.type == "cpu"
     max_batch = settings.max_batch_tiles or (4 if on_cpu else 16)
     cache = ByteCache(settings.embedding_cache_mib * MIB)
     max_pixels = settings.max_batch_mib * MIB / model.pixel_bytes
-    queue = TileQueue(tower.embed, cache, 1 if on_cpu else max_batch, max_batch, max_pixels)
+    min_batch = 1 if on_cpu else max_batch
+    queue = TileQueue(tower.embed, cache, min_batch, max_batch, max_pixels)
     fingerprints = Fingerprints(checkpoint, settings)
     description = EncoderDescribeResponse(
         model=settings.model,
@@ -55,14 +57,16 @@ async def running(settings: EncoderSettings) -> AsyncIterator[None]:
         features=features.ENCODER.names,
     )
     kinds = checkpoint.family.vision.placeholders if checkpoint.family.vision else {}
-    service = EncoderService(settings, description, fingerprints, Sources(model, pool, settings), kinds, pool, queue)
+    planner = MediaPlanner(model, pool, settings)
+    service = EncoderService(settings, description, fingerprints, planner, kinds, pool, queue)
     register = partial(add_EncoderServicer_to_server, service)
-    metrics.show_load(service.load)
-    lanes = [asyncio.create_task(queue.run()) for _ in range(1 if on_cpu else 2)]  # a second waits on the GPU
+    metrics.export_load(service.load)
+    # On a GPU, a second loop keeps the next batch waiting while one runs.
+    batch_loops = [asyncio.create_task(queue.run()) for _ in range(1 if on_cpu else 2)]
     try:
         async with serving("chiasm.v1.Encoder", register, settings, watchdog):
             yield
     finally:
-        for lane in lanes:
-            lane.cancel()
+        for batch_loop in batch_loops:
+            batch_loop.cancel()
         pool.close()

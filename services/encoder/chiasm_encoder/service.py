@@ -1,4 +1,4 @@
-"""The `chiasm.v1.Encoder` service."""
+"""Implements the `chiasm.v1.Encoder` gRPC service."""
 
 import copy
 import time
@@ -23,26 +23,28 @@ from chiasm_encoder import metrics
 from chiasm_encoder.cache import ByteCache
 from chiasm_encoder.families import Slots
 from chiasm_encoder.media.pool import MediaPool
-from chiasm_encoder.sources import Source, Sources
+from chiasm_encoder.planner import MediaPlan, MediaPlanner
 from chiasm_encoder.tile_queue import TileQueue
 
 _CHUNK_BYTES = MIB
 
 
 class EncoderService(encoder_pb2_grpc.EncoderServicer):
+    """Handles the encoder's calls. `kinds` are the kinds of media that the model supports."""
+
     def __init__(
         self,
         options: EncoderOptions,
         description: wire.EncoderDescribeResponse,
         fingerprints: Fingerprints,
-        sources: Sources,
+        planner: MediaPlanner,
         kinds: Collection[str],
         pool: MediaPool,
         queue: TileQueue,
     ) -> None:
         self._description = description
         self._fingerprints = fingerprints
-        self._sources = sources
+        self._planner = planner
         self._kinds = kinds
         self._pool = pool
         self._queue = queue
@@ -77,15 +79,15 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer):
         self._plans += 1
         async with errors_as_status(context):
             with tracked("Plan", request.origin.request_id, request.origin.traceparent):
-                named, source = await self._open(request)
-                damage = await source.find_damage() if request.decode_frames else []
+                media_ref, plan = await self._plan(request)
+                damage = await plan.find_damage() if request.decode_frames else []
             return wire.PlanResponse(
-                digest=named.digest,
-                width=source.size[0],
-                height=source.size[1],
-                layout=map(_to_wire, source.segments),
-                corrections=source.corrections + damage,
-                frames=source.frames,
+                digest=media_ref.digest,
+                width=plan.size[0],
+                height=plan.size[1],
+                layout=map(_to_wire, plan.segments),
+                corrections=plan.corrections + damage,
+                frames=plan.frames,
             )
 
     async def Encode(self, request: wire.EncodeRequest, context: Context) -> None:  # type: ignore[override]
@@ -101,20 +103,24 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer):
         self._received_bytes += size
 
     async def _encode(self, request: wire.EncodeRequest, context: Context, traceparent: str) -> None:
-        named, source = await self._open(request)
-        count = sum(isinstance(segment, Slots) for segment in source.segments)
+        media_ref, plan = await self._plan(request)
+        count = sum(isinstance(segment, Slots) for segment in plan.segments)
         numbers = list(dict.fromkeys(request.units or range(count)))
         if max(numbers) >= count:
             raise InvalidRequestError(f"There is no unit {max(numbers)}: the file has {count}, numbered from 0.")
-        key, since = (request.origin.cache_salt, named.SerializeToString()), time.time_ns()
+        key = (request.origin.cache_salt, media_ref.SerializeToString())
+        started_ns = time.time_ns()
         with metrics.ENCODE.time():
-            async with aclosing(self._queue.encode(key, numbers, source.new_reader)) as units:
+            async with aclosing(self._queue.encode(key, numbers, plan.new_reader)) as units:
                 async for number, rows in units:
-                    Span("unit", traceparent, since).note({"chiasm.unit": number}).end(since := time.time_ns())
+                    ended_ns = time.time_ns()
+                    Span("unit", traceparent, started_ns).note({"chiasm.unit": number}).end(ended_ns)
+                    started_ns = ended_ns
                     for chunk in self._chunks(number, rows):
                         await context.write(chunk)
 
-    async def _open(self, request: wire.PlanRequest | wire.EncodeRequest) -> tuple[Media, Source]:
+    async def _plan(self, request: wire.PlanRequest | wire.EncodeRequest) -> tuple[Media, MediaPlan]:
+        """Validates a request, finds or caches its file, and plans it. Also returns its `Media` without the bytes."""
         features.ENCODER.require_known(request)
         if request.HasField("fingerprint"):
             require_match(request.fingerprint, await self._fingerprints.comparable_to(request.fingerprint))
@@ -122,20 +128,23 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer):
         if media.detail not in Detail.values() or media.kind not in Kind.values():
             raise InvalidRequestError(f"The detail {media.detail} or the kind {media.kind} is unknown to this encoder.")
         if kind_of(media) not in self._kinds:
-            raise InvalidRequestError(f"This model takes no {kind_of(media)}.")
+            raise InvalidRequestError(f"This model takes no {kind_of(media)} input.")
         data, digest, salt = media.data, media.digest, request.origin.cache_salt
         if data or not digest:
             self._count_received(len(data))
             digest = await digest_of(data, digest)
-        elif not (data := self._files.get((salt, digest)) or self._uploads.get(salt, digest)):
-            raise NotFoundError(f"This encoder does not hold the file {digest}. Send its bytes.")
-        named = by_digest(media)
-        named.digest = digest
-        source = await self._sources.open(data, named, salt)
+        else:
+            data = self._files.get((salt, digest)) or self._uploads.get(salt, digest)
+            if not data:
+                raise NotFoundError(f"This encoder does not hold the file {digest}. Send its bytes.")
+        media_ref = by_digest(media)
+        media_ref.digest = digest
+        plan = await self._planner.plan(data, media_ref, salt)
         self._files.put((salt, digest), data)
-        return named, source
+        return media_ref, plan
 
     def _chunks(self, unit: int, data: bytes) -> Iterator[wire.EncodeResponse]:
+        """Splits a unit's embeddings into messages of whole rows."""
         dtype = self._description.dtype
         row_bytes = self._description.hidden_size * getattr(torch, dtype).itemsize
         chunk_rows = _CHUNK_BYTES // row_bytes

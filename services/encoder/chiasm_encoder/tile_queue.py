@@ -1,4 +1,7 @@
-"""Decides what the tower encodes next. Work that several calls want is done once; unwanted work is dropped."""
+"""Batches tiles for the vision tower.
+
+A unit that several calls want is encoded once, and one that none wants is dropped.
+"""
 
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable, Hashable, Iterator, Sequence
@@ -12,41 +15,46 @@ from chiasm_encoder.media.tiles import Tile
 
 
 class TileReader(Protocol):
-    """Gives the pixels of one file's units, one at a time. It is closed when no more are wanted."""
+    """Reads the pixels of one file's units, one at a time. It is closed when no more are wanted."""
 
-    async def cut(self, unit: int) -> Tile: ...
+    async def read_tile(self, unit: int) -> Tile: ...
 
     def close(self) -> None: ...
 
 
 @dataclass
 class _Unit:
+    """A unit that at least one call is waiting for."""
+
     outcome: asyncio.Future[bytes | Exception] = field(default_factory=asyncio.Future)
     tile: Tile | None = None
     waiters: int = 0
-    is_taken: bool = False
+    is_batched: bool = False
 
 
 @dataclass
 class _File:
+    """A file with unfinished units."""
+
     reader: TileReader
-    units: dict[int, _Unit] = field(default_factory=dict)  # wanted and not yet done, in the order asked
-    cutting: asyncio.Future[Tile] | None = None
+    units: dict[int, _Unit] = field(default_factory=dict)  # wanted and unfinished, in the order requested
+    reading: asyncio.Future[Tile] | None = None
 
     def ready(self) -> Iterator[tuple[int, Tile]]:
+        """Yields the units whose tiles have been read and are not in a batch yet, in order."""
         for number, unit in self.units.items():
             if unit.tile is None:
                 return
-            if not unit.is_taken:
+            if not unit.is_batched:
                 yield number, unit.tile
 
 
 class TileQueue:
-    """Files take turns, so a small one never waits for all of a large one.
+    """Schedules the tiles of all files round-robin, so that a small file never waits for the whole of a large one.
 
-    A batch has a tile from each waiting file, up to `max_batch`; it takes more from each to reach `min_batch`.
-    It stops short of `max_pixels`, unless its first tile is over that.
-    Tiles are cut only one batch ahead, so a long video takes no more memory than a short one.
+    A batch has one tile from each waiting file, up to `max_batch`, and takes more from each to reach `min_batch`. It
+    stays within `max_pixels`, unless its first tile alone exceeds that. Tiles are read only one batch ahead, so a long
+    video takes no more memory than a short one.
     """
 
     def __init__(
@@ -63,8 +71,8 @@ class TileQueue:
         self._min_batch = min_batch
         self._max_batch = max_batch
         self._max_pixels = max_pixels
-        self._files: dict[Hashable, _File] = {}  # in order of turn
-        self._batches: dict[asyncio.Task[Sequence[bytes | Exception]], list[_Unit]] = {}  # in the tower now
+        self._files: dict[Hashable, _File] = {}  # in round-robin order
+        self._batches: dict[asyncio.Task[Sequence[bytes | Exception]], list[_Unit]] = {}  # running in the vision tower
         self._changed = asyncio.Event()
 
     @property
@@ -74,13 +82,16 @@ class TileQueue:
     async def encode(
         self, key: Hashable, numbers: Sequence[int], new_reader: Callable[[], TileReader]
     ) -> AsyncGenerator[tuple[int, bytes], None]:
-        """Yield the units in order. `key` names the file and its options."""
+        """Yields each unit's number and embeddings, in order. `key` identifies the file and its options."""
         cached = {number: rows for number in numbers if (rows := self.cache.get((key, number))) is not None}
         self.cached_units += len(cached)
-        wanted = {number: self._want(key, number, new_reader) for number in numbers if number not in cached}
+        wanted = {number: self._add_waiter(key, number, new_reader) for number in numbers if number not in cached}
         try:
             for number in numbers:
-                outcome = cached.pop(number) if number in cached else await asyncio.shield(wanted[number].outcome)
+                if number in cached:
+                    outcome: bytes | Exception = cached.pop(number)
+                else:
+                    outcome = await asyncio.shield(wanted[number].outcome)
                 if isinstance(outcome, Exception):
                     raise outcome
                 wanted.pop(number, None)
@@ -89,24 +100,25 @@ class TileQueue:
             for number, unit in wanted.items():
                 unit.waiters -= 1
                 if not unit.waiters and not unit.outcome.done():
-                    self._forget(key, number)
+                    self._remove_unit(key, number)
             for running, units in self._batches.items():
                 if not any(unit.waiters for unit in units):
                     running.cancel()
 
     async def run(self) -> None:
-        """Each call keeps one batch going."""
+        """Runs batches one after another until cancelled. Several calls of it run that many batches at a time."""
         while True:
             self._changed.clear()
             if not await self._run_next_batch():
                 await self._changed.wait()
 
     async def _run_next_batch(self) -> bool:
-        """Says whether there was one. It is dropped if all its callers leave."""
+        """Runs one batch, and returns whether there was one. The batch is cancelled if all its callers leave."""
         if not (batch := self._next_batch()):
             return False
         units = [self._files[key].units[number] for key, number, _ in batch]
-        self._batches[running := asyncio.create_task(self._outcomes([tile for _, _, tile in batch]))] = units
+        tiles = [tile for _, _, tile in batch]
+        self._batches[running := asyncio.create_task(self._embed_batch(tiles))] = units
         try:
             await asyncio.wait([running])
         finally:
@@ -117,8 +129,11 @@ class TileQueue:
                 self._finish(key, number, outcome)
         return True
 
-    async def _outcomes(self, tiles: list[Tile]) -> Sequence[bytes | Exception]:
-        """The tiles of a batch that fails are tried one by one, so that only a guilty one fails."""
+    async def _embed_batch(self, tiles: list[Tile]) -> Sequence[bytes | Exception]:
+        """Returns each tile's embeddings or error.
+
+        A failed batch is retried tile by tile, so that only a bad tile fails.
+        """
         try:
             outcomes = await self._embed(tiles)
         except Exception as error:
@@ -128,37 +143,39 @@ class TileQueue:
             self.encoded_units += len(tiles)
             self.batches += 1
             return outcomes
-        return [outcome for tile in tiles for outcome in await self._outcomes([tile])]
+        return [outcome for tile in tiles for outcome in await self._embed_batch([tile])]
 
-    def _want(self, key: Hashable, number: int, new_reader: Callable[[], TileReader]) -> _Unit:
+    def _add_waiter(self, key: Hashable, number: int, new_reader: Callable[[], TileReader]) -> _Unit:
         if key not in self._files:
             self._files[key] = _File(new_reader())
         unit = self._files[key].units.setdefault(number, _Unit())
         unit.waiters += 1
-        self._cut_ahead(key)
+        self._prefetch(key)
         return unit
 
-    def _cut_ahead(self, key: Hashable) -> None:
-        if (file := self._files.get(key)) is None or file.cutting:
+    def _prefetch(self, key: Hashable) -> None:
+        """Starts reading the file's next tile, unless a read is running or enough tiles are ready."""
+        if (file := self._files.get(key)) is None or file.reading:
             return
         for number, unit in islice(file.units.items(), 2 * self._min_batch):
             if unit.tile is None:
-                file.cutting = asyncio.ensure_future(file.reader.cut(number))
-                file.cutting.add_done_callback(partial(self._was_cut, key, file, unit))
+                file.reading = asyncio.ensure_future(file.reader.read_tile(number))
+                file.reading.add_done_callback(partial(self._on_tile_read, key, file, unit))
                 return
 
-    def _was_cut(self, key: Hashable, file: _File, unit: _Unit, cutting: asyncio.Future[Tile]) -> None:
-        file.cutting = None
-        if cutting.cancelled():
+    def _on_tile_read(self, key: Hashable, file: _File, unit: _Unit, reading: asyncio.Future[Tile]) -> None:
+        file.reading = None
+        if reading.cancelled():
             return
-        if isinstance(error := cutting.exception(), Exception):
+        if isinstance(error := reading.exception(), Exception):
             self._fail(key, file, error)
         else:
-            unit.tile = cutting.result()
-            self._cut_ahead(key)
+            unit.tile = reading.result()
+            self._prefetch(key)
             self._changed.set()
 
     def _fail(self, key: Hashable, file: _File, error: Exception) -> None:
+        """Fails all the unfinished units of a file that cannot be read."""
         if file.units:
             del self._files[key]
             file.reader.close()
@@ -166,34 +183,41 @@ class TileQueue:
             file.units.popitem()[1].outcome.set_result(error)
 
     def _next_batch(self) -> list[tuple[Hashable, int, Tile]]:
-        turns = [(turn, key, *ready) for key, file in self._files.items() for turn, ready in enumerate(file.ready())]
-        size = min(self._max_batch, max(self._min_batch, sum(turn == 0 for turn, *_ in turns)))
+        # A tile's turn is its place among its own file's ready tiles.
+        candidates = [
+            (turn, key, number, tile)
+            for key, file in self._files.items()
+            for turn, (number, tile) in enumerate(file.ready())
+        ]
+        ready_files = len({key for _, key, _, _ in candidates})
+        size = min(self._max_batch, max(self._min_batch, ready_files))
         batch: list[tuple[Hashable, int, Tile]] = []
         pixels = 0
-        for _, key, number, tile in sorted(turns, key=lambda entry: entry[0])[:size]:
+        for _, key, number, tile in sorted(candidates, key=lambda candidate: candidate[0])[:size]:
             pixels += tile.shape[1] * tile.shape[2]
             if batch and pixels > self._max_pixels:
                 break
             batch.append((key, number, tile))
-            self._files[key] = self._files.pop(key)
-            self._files[key].units[number].is_taken = True
+            self._files[key] = self._files.pop(key)  # move the file to the back of the round-robin
+            self._files[key].units[number].is_batched = True
         return batch
 
     def _finish(self, key: Hashable, number: int, outcome: bytes | Exception) -> None:
         if isinstance(outcome, bytes):
             self.cache.put((key, number), outcome)
-        if key in self._files and number in self._files[key].units:  # unless its callers left meanwhile
-            self._forget(key, number).outcome.set_result(outcome)
+        if key in self._files and number in self._files[key].units:  # unless its callers have left in the meantime
+            self._remove_unit(key, number).outcome.set_result(outcome)
 
-    def _forget(self, key: Hashable, number: int) -> _Unit:
+    def _remove_unit(self, key: Hashable, number: int) -> _Unit:
+        """Removes a finished or unwanted unit, and closes its file if it was the last."""
         file = self._files[key]
         unit = file.units.pop(number)
         unit.tile = None
-        self._cut_ahead(key)
+        self._prefetch(key)
         self._changed.set()
         if not file.units:
             del self._files[key]
-            if file.cutting:
-                file.cutting.cancel()
+            if file.reading:
+                file.reading.cancel()
             file.reader.close()
         return unit

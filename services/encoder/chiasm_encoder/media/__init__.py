@@ -1,1 +1,1 @@
-"""From a file's bytes to the pixels of its units. Pillow and FFmpeg run in worker processes, which import no torch."""
+"""Decodes image and video files into tiles. Pillow and FFmpeg run in worker processes, which import no torch."""

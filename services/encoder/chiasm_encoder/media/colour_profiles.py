@@ -10,7 +10,7 @@ _MODES = {"RGB": "RGB", "GRAY": "L", "CMYK": "CMYK"}  # by a profile's colour sp
 _SRGB = ImageCms.createProfile("sRGB")
 _LEVELS = np.linspace(0, 255, 16, dtype=np.uint8)
 _SAMPLE_COLOURS = Image.fromarray(np.stack(np.meshgrid(_LEVELS, _LEVELS, _LEVELS), -1).reshape(64, 64, 3))
-_ROUNDING = 2  # levels by which the sRGB profiles of different makers differ
+_SRGB_TOLERANCE = 2  # the levels by which different vendors' sRGB profiles may differ
 
 
 class Conversion(NamedTuple):
@@ -19,7 +19,7 @@ class Conversion(NamedTuple):
 
 
 def plan_conversion(image: Image.Image) -> Conversion:
-    """Reads no pixels. A profile that is sRGB in effect changes none."""
+    """Returns the transform to sRGB, without reading pixels. There is none for a profile that is effectively sRGB."""
     if not (data := image.info.get("icc_profile")):
         return Conversion(None)
     try:
@@ -32,18 +32,22 @@ def plan_conversion(image: Image.Image) -> Conversion:
         return Conversion(None, "unreadable colour profile ignored")
     if mode != "CMYK":
         sample = _SAMPLE_COLOURS.convert(mode)
-        if np.abs(np.asarray(transform.apply(sample), int) - np.asarray(sample.convert("RGB"))).max() <= _ROUNDING:
+        if (
+            np.abs(np.asarray(transform.apply(sample), int) - np.asarray(sample.convert("RGB"))).max()
+            <= _SRGB_TOLERANCE
+        ):
             return Conversion(None)
     return Conversion(transform, "converted to sRGB from its colour profile")
 
 
 def to_srgb(image: Image.Image, transform: ImageCms.ImageCmsTransform) -> Image.Image:
-    """Takes an image of 8 bits, which it may overwrite, and keeps its transparency."""
+    """Applies the transform to an 8-bit image, possibly in place, and keeps its transparency."""
     alpha = None
     if image.has_transparency_data:
         alpha = (image if "A" in image.getbands() else image.convert("RGBA")).getchannel("A")
     colours = image if image.mode == transform.input_mode else image.convert(transform.input_mode)
-    converted = transform.apply(colours, colours if colours.mode == "RGB" and not colours.readonly else None)
+    in_place = colours.mode == "RGB" and not colours.readonly
+    converted = transform.apply(colours, colours if in_place else None)
     if alpha:
         converted.putalpha(alpha)
     return converted

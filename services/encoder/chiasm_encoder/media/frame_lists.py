@@ -1,4 +1,4 @@
-"""A video that is given as a list of images, in the form that `chiasm.media.FRAME_LIST_PREFIX` describes."""
+"""Reads a video that is given as a list of images, in the form that `chiasm.media.FRAME_LIST_PREFIX` describes."""
 
 import binascii
 from collections.abc import Callable
@@ -22,6 +22,8 @@ def is_frame_list(data: bytes) -> bool:
 
 
 class FrameList:
+    """Reads a list of base64 images as a video, with the same methods as `videos.FrameReader`."""
+
     def __init__(self, data: bytes, max_pixels: int) -> None:
         self._frames = data.rstrip(b",").split(b",")[1:]
         self._max_pixels = max_pixels
@@ -37,26 +39,22 @@ class FrameList:
             if header.size != first.size:
                 sizes = ["{}x{}".format(*each.size) for each in (header, first)]
                 raise InvalidRequestError(
-                    f"Frame {index + 1} has {sizes[0]} pixels and the first has {sizes[1]}. They must have one size."
+                    f"Frame {index + 1} has {sizes[0]} pixels and the first has {sizes[1]}. "
+                    "All frames must have the same size."
                 )
             corrections |= dict.fromkeys(header.corrections)
-        return Scan(
-            Clip(*first.size, len(self._frames), _FRAMES_PER_SECOND),
-            list(corrections),
-            None,
-            None,
-            None,
-            is_sampled=True,
-        )
+        clip = Clip(*first.size, len(self._frames), _FRAMES_PER_SECOND)
+        return Scan(clip, list(corrections), transpose=None, starts=None, index=None, is_sampled=True)
 
     def read(self, frame: int) -> Image.Image:
         return self._with_frame(frame, images.decode)
 
     def count_damaged_frames(self) -> int:
-        """None is skipped: one that cannot be read is refused."""
+        """Returns 0, because a frame that cannot be read fails the request and is never skipped."""
         return 0
 
     def _with_frame(self, index: int, read: Callable[[bytes, int], _Result]) -> _Result:
+        """Calls `read` on one frame's bytes, and adds the frame's number to any error."""
         text = self._frames[index].rstrip(b"=")
         try:
             return read(pybase64.b64decode(text + b"=" * (-len(text) % 4), validate=True), self._max_pixels)

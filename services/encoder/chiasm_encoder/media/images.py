@@ -1,4 +1,4 @@
-"""The one path from a file's bytes to upright RGB pixels."""
+"""Decodes an image file into upright RGB pixels. Every image goes through this module."""
 
 import io
 import math
@@ -18,7 +18,7 @@ from chiasm_encoder.media.repairs import END_MARKER_ADDED, png_chunks, repair, w
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
 
-_TURNS = {  # by EXIF orientation
+_TRANSPOSES = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -31,17 +31,17 @@ _SIDEWAYS = (5, 6, 7, 8)
 _BAND_PIXELS = 2**20
 
 pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False, decode_threads=1)
-AvifImagePlugin.DEFAULT_MAX_THREADS = 1  # the tower needs the cores
-Image.preinit()  # now, or every worker would import the common formats again
+AvifImagePlugin.DEFAULT_MAX_THREADS = 1  # the vision tower needs the cores
+Image.preinit()  # load the common formats now, or every forked worker would import them again
 
 
 class Header(NamedTuple):
-    size: tuple[int, int]  # upright
+    size: tuple[int, int]  # width and height, once upright
     corrections: list[str]  # what `decode` will do, in words
 
 
 def measure(data: bytes, max_pixels: int) -> Header:
-    """Reads no pixels."""
+    """Returns an image's upright size and the corrections that it needs, without decoding its pixels."""
     data, repairs = repair(data)
     with _opened(data, max_pixels) as image:
         width, height = reversed(image.size) if _orientation(image, data) in _SIDEWAYS else image.size
@@ -50,29 +50,30 @@ def measure(data: bytes, max_pixels: int) -> Header:
 
 
 def decode(data: bytes, max_pixels: float = math.inf) -> Image.Image:
-    """Gives sRGB. Transparency goes on white, and an animation gives its first frame."""
+    """Decodes an image to upright sRGB. Transparency is composited on white, and an animation gives its first frame."""
     data, repairs = repair(data)
     if END_MARKER_ADDED in repairs and not data.startswith(b"\x89PNG"):
         _require_all_pixels(data, max_pixels)
     with _opened(data, max_pixels) as image:
-        turn, transform = _TURNS.get(_orientation(image, data)), plan_conversion(image).transform
+        transpose, transform = _TRANSPOSES.get(_orientation(image, data)), plan_conversion(image).transform
         _scale_transparent_grey(image, data)
         image.load()
         pixels = _to_eight_bits(image)
         pixels = to_rgb(to_srgb(pixels, transform) if transform else pixels)
-        return pixels if turn is None else pixels.transpose(turn)
+        return pixels if transpose is None else pixels.transpose(transpose)
 
 
 def to_rgb(image: Image.Image) -> Image.Image:
+    """Converts to RGB, compositing any transparency on white."""
     if not image.has_transparency_data:
-        return _as(image, "RGB")
-    layer, white = _as(image, "RGBA"), Image.new("RGB", image.size, "white")
+        return _in_mode(image, "RGB")
+    layer, white = _in_mode(image, "RGBA"), Image.new("RGB", image.size, "white")
     white.paste(layer, mask=layer)
     return white
 
 
 def require_size(subject: str, max_pixels: float, size: tuple[int, int]) -> None:
-    """`subject` begins the error's sentence."""
+    """Raises if `size` exceeds the limit on pixels or on one side. `subject` starts the error message."""
     found = f"{subject} has {size[0]}x{size[1]} pixels"
     if math.prod(size) > max_pixels:
         raise InvalidRequestError(f"{found}, more than the limit of {max_pixels} (--max-image-pixels).")
@@ -82,7 +83,9 @@ def require_size(subject: str, max_pixels: float, size: tuple[int, int]) -> None
 
 @contextmanager
 def _opened(data: bytes, max_pixels: float) -> Iterator[Image.Image]:
-    # Pillow calls this hook wherever a file sets a size. A GIF allocates by its size before `open` returns.
+    """Opens an image within the size limits, and converts Pillow's exceptions to InvalidRequestError."""
+    # Pillow calls this hook wherever a file sets a size. That matters for a GIF, which allocates its size before `open`
+    # returns.
     usual_check = Image._decompression_bomb_check
     Image._decompression_bomb_check = lambda size, **_: require_size("The image", max_pixels, size)
     try:
@@ -100,7 +103,7 @@ def _opened(data: bytes, max_pixels: float) -> Iterator[Image.Image]:
 
 
 def _require_all_pixels(jpeg: bytes, max_pixels: float) -> None:
-    """For a JPEG that had no end marker, and so may have been cut anywhere."""
+    """Raises if a JPEG that had no end marker was truncated inside its pixel data."""
 
     def histogram(data: bytes) -> list[int]:
         with _opened(data, max_pixels) as image:
@@ -111,7 +114,7 @@ def _require_all_pixels(jpeg: bytes, max_pixels: float) -> None:
 
 
 def _orientation(image: Image.Image, data: bytes) -> int:
-    return 1 if image.format == "TIFF" else _exif_orientation(image, data)  # Pillow turns a TIFF itself
+    return 1 if image.format == "TIFF" else _exif_orientation(image, data)  # Pillow rotates a TIFF itself
 
 
 def _exif_orientation(image: Image.Image, data: bytes) -> int:
@@ -120,30 +123,30 @@ def _exif_orientation(image: Image.Image, data: bytes) -> int:
     try:
         # The base class's method reads only the header, where PNG's own would decode the pixels.
         orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
-    except Exception:  # damaged metadata does not spoil the pixels
+    except Exception:  # damaged metadata does not affect the pixels
         return 1
     return orientation if isinstance(orientation, int) else 1
 
 
 def _png_chunk(data: bytes, name: bytes) -> bytes:
-    """Pillow finds a chunk that follows the pixels only by decoding them."""
+    """Returns the body of a PNG chunk. Pillow would find a chunk that follows the pixels only by decoding them."""
     return next((bytes(chunk[8:-4]) for kind, chunk in png_chunks(data) if kind == name), b"")
 
 
 def _scale_transparent_grey(image: Image.Image, data: bytes) -> None:
-    """Pillow widens a PNG's 2-bit and 4-bit greys to 8 bits, and leaves the transparent value as it was."""
+    """Scales a 2-bit or 4-bit grey PNG's transparent value to 8 bits. Pillow scales only the pixels."""
     if image.format == "PNG" and image.mode == "L" and "transparency" in image.info:
         image.info["transparency"] = int.from_bytes(_png_chunk(data, b"tRNS")) * 255 // (2 ** data[24] - 1)
 
 
-def _as(image: Image.Image, mode: str) -> Image.Image:
-    return image if image.mode == mode else image.convert(mode)  # which would copy
+def _in_mode(image: Image.Image, mode: str) -> Image.Image:
+    return image if image.mode == mode else image.convert(mode)  # convert() copies even if the mode is the same
 
 
 def _corrections(image: Image.Image, data: bytes) -> list[str]:
     orientation, conversion = _exif_orientation(image, data), plan_conversion(image).correction
     applies = {
-        f"turned upright (EXIF orientation {orientation})": orientation in _TURNS,
+        f"turned upright (EXIF orientation {orientation})": orientation in _TRANSPOSES,
         "first frame taken": _is_animated(image),
         "reduced to 8 bits": image.mode.startswith(("I", "F")),
         "transparency put on white": image.has_transparency_data,
@@ -156,23 +159,29 @@ def _corrections(image: Image.Image, data: bytes) -> list[str]:
 def _is_animated(image: Image.Image) -> bool:
     try:
         return bool(getattr(image, "is_animated", False))
-    except (OSError, SyntaxError, IndexError, struct.error):  # it ends in the header of its second frame
+    except (OSError, SyntaxError, IndexError, struct.error):  # the file ends inside its second frame's header
         return True
 
 
 def _to_eight_bits(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips deep greys at 255."""
+    """Scales a 16-bit, 32-bit or float grey image to 8 bits. Pillow's own conversion would clip it at 255."""
     if not image.mode.startswith(("I", "F")):
         return image
     values = np.asarray(image)
-    # Only 16-bit modes say where white is.
-    whites = [65535] if image.mode.startswith("I;16") else [1] * (image.mode == "F") + [255, 65535]
-    white = next((top for top in whites if not values.max() > top), values.max())
+    # Only 16-bit modes define the value of white. For the others, take the first usual range that fits.
+    if image.mode.startswith("I;16"):
+        whites = [65535]
+    elif image.mode == "F":
+        whites = [1, 255, 65535]
+    else:
+        whites = [255, 65535]
+    brightest = values.max()
+    white = next((top for top in whites if not brightest > top), brightest)  # a NaN takes the first
     levels = np.empty(values.shape, np.uint8)
-    for top in range(0, len(values), rows := 1 + _BAND_PIXELS // image.width):  # or each step would copy it as floats
-        levels[top : top + rows] = (
-            np.nan_to_num(values[top : top + rows] * np.float32(255 / white)).round().clip(0, 255)
-        )
+    rows = 1 + _BAND_PIXELS // image.width  # in bands, or each operation would copy the whole image as floats
+    for top in range(0, len(values), rows):
+        band = values[top : top + rows] * np.float32(255 / white)
+        levels[top : top + rows] = np.nan_to_num(band).round().clip(0, 255)
     grey = Image.fromarray(levels)
     if "transparency" in image.info:
         grey.putalpha(Image.fromarray(values != image.info["transparency"]))

@@ -1,7 +1,8 @@
-"""The encoder's media workers, and the memory that they may use (--media-memory-mib).
+"""Runs the encoder's media workers, and divides --media-memory-mib among them.
 
-Ordinary images, ordinary videos and large files each have a quarter, so that no kind waits for another. A file reserves
-an estimate from its header. The last quarter is for reading headers, and for estimates that are too low.
+Ordinary images, ordinary videos and large files each get a quarter, so that no kind waits for another. A file reserves
+an amount that is estimated from its header. The last quarter is for reading headers, and for estimates that are too
+low.
 """
 
 import asyncio
@@ -15,7 +16,7 @@ from chiasm.isolation.workers import Worker, WorkerGroup, WorkerLimits
 from chiasm.settings import EncoderOptions
 from chiasm.system.resources import MIB
 from chiasm_encoder.media.images import Header
-from chiasm_encoder.media.memory_budget import MemoryBudget
+from chiasm_encoder.media.memory_limiter import MemoryLimiter
 from chiasm_encoder.media.scan import Scan
 from chiasm_encoder.media.tiles import Size, Tile, TileSpec
 from chiasm_encoder.media.worker import MediaDecoder
@@ -23,14 +24,17 @@ from chiasm_encoder.media.worker import MediaDecoder
 _Result = TypeVar("_Result")
 
 _PROCESS_BYTES = 8 * MIB
-# For each pixel. An image takes four bytes, and is copied to convert or turn it. A video has reference frames.
+# Estimated bytes per pixel. An image takes four, and is copied to convert or rotate it. A video also has reference
+# frames.
 _IMAGE_BYTES, _FRAME_BYTES, _TILE_BYTES = 10, 20, 12
 _ORDINARY_PIXELS, _ORDINARY_FILE_BYTES = 26_000_000, 16 * MIB
 _ORDINARY_FRAME_PIXELS = 1920 * 1200
-_ORDINARY_HEADERS, _OTHER_HEADERS = 8, 2  # that are read at once
+_ORDINARY_HEADERS, _OTHER_HEADERS = 8, 2  # how many headers are read concurrently
 
 
 class MediaPool:
+    """The fork servers and memory limits for decoding images and videos."""
+
     def __init__(self, options: EncoderOptions) -> None:
         quarter, pixels = options.media_memory_mib * MIB // 4, options.max_image_pixels
         seconds = options.media_decode_timeout
@@ -39,13 +43,13 @@ class MediaPool:
         )
         self.image_server = ForkServer(MediaDecoder, pixels, False)
         self.video_server = ForkServer(MediaDecoder, pixels, True)
-        self.image_memory, self.video_memory, self.large_file_memory = (MemoryBudget(quarter) for _ in range(3))
+        self.image_memory, self.video_memory, self.large_file_memory = (MemoryLimiter(quarter) for _ in range(3))
         self._ordinary_headers = asyncio.Semaphore(_ORDINARY_HEADERS)
         self._other_headers = asyncio.Semaphore(_OTHER_HEADERS)
 
     async def measure_image(self, data: bytes) -> Header:
-        places = self._ordinary_headers if len(data) <= _ORDINARY_FILE_BYTES else self._other_headers
-        return await self._read_header(self.image_server, places, MediaDecoder.measure_image, data)
+        semaphore = self._ordinary_headers if len(data) <= _ORDINARY_FILE_BYTES else self._other_headers
+        return await self._read_header(self.image_server, semaphore, MediaDecoder.measure_image, data)
 
     async def scan_video(self, data: bytes) -> Scan:
         return await self._read_header(self.video_server, self._other_headers, MediaDecoder.scan_video, data)
@@ -57,22 +61,25 @@ class MediaPool:
     async def _read_header(
         self,
         server: ForkServer[MediaDecoder],
-        places: asyncio.Semaphore,
+        semaphore: asyncio.Semaphore,
         method: Callable[[MediaDecoder, bytes], _Result],
         data: bytes,
     ) -> _Result:
-        async with places:
+        async with semaphore:
             with closing(await self.group.fork(server)) as worker:
                 return await worker.call(method, data)
 
 
 class _Reader:
-    """Gets its memory and its worker with the first tile that is asked for, and holds them until it is closed."""
+    """Base of the tile readers.
 
-    def __init__(self, pool: MediaPool, data: bytes, budget: MemoryBudget) -> None:
+    It reserves memory and forks a worker for the first tile, and holds both until closed.
+    """
+
+    def __init__(self, pool: MediaPool, data: bytes, limiter: MemoryLimiter) -> None:
         self._pool = pool
         self._data = data
-        self._budget = budget
+        self._limiter = limiter
         self._reserved = 0
         self._worker: Worker[MediaDecoder] | None = None
 
@@ -83,23 +90,26 @@ class _Reader:
 
     async def _start(self, server: ForkServer[MediaDecoder], pixel_bytes: int) -> Worker[MediaDecoder]:
         size = _PROCESS_BYTES + 2 * len(self._data) + pixel_bytes
-        await self._budget.acquire(size)
+        await self._limiter.acquire(size)
         self._reserved = size
         self._worker = await self._pool.group.fork(server, size)
         return self._worker
 
     def _shrink_to(self, size: int) -> None:
-        self._budget.release(self._reserved - size)
+        """Reduces the reservation to `size` bytes."""
+        self._limiter.release(self._reserved - size)
         self._reserved = size
 
 
 class ImageReader(_Reader):
+    """Reads an image's tiles. The first read decodes the image and makes all of them."""
+
     def __init__(self, pool: MediaPool, data: bytes, size: Size, specs: list[TileSpec]) -> None:
         self._pixels, self._specs = math.prod(size), specs
         is_ordinary = self._pixels <= _ORDINARY_PIXELS and len(data) <= _ORDINARY_FILE_BYTES
         super().__init__(pool, data, pool.image_memory if is_ordinary else pool.large_file_memory)
 
-    async def cut(self, unit: int) -> Tile:
+    async def read_tile(self, unit: int) -> Tile:
         if not (worker := self._worker):
             tile_pixels = sum(spec.pixels for spec in self._specs)
             worker = await self._start(self._pool.image_server, _IMAGE_BYTES * self._pixels + _TILE_BYTES * tile_pixels)
@@ -109,12 +119,14 @@ class ImageReader(_Reader):
 
 
 class VideoReader(_Reader):
+    """Reads a video's units, decoding only the frames that each one needs."""
+
     def __init__(self, pool: MediaPool, data: bytes, scan: Scan, groups: list[list[int]], spec: TileSpec) -> None:
         is_ordinary = math.prod(scan.clip[:2]) <= _ORDINARY_FRAME_PIXELS
         super().__init__(pool, data, pool.video_memory if is_ordinary else pool.large_file_memory)
         self._scan, self._groups, self._spec = scan, groups, spec
 
-    async def cut(self, unit: int) -> Tile:
+    async def read_tile(self, unit: int) -> Tile:
         if not (worker := self._worker):
             frame_pixels, tile_pixels = math.prod(self._scan.clip[:2]), len(self._groups[0]) * self._spec.pixels
             worker = await self._start(self._pool.video_server, _FRAME_BYTES * frame_pixels + _TILE_BYTES * tile_pixels)
@@ -122,8 +134,8 @@ class VideoReader(_Reader):
         return await worker.call(MediaDecoder.video_tile, self._groups[unit], self._spec)
 
     async def find_damage(self) -> list[str]:
-        """Decodes every unit's frames, and returns the corrections that this took."""
+        """Decodes every unit's frames, and returns the corrections that were needed."""
         for unit in range(len(self._groups)):
-            await self.cut(unit)
+            await self.read_tile(unit)
         count = await self._worker.call(MediaDecoder.count_damaged_frames) if self._worker else 0
         return [f"damaged frames skipped or concealed ({count})"] if count else []

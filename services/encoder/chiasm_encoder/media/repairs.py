@@ -1,4 +1,4 @@
-"""Mends an image file whose metadata or ending is damaged, so that Pillow reads its pixels. They are never changed."""
+"""Repairs an image file with damaged metadata or a damaged ending, so that Pillow can read it. Pixels never change."""
 
 import io
 import random
@@ -16,7 +16,7 @@ _JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
 _JPEG_MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")  # any but a restart marker
 _JPEG_SCAN, _JPEG_FRAMES = 0xDA, {0xC0, 0xC1, 0xC2, 0xC9, 0xCA}
 _JPEG_METADATA = {*range(0xE0, 0xF0), 0xFE}
-_MOST_FAILURES, _MOST_SEGMENTS_TRIED = 8, 64  # beyond which metadata is dropped untried, to bound the time
+_MAX_FAILURES, _MAX_SEGMENTS_TRIED = 8, 64  # to bound the time, further metadata is dropped untested
 _PADDING = bytes(16)
 _NOISE = bytes(random.Random(0).choices(range(255), k=256))
 _NOISE_AFTER_EACH_RESTART = _NOISE + b"".join(bytes([0xFF, marker]) + _NOISE for marker in range(0xD0, 0xD8))
@@ -28,6 +28,7 @@ class Repair(NamedTuple):
 
 
 def repair(data: bytes) -> Repair:
+    """Returns a PNG, JPEG or WebP file with any repairs applied, and a description of each. Others are unchanged."""
     if data.startswith(_PNG_START):
         return _repair_png(data)
     if data.startswith(_JPEG_START):
@@ -42,7 +43,10 @@ _METADATA_SKIPPED = "unreadable metadata skipped"
 
 
 def with_noise_at_end(jpeg: bytes) -> bytes:
-    """libjpeg paints the rest grey if its data ends early. Noise there changes the pixels only if some are missing."""
+    """Inserts noise before a JPEG's end marker, which changes the decoded pixels only if some are missing.
+
+    This detects truncation, which libjpeg hides by painting the rest of the image grey.
+    """
     return jpeg.removesuffix(_JPEG_END) + _NOISE_AFTER_EACH_RESTART + _JPEG_END
 
 
@@ -58,23 +62,25 @@ def png_chunks(data: bytes) -> Iterator[tuple[bytes, memoryview]]:
 
 
 def _repair_png(data: bytes) -> Repair:
+    """Drops unreadable optional chunks, and adds a missing end marker."""
     kept, has_end = [memoryview(_PNG_START)], False
     skipped, has_pixels = Counter[bytes](), False
     parser = PngImagePlugin.PngStream(io.BytesIO())  # one for all chunks, because it limits their total size
     for kind, chunk in png_chunks(data):
-        has_pixels |= kind == b"IDAT"
-        if has_pixels and not kind.isalnum():  # what follows is no part of the file
+        if kind == b"IDAT":
+            has_pixels = True
+        if has_pixels and not kind.isalnum():  # trailing garbage
             break
-        if kind == b"IHDR":  # which tRNS is parsed by
+        if kind == b"IHDR":  # the parser needs it for tRNS
             _parses(parser, kind, chunk)
         is_optional = kind[:1].islower() or not kind.isalpha()
         if kind == b"IEND":
             has_end = len(chunk) == len(_PNG_END)
-        elif is_optional and (skipped[kind] > _MOST_FAILURES or not _is_readable(parser, kind, chunk)):
+        elif is_optional and (skipped[kind] > _MAX_FAILURES or not _is_readable(parser, kind, chunk)):
             skipped[kind] += 1
         else:
             kept.append(chunk)
-    names = [kind.decode() if kind.isalnum() else kind.hex() for kind in list(skipped)[:_MOST_FAILURES]]
+    names = [kind.decode() if kind.isalnum() else kind.hex() for kind in list(skipped)[:_MAX_FAILURES]]
     corrections = [f"{_METADATA_SKIPPED} ({', '.join(names)})"] if names else []
     if not has_end:
         corrections.append(END_MARKER_ADDED)
@@ -113,8 +119,9 @@ def _jpeg_segments(data: bytes) -> Iterator[tuple[int, int, int]]:
 
 
 def _repair_jpeg(data: bytes) -> Repair:
+    """Adds a missing end marker, and drops unreadable metadata."""
     corrections = []
-    if data.endswith(_PADDING):  # as a broken download leaves it; libjpeg would take the zeros for pixels
+    if data.endswith(_PADDING):  # left by a broken download; libjpeg would decode the zeros as pixels
         data = data.rstrip(b"\0")
     if not data.endswith(_JPEG_END) and _lacks_only_end_marker(data):
         data = data.rstrip(b"\xff") + _JPEG_END
@@ -126,8 +133,11 @@ def _repair_jpeg(data: bytes) -> Repair:
 
 
 def _lacks_only_end_marker(data: bytes) -> bool:
-    """Whether a JPEG with no end marker has begun every scan. A progressive one that is cut between two is blurred."""
-    unfinished: set[tuple[int, int]] = set()  # each component's coefficients that still lack their last bit
+    """Returns whether a JPEG has no end marker but has begun all its scans.
+
+    A progressive JPEG that is cut between two scans would decode without error, but blurred.
+    """
+    unfinished: set[tuple[int, int]] = set()  # (component, coefficient) pairs that still lack their last bit
     for marker, start, end in _jpeg_segments(data):
         if marker == _JPEG_END[1]:
             return False
@@ -154,7 +164,7 @@ def _is_jpeg_header(data: bytes) -> bool:
 
 
 def _without_unreadable_segments(data: bytes) -> bytes:
-    """Tries each segment of metadata alone with the header's other segments."""
+    """Drops the metadata segments that Pillow cannot parse, testing each alone with the rest of the header."""
     header, rest = [], b""
     for marker, start, end in _jpeg_segments(data):
         header.append((marker, data[start:end]))
@@ -162,13 +172,16 @@ def _without_unreadable_segments(data: bytes) -> bytes:
             rest = data[end:]
             break
     needed = b"".join(segment for marker, segment in header if marker not in _JPEG_METADATA)
-    metadata = [segment for marker, segment in header if marker in _JPEG_METADATA][:_MOST_SEGMENTS_TRIED]
+    metadata = [segment for marker, segment in header if marker in _JPEG_METADATA][:_MAX_SEGMENTS_TRIED]
     readable = [segment for segment in metadata if _is_jpeg_header(_JPEG_START + segment + needed)]
     return b"".join([_JPEG_START, *readable, needed, rest])
 
 
 def _repair_webp(data: bytes) -> Repair:
-    """EXIF and XMP follow the pixels, and libwebp refuses a file that is shorter than its header says."""
+    """Drops an incomplete last chunk, such as EXIF or XMP, which follow the pixels.
+
+    libwebp rejects a file that is shorter than its header says.
+    """
     if 8 + int.from_bytes(data[4:8], "little") <= len(data):
         return Repair(data, [])
     end = 12
@@ -182,10 +195,11 @@ def _repair_webp(data: bytes) -> Repair:
 
 
 def ends_after_whole_frame(gif: bytes) -> bool:
-    """Walks a GIF's blocks, up to its trailer or its end."""
+    """Returns whether a GIF ends between blocks, by walking them up to its trailer or its end."""
 
     def palette_bytes(flags: int) -> int:
-        return 3 << (flags & 7) + 1 if flags & 0x80 else 0
+        has_palette, size_bits = flags & 0x80, flags & 7
+        return 3 * 2 ** (size_bits + 1) if has_palette else 0
 
     try:
         position = 13 + palette_bytes(gif[10])

@@ -1,4 +1,4 @@
-"""What is known of a video before its frames are decoded. The encoder's own process holds it, without FFmpeg."""
+"""Describes a video before its frames are decoded. The encoder's main process uses it without importing FFmpeg."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from PIL import Image
 
 
 class Clip(NamedTuple):
-    """A video as if its frames were evenly spaced."""
+    """A video's size and length, as if its frames were evenly spaced."""
 
     width: int
     height: int
@@ -22,7 +22,7 @@ class Clip(NamedTuple):
 
 
 class SeekIndex(NamedTuple):
-    """In the stream's own unit of time, and in the order shown."""
+    """The timestamps of frames and keyframes, in the stream's time base and in presentation order."""
 
     frame_times: NDArray[np.int64]
     keyframe_times: NDArray[np.int64]
@@ -30,15 +30,17 @@ class SeekIndex(NamedTuple):
 
 @dataclass(frozen=True)
 class Scan:
+    """What reading a video's packets and first frame reveals."""
+
     clip: Clip
     corrections: list[str]
-    turn: Image.Transpose | None
+    transpose: Image.Transpose | None  # makes a frame upright
     starts: NDArray[np.float64] | None  # each frame's time in seconds, if they are not evenly spaced
-    index: SeekIndex | None  # None if timestamps do not tell the frames apart, so that they must be counted
-    is_sampled: bool = False  # the client has chosen its frames, so each of them is wanted
+    index: SeekIndex | None  # None if timestamps do not identify the frames, which must then be counted
+    is_sampled: bool = False  # the client has already sampled the frames, so all of them are wanted
 
     def shown_at(self, even_frame: int) -> int:
-        """The real frame that is on screen when this one of an evenly spaced clip would be."""
+        """Maps a frame number of the evenly spaced `clip` to the real frame that is on screen at that time."""
         if self.starts is None:
             return even_frame
         return int(np.searchsorted(self.starts, (even_frame + 0.01) / self.clip.rate, "right")) - 1

@@ -1,4 +1,4 @@
-"""How a unit's pixels are made from an image or a frame. It is plain data, so that a worker process can follow it."""
+"""Describes how a tile is made from an image or a frame, as plain data that can be sent to a worker process."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
@@ -12,7 +12,7 @@ Size: TypeAlias = tuple[int, int]  # width and height
 
 
 class TileSpec(NamedTuple):
-    """The image is resized to each of `sizes` in turn, and then cropped to `box` if there is one."""
+    """A recipe for one tile: resize the image to each of `sizes` in turn, then crop it to `box` if there is one."""
 
     sizes: tuple[Size, ...]
     resample: Image.Resampling = Image.Resampling.BICUBIC
@@ -24,14 +24,14 @@ class TileSpec(NamedTuple):
         return (right - left) * (bottom - top)
 
     def grid(self, side: int) -> "list[TileSpec]":
-        """Its result cut into squares, row by row."""
+        """Returns specs that split this one's result into squares of `side` pixels, row by row."""
         width, height = self.sizes[-1]
         corners = [(left, top) for top in range(0, height, side) for left in range(0, width, side)]
         return [self._replace(box=(left, top, left + side, top + side)) for left, top in corners]
 
 
 def cut_tiles(image: Image.Image, specs: Sequence[TileSpec]) -> list[Image.Image]:
-    """A resize that several tiles have in common is done once."""
+    """Makes one tile for each spec. A resize that several tiles share is done once."""
     resized: dict[tuple[Size, ...], Image.Image] = {(): image}
     tiles = []
     for sizes, resample, box in specs:

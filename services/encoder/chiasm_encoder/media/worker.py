@@ -1,4 +1,4 @@
-"""The object inside a media worker. Each worker reads one file: its header, or the pixels of its units."""
+"""The code that runs inside a media worker. Each worker reads one file: either its header or its tiles."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 
 class MediaDecoder:
+    """The object whose methods `MediaPool` calls in a worker process."""
+
     def __init__(self, max_pixels: int, for_video: bool) -> None:
         self._max_pixels = max_pixels
         if for_video:  # so that a server with no video never loads FFmpeg
@@ -27,7 +29,7 @@ class MediaDecoder:
         return images.measure(data, self._max_pixels)
 
     def open_image(self, data: bytes, specs: Sequence[TileSpec]) -> None:
-        """Keeps the tiles, and frees the image itself."""
+        """Decodes an image and keeps its tiles. The full image is freed."""
         self._tiles = cut_tiles(images.decode(data, self._max_pixels), specs)
         return_freed_memory()
 

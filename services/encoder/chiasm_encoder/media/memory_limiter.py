@@ -1,11 +1,11 @@
-"""Memory that files reserve before they are decoded, first come first served."""
+"""Limits the memory that files reserve before they are decoded."""
 
 import asyncio
 from collections import deque
 
 
-class MemoryBudget:
-    """A reservation that is larger than the whole budget is granted when there is no other."""
+class MemoryLimiter:
+    """A first-come-first-served semaphore of bytes. A request above the whole limit is granted once it is alone."""
 
     def __init__(self, max_bytes: int) -> None:
         self.max_bytes = max_bytes
