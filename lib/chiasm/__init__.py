@@ -1,1 +1,1 @@
-"""What all of Chiasm's parts share: settings, the wire contract and gRPC plumbing. It imports no torch."""
+"""The library that Chiasm's services share: settings, gRPC stubs and helpers, and the client. It imports no torch."""

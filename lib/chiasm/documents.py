@@ -1,4 +1,4 @@
-"""Data that is stored or sent as JSON, with the camelCase keys of Kubernetes."""
+"""Base classes and helpers for data that is stored or sent as JSON, with Kubernetes-style camelCase keys."""
 
 import hashlib
 import json
@@ -11,7 +11,7 @@ Json: TypeAlias = dict[str, Any]
 
 
 class Document(BaseModel):
-    """Written by Chiasm. Unknown keys are passed over, so that a newer release's can be read."""
+    """JSON that Chiasm writes. Unknown keys are ignored, so that a newer release's documents can be read."""
 
     model_config = ConfigDict(alias_generator=to_camel, populate_by_name=True, protected_namespaces=())
 
@@ -20,21 +20,25 @@ class Document(BaseModel):
 
 
 class Declaration(Document):
-    """Written by a user, whose every key must be understood."""
+    """JSON that a user writes. Unknown keys are rejected."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
 
 def rules(messages: dict[str, str]) -> ConfigDict:
-    """CEL rules for the API server, each with the message for an object that breaks it."""
+    """Returns a model config that adds CEL validation rules to the CRD. `messages` maps each rule to its error."""
     validations: Any = [{"rule": rule, "message": message} for rule, message in messages.items()]
     return ConfigDict(json_schema_extra={"x-kubernetes-validations": validations})
 
 
 def first_problem(error: ValidationError) -> str:
+    """Formats the first validation error as "path: message"."""
     first = error.errors()[0]
-    return ": ".join(filter(None, [".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ")]))
+    path = ".".join(map(str, first["loc"]))
+    message = first["msg"].removeprefix("Value error, ")
+    return ": ".join(filter(None, [path, message]))
 
 
 def short_digest(value: Any) -> str:
+    """Returns 16 hex digits of the SHA-256 of a JSON value. The order of keys does not matter."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]

@@ -1,4 +1,4 @@
-"""The little of the gateway's HTTP API that the client commands and rollout checks need."""
+"""A minimal client of the gateway's HTTP API, for the client commands and rollout checks."""
 
 import base64
 import mimetypes
@@ -27,19 +27,24 @@ class HttpClient:
     async def connect(
         cls, url: str, api_key: str | None, model: str | None, revision: str | None = None
     ) -> AsyncIterator["HttpClient"]:
-        headers = {"Authorization": api_key and f"Bearer {api_key}", REVISION_HEADER: revision}
+        """Opens a client for `model`, or else the first that the server lists. `revision` picks a rollout revision."""
+        headers = {}
+        if api_key:
+            headers["Authorization"] = f"Bearer {api_key}"
+        if revision:
+            headers[REVISION_HEADER] = revision
         async with aiohttp.ClientSession(
-            headers={name: value for name, value in headers.items() if value},
-            connector=aiohttp.TCPConnector(
-                limit=0, force_close=True
-            ),  # some servers hang up unannounced after a stream
-            timeout=aiohttp.ClientTimeout(sock_connect=10),  # an answer may take any time
+            headers=headers,
+            # Connections are not reused, because some servers close them without notice after a stream.
+            connector=aiohttp.TCPConnector(limit=0, force_close=True),
+            timeout=aiohttp.ClientTimeout(sock_connect=10),  # a response may take any time
         ) as session:
             api = cls(session, url)
             api.model = model or await api._first_model()
             yield api
 
     async def stream_chat(self, messages: list[Json], **options: Any) -> AsyncGenerator[Json, None]:
+        """Yields the chunks of a streamed chat completion. Raises if the stream has an error or ends early."""
         body = {"model": self.model, "messages": messages, "stream": True, **options}
         has_finished = False
         async with self._request("POST", "/v1/chat/completions", body) as response:
@@ -50,10 +55,11 @@ class HttpClient:
                 chunk = orjson.loads(data)
                 if "error" in chunk:
                     raise ChiasmError(_read_error(data)[0])
-                has_finished |= any(choice.get("finish_reason") for choice in chunk["choices"])
+                if any(choice.get("finish_reason") for choice in chunk["choices"]):
+                    has_finished = True
                 yield chunk
         if not has_finished:
-            raise UnavailableError("The stream ended before the answer did.")
+            raise UnavailableError("The stream ended before the answer was finished.")
 
     async def post(self, path: str, body: Json) -> Json:
         async with self._request("POST", path, body) as response:
@@ -68,6 +74,7 @@ class HttpClient:
 
     @asynccontextmanager
     async def _request(self, method: str, path: str, body: Json | None = None) -> AsyncIterator[aiohttp.ClientResponse]:
+        """Sends a request, and converts HTTP and connection failures to Chiasm's errors."""
         try:
             async with self._session.request(method, self._url + path, json=body) as response:
                 if not response.ok:
@@ -80,7 +87,7 @@ class HttpClient:
         except aiohttp.ClientError as error:
             raise UnavailableError(f"The request to {self._url} failed: {error}") from error
         except (orjson.JSONDecodeError, KeyError) as error:
-            raise ChiasmError(f"{self._url}{path} does not answer as OpenAI's API does.") from error
+            raise ChiasmError(f"The response from {self._url}{path} is not in the format of OpenAI's API.") from error
 
 
 def read_file(path: Path) -> bytes:
@@ -91,6 +98,7 @@ def read_file(path: Path) -> bytes:
 
 
 def media_part(data: bytes, file_name: str, kind: str = "image", *, low_detail: bool = False) -> Json:
+    """Returns a chat content part that carries an image or video as a data URL."""
     url = f"data:{mimetypes.guess_type(file_name)[0] or 'image/jpeg'};base64,{base64.b64encode(data).decode()}"
     return {"type": f"{kind}_url", f"{kind}_url": {"url": url, "detail": "low"} if low_detail else {"url": url}}
 
@@ -100,7 +108,7 @@ def text_part(text: str) -> Json:
 
 
 def _read_error(body: bytes) -> tuple[str, str | None]:
-    """Its message and code."""
+    """Returns the message and code of an error response."""
     with suppress(ValueError, KeyError, TypeError):
         error = orjson.loads(body)["error"]
         return str(error["message"]), error.get("code")

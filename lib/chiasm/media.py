@@ -1,4 +1,4 @@
-"""How media is named."""
+"""Helpers for `Media` messages: their kind, and the digest by which services refer to a file."""
 
 import asyncio
 import hashlib
@@ -8,7 +8,7 @@ from chiasm.system.resources import MIB
 from chiasm.v1.common_pb2 import KIND_VIDEO, Media
 from chiasm.v1.decoder_pb2 import Chat
 
-# A video may be given as this, followed by its frames: images in base64, with commas between them.
+# A video may be given as a list of frames: this prefix, followed by comma-separated images in base64.
 FRAME_LIST_PREFIX = b"video/jpeg;base64,"
 
 
@@ -21,14 +21,14 @@ def has_media(chat: Chat) -> bool:
 
 
 def by_digest(media: Media) -> Media:
-    """Everything that decides the embeddings, without the bytes."""
+    """Returns a copy of `media` without the file's bytes. It keeps every other field that affects the embeddings."""
     return Media(
         **{field.name: getattr(media, field.name) for field in Media.DESCRIPTOR.fields if field.name != "data"}
     )
 
 
 async def digest_of(data: bytes, claimed: str) -> str:
-    """Caches are keyed on the digest, so a caller's claim is checked and never trusted."""
+    """Returns the SHA-256 of `data`. Caches are keyed on it, so a digest that the caller `claimed` must match."""
     hashed = await asyncio.to_thread(hashlib.sha256, data) if len(data) > MIB else hashlib.sha256(data)
     if claimed and claimed != hashed.hexdigest():
         raise InvalidRequestError(f"The digest given is not the file's SHA-256, which is {hashed.hexdigest()}.")

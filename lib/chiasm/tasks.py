@@ -1,4 +1,4 @@
-"""Work done side by side, and work done off the event loop."""
+"""Helpers for running work concurrently, and off the event loop."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
@@ -14,7 +14,7 @@ _LARGE_INPUT_THREAD = ThreadPoolExecutor(1, "large-input")
 
 
 async def gather_or_cancel(work: Iterable[Awaitable[_Result]]) -> list[_Result]:
-    """Like `asyncio.gather`, but the first failure cancels the rest. Unlike a task group, it raises that failure."""
+    """Like `asyncio.gather`, but the first failure cancels the rest. Unlike a task group, it is raised unwrapped."""
     tasks = [asyncio.ensure_future(each) for each in work]
     try:
         return await asyncio.gather(*tasks)
@@ -24,10 +24,10 @@ async def gather_or_cancel(work: Iterable[Awaitable[_Result]]) -> list[_Result]:
 
 
 async def run_in_thread(input_bytes: int, work: Callable[[], _Result]) -> _Result:
-    """Runs work whose time grows with a client's input. If the caller is cancelled before it starts, it never does.
+    """Runs `work`, whose cost grows with the size of a client's input, in a thread.
 
-    Large inputs queue for one thread of their own. So they never hold up a small one, and however many there are, only
-    one competes with running streams for the GIL.
+    If the caller is cancelled before the work starts, it never runs. Large inputs queue for one dedicated thread, so
+    they never delay a small one, and at most one of them competes with running streams for the GIL.
     """
     if input_bytes <= _LARGE_BYTES:
         return await asyncio.to_thread(work)

@@ -1,4 +1,4 @@
-"""Downloads, by real commands from a stand-in for the Hub that the test runs."""
+"""Model downloads, by real commands against a fake Hugging Face Hub."""
 
 import hashlib
 import json
@@ -21,6 +21,8 @@ OPEN = "from chiasm.models import checkpoint, hub; hub._RETRY_SECONDS = 2; check
 
 
 class Hub(BaseHTTPRequestHandler):
+    """Serves a folder as a Hub repository. `server.trouble(path)` may inject an HTTP status or a dropped connection."""
+
     def do_HEAD(self):
         name = self.path.partition("?")[0].rpartition("/")[2]
         if (status := self.server.trouble(self.path)) == "hang up":
@@ -66,7 +68,7 @@ def hub(family_folders, tmp_path):
 
 
 def open_checkpoint(hub, *prefix):
-    """The last line of the error, if any."""
+    """Opens the checkpoint in a new process. Returns the last line of its error, or None if it succeeds."""
     done = subprocess.run(
         [*prefix, sys.executable, "-c", OPEN], env=hub.env, capture_output=True, text=True, timeout=200
     )

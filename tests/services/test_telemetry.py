@@ -48,8 +48,8 @@ def stack(tmp_path_factory):
     server.stop(0)
 
 
-def ask(stack, picture, key=KEYS[0], headers=None, **options):
-    body = {"messages": [user(image_part(saved(blotches(90, 60, picture))), "A private question")], "max_tokens": 4}
+def ask(stack, image_seed, key=KEYS[0], headers=None, **options):
+    body = {"messages": [user(image_part(saved(blotches(90, 60, image_seed))), "A private question")], "max_tokens": 4}
     headers = {"Authorization": f"Bearer {key}", **(headers or {})}
     return stack.post("/v1/chat/completions", body | {"ignore_eos": True} | options, **headers)
 

@@ -1,10 +1,12 @@
+"""How processes divide the machine's cores between their thread pools."""
+
 import mmap
 from types import SimpleNamespace
 
 import pytest
 
 from chiasm.system import cpu_share
-from chiasm.system.cpu_share import CoreShare, Neighbours
+from chiasm.system.cpu_share import CoreShare, LoadMonitor
 
 
 @pytest.fixture
@@ -19,9 +21,11 @@ def machine(monkeypatch):
     return clocks
 
 
-def test_whoever_works_alone_has_all_the_cores(machine):
+def test_a_process_that_works_alone_gets_all_the_cores(machine):
     flags, sizes = mmap.mmap(-1, 2), ([], [])
-    first, second = (CoreShare(flags, seat, 5, sizes[seat].append, Neighbours()) for seat in range(2))
+    first, second = (
+        CoreShare(flags, worker_index, 5, sizes[worker_index].append, LoadMonitor()) for worker_index in range(2)
+    )
     with first.working():
         first.rebalance()
         with second.working():
@@ -31,9 +35,9 @@ def test_whoever_works_alone_has_all_the_cores(machine):
     assert sizes == ([5, 3, 5], [2])
 
 
-def test_a_team_makes_way_for_other_processes_and_comes_back(machine):
+def test_a_thread_pool_shrinks_under_outside_load_and_grows_back(machine):
     sizes = []
-    share = CoreShare(bytearray(1), 0, 5, sizes.append, Neighbours())
+    share = CoreShare(bytearray(1), 0, 5, sizes.append, LoadMonitor())
     with share.working():
         for own, others in [(4.7, 0.3), (3.3, 1.7), (0.2, 4.8), (1, 0)]:
             machine.wall, machine.own, machine.busy = machine.wall + 1, machine.own + own, machine.busy + own + others
@@ -41,9 +45,9 @@ def test_a_team_makes_way_for_other_processes_and_comes_back(machine):
     assert sizes == [5, 3, 1, 5]
 
 
-def test_a_siblings_finished_work_is_not_taken_for_a_neighbours(machine):
+def test_a_siblings_finished_work_does_not_count_as_outside_load(machine):
     flags, sizes = bytearray([0, 1]), []
-    share = CoreShare(flags, 0, 5, sizes.append, Neighbours())
+    share = CoreShare(flags, 0, 5, sizes.append, LoadMonitor())
     with share.working():
         share.rebalance()
         machine.wall, machine.busy, flags[1] = 1, 2, 0

@@ -43,10 +43,10 @@ async def process_of(worker):
 )
 async def test_a_worker_fails_alone(server, call, cause):
     workers = group(0.2 if "seconds" in cause else 100)
-    guilty, neighbour = await workers.fork(server), await workers.fork(server)
-    process = await process_of(guilty)
+    failing, neighbour = await workers.fork(server), await workers.fork(server)
+    process = await process_of(failing)
     with pytest.raises(InvalidRequestError, match=cause):
-        await guilty.call(*call)
+        await failing.call(*call)
     assert await neighbour.call(Misbehaving.echo, 1) == 1
     assert workers.workers == {neighbour}
     wait_until(lambda: not process.is_running())

@@ -8,11 +8,11 @@ from typing import Any
 
 from chiasm.isolation.worker_main import LENGTH
 
-_PROTOCOL = 4  # the last that writes nothing but bytes
+_PROTOCOL = 4  # the newest pickle protocol that writes only `bytes` objects
 
 
 class Connection:
-    """Every method raises ConnectionError once the process at the other end has died."""
+    """An asynchronous connection to one process. Its methods raise ConnectionError once that process has died."""
 
     def __init__(self, own: socket.socket) -> None:
         own.setblocking(False)
@@ -35,7 +35,7 @@ class Connection:
         return await self._receive()
 
     async def fork(self, max_bytes: int) -> "tuple[Connection, int]":
-        """Has the process fork itself, and returns the connection to the new one and its id."""
+        """Asks the process to fork. Returns a connection to the child, which may allocate `max_bytes`, and its PID."""
         ours, theirs = socket.socketpair()
         child = Connection(ours)
         try:

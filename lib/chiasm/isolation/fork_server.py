@@ -1,4 +1,4 @@
-"""The process that workers are forked from. A service cannot fork itself, because it has threads and perhaps a GPU."""
+"""Manages the process that workers are forked from. A service cannot fork itself: it has threads, and maybe a GPU."""
 
 import asyncio
 import os
@@ -17,7 +17,7 @@ _NO_THREADS = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1", "TOKENIZERS_
 
 
 class ForkServer(Generic[Target]):
-    """Starts at its first use, and again if it has died. It exits with its workers when the service does."""
+    """A fork server that starts on first use, and restarts if it has died. It and its workers exit with the service."""
 
     def __init__(self, build: Callable[..., Target], *arguments: object) -> None:
         """`build(*arguments)` runs in the server, and every worker starts with a copy of its result."""
@@ -30,19 +30,28 @@ class ForkServer(Generic[Target]):
         return await asyncio.shield(self._starting)
 
     def close(self) -> None:
-        if self._starting and not self._starting.cancel() and not self._has_died(self._starting):
-            self._starting.result().close()
+        starting = self._starting
+        if starting is None:
+            return
+        if not starting.done():
+            starting.cancel()
+        elif not self._has_died(starting):
+            starting.result().close()
 
     @staticmethod
     def _has_died(starting: asyncio.Task[Connection]) -> bool:
-        return starting.done() and bool(starting.cancelled() or starting.exception() or not starting.result().is_open)
+        if not starting.done():
+            return False
+        if starting.cancelled() or starting.exception():
+            return True
+        return not starting.result().is_open
 
     async def _start(self) -> Connection:
         ours, theirs = socket.socketpair()
         connection = Connection(ours)
         try:
             with theirs:
-                # Popen uses vfork, where the event loop's own call would copy the page tables of a whole model.
+                # Popen uses vfork. The event loop's own subprocess call would copy the page tables of a whole model.
                 self._process = subprocess.Popen(  # noqa: ASYNC220
                     [sys.executable, "-P", "-m", worker_main.__name__, str(theirs.fileno())],
                     stdin=subprocess.DEVNULL,

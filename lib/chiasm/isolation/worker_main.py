@@ -1,7 +1,8 @@
-"""The loop that runs in a fork server and in every worker forked from it. It imports little, to keep forks cheap.
+"""The main loop of a fork server and of every worker forked from it. It imports little, to keep forks cheap.
 
-A message is its length, and then a pickle. The first builds the process's one object, and each later one calls a method
-of it. A length that comes with a socket asks for a fork instead, and gives the bytes that the fork may allocate.
+A message is a length followed by a pickle. The first message builds the process's target object, and each later one
+calls a method of it. A length that arrives with a socket attached requests a fork instead, and is then the number of
+bytes that the child may allocate.
 """
 
 import ctypes
@@ -41,30 +42,34 @@ def _serve(connection: socket.socket) -> NoReturn:
         function, arguments = pickle.loads(_read(connection, length))
         if target is None:
             target = function(*arguments)
-            gc.freeze()  # or a collection in a fork would copy every page that holds an object
+            gc.freeze()  # otherwise a collection in a child would copy every page that holds an object
             _send(connection, None)
         else:
             _send(connection, _result_or_error(function, target, *arguments))
         del arguments
 
 
-def _fork(own: socket.socket, of_child: socket.socket, max_bytes: int) -> socket.socket:
-    """Returns the connection that this process serves from now on. If it cannot fork, the child's is just closed."""
+def _fork(own: socket.socket, child_socket: socket.socket, max_bytes: int) -> socket.socket:
+    """Forks, and returns the connection to serve from now on: `own` in the parent, `child_socket` in the child.
+
+    If the fork fails, `child_socket` is closed, which tells the service.
+    """
     is_child = False
     with suppress(OSError):
         is_child = os.fork() == 0
     if not is_child:
-        of_child.close()
+        child_socket.close()
         return own
     own.close()
     _set_soft_limit(resource.RLIMIT_DATA, psutil.Process().memory_info().data + max_bytes)
-    with suppress(OSError):  # when the machine runs out of memory, a worker should go before its service
+    with suppress(OSError):  # when the machine runs out of memory, the kernel should kill a worker before its service
         Path("/proc/self/oom_score_adj").write_text("1000")
-    _send(of_child, os.getpid())
-    return of_child
+    _send(child_socket, os.getpid())
+    return child_socket
 
 
 def _result_or_error(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls `function`, and returns its result or an exception that can be pickled."""
     try:
         return function(*arguments)
     except (ChiasmError, MemoryError) as error:
@@ -106,7 +111,8 @@ def main() -> None:
     server = os.getpid()
     _set_soft_limit(resource.RLIMIT_CORE, 0)
     _set_soft_limit(resource.RLIMIT_STACK, _STACK_BYTES)
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # a worker may outlive the one that it was forked from
+    # Adopt workers that outlive the worker they were forked from.
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     signal.signal(signal.SIGCHLD, _reap_children)
     try:
         _serve(socket.socket(fileno=int(sys.argv[1])))
@@ -114,7 +120,7 @@ def main() -> None:
         pass
     except BaseException:
         traceback.print_exc()
-    if os.getpid() == server:  # the service has gone, and a busy worker would not notice
+    if os.getpid() == server:  # the service has exited, and a busy worker would not notice
         os.killpg(server, signal.SIGKILL)
     os._exit(0)
 

@@ -1,4 +1,4 @@
-"""Worker processes, and the time, memory and cores that a group of them may use."""
+"""Runs calls in worker processes, within limits on their CPU time, memory and cores."""
 
 import asyncio
 import logging
@@ -20,8 +20,8 @@ from chiasm.system.resources import usable_cores
 log = logging.getLogger(__name__)
 
 _SLICE_SECONDS = 0.05
-_MEASURING_SECONDS = 0.005  # of running, after which a worker's time and memory are read
-_LEAST_CPU_SHARE = 0.1
+_MEASURING_SECONDS = 0.005  # a worker's CPU time and memory are checked after it has run for this long
+_MIN_CPU_SHARE = 0.1  # the fraction of wall time that a worker is charged even if it uses no CPU
 _FORK_SECONDS = 10
 
 _Arguments = ParamSpec("_Arguments")
@@ -30,18 +30,20 @@ _Result = TypeVar("_Result")
 
 @dataclass(frozen=True)
 class WorkerLimits:
-    activity: str  # begins an error's sentence, as in "Decoding the file"
-    seconds: float  # of processor time, for each worker
+    """The limits of a group of workers, with the flags that set them, for error messages."""
+
+    activity: str  # the subject of error messages, such as "Decoding the file"
+    seconds: float  # CPU time for each worker
     seconds_flag: str
-    memory: int  # in bytes, for all that the workers use beyond their reservations
+    memory: int  # the bytes that all workers together may use beyond their reservations
     memory_flag: str
 
 
 class WorkerGroup:
-    """Workers that share their limits.
+    """Workers that share one set of limits.
 
-    A call that needs more than one time slice is slow. Slow calls take turns on half the cores, and are stopped between
-    turns. So any number of them neither holds up a quick call nor takes the machine from the model.
+    A call that needs more than one time slice counts as slow. Slow calls take turns on half of the cores, and are
+    suspended between turns. So however many there are, they neither delay a quick call nor starve the model.
     """
 
     def __init__(self, limits: WorkerLimits) -> None:
@@ -53,16 +55,20 @@ class WorkerGroup:
 
     @asynccontextmanager
     async def slow_turn(self) -> AsyncIterator[None]:
+        """Holds one of the cores for slow calls, and has the model's thread pool leave it free."""
         async with self._slow_turns:
             with working_beside_model():
                 yield
 
     async def fork(self, parent: "ForkServer[Target] | Worker[Target]", reserved: int = 0) -> "Worker[Target]":
-        """Starts a copy of an idle parent. `reserved` is the memory that the caller has set aside for it, in bytes."""
+        """Forks a worker from an idle parent.
+
+        `reserved` is the number of bytes that the caller has set aside for it.
+        """
         try:
             source = await parent.connect() if isinstance(parent, ForkServer) else parent.connection
             async with self.quick_turns, asyncio.timeout(_FORK_SECONDS):
-                # The kernel's limit counts untouched pages too, so it is only a backstop to the measured one.
+                # The kernel's limit also counts untouched pages, so it is only a backstop for the measured one.
                 connection, pid = await source.fork(2 * (reserved + self.limits.memory))
             return Worker(self, connection, psutil.Process(pid), reserved)
         except (OSError, psutil.Error) as error:
@@ -70,14 +76,14 @@ class WorkerGroup:
             raise UnavailableError(f"{self.limits.activity} needs a process, and none could be started.") from error
 
     def enforce_memory_limit(self) -> None:
-        """Kills the workers that are furthest beyond their reservations, until the rest fit."""
+        """Kills the workers that exceed their reservations the most, until the rest fit in the group's limit."""
         limits = self.limits
         while sum(worker.excess_bytes for worker in self.workers) > limits.memory:
             largest = max(self.workers, key=lambda worker: worker.excess_bytes)
             if largest.excess_bytes > limits.memory / 2:
                 largest.close(self.out_of_memory())
             else:
-                problem = f"{limits.activity} was stopped, because too many requests need memory for that at once"
+                problem = f"{limits.activity} was stopped, because too many requests need memory for it at once"
                 largest.close(UnavailableError(f"{problem} ({limits.memory_flag}).", code=OVERLOADED))
 
     def out_of_memory(self) -> InvalidRequestError:
@@ -85,13 +91,13 @@ class WorkerGroup:
 
 
 class Worker(Generic[Target]):
-    """A process with one object in it. It takes one call at a time, and must be closed."""
+    """A process that holds one object. It runs one call at a time, and must be closed."""
 
     def __init__(self, group: WorkerGroup, connection: Connection, process: psutil.Process, reserved: int) -> None:
         self.connection = connection
         self.reserved = reserved
-        self.used_bytes = 0  # beyond what it shares with its parent
-        self.used_seconds = 0.0  # the caller may set it back
+        self.used_bytes = 0  # excluding what it shares with its parent
+        self.used_seconds = 0.0  # the caller may reset it
         self._group = group
         self._process = process
         self._inherited_bytes = self._private_bytes()
@@ -116,7 +122,7 @@ class Worker(Generic[Target]):
             result = await self._run((method, arguments))
         except (ConnectionError, psutil.NoSuchProcess):
             limits = self._group.limits
-            log.warning("%s ended a worker process", limits.activity)
+            log.warning("%s crashed a worker process", limits.activity)
             result = InvalidRequestError(
                 f"{limits.activity} crashed its library, or needs more memory than {limits.memory_flag} allows."
             )
@@ -136,18 +142,19 @@ class Worker(Generic[Target]):
         self._group.workers.discard(self)
         with suppress(psutil.NoSuchProcess):
             self._process.kill()
-        if self._reply and self._reply.cancel():  # the event loop must let go of the socket first
+        if self._reply and self._reply.cancel():  # the event loop must release the socket first
             self._reply.add_done_callback(lambda _: self.connection.close())
         else:
             self.connection.close()
             if self._reply and not self._reply.cancelled():
-                self._reply.exception()  # which nobody is going to read
+                self._reply.exception()  # marks it as retrieved, so that asyncio does not log it
 
     async def _run(self, message: object) -> Any:
-        """Returns the reply, or else the reason why the worker was closed."""
+        """Runs a call in time slices. Returns its reply, or the error with which the worker was closed."""
         self._reply, slices = None, 0
         while True:
-            async with self._group.slow_turn() if slices or self._is_slow else self._group.quick_turns:
+            turn = self._group.slow_turn() if slices or self._is_slow else self._group.quick_turns
+            async with turn:
                 if self._failure:
                     return self._failure
                 if self._reply:
@@ -172,9 +179,11 @@ class Worker(Generic[Target]):
             self._enforce_limits()
 
     def _enforce_limits(self) -> None:
+        """Measures the worker's CPU time and memory, and closes workers that are over a limit."""
         limits, cpu_seconds = self._group.limits, sum(self._process.cpu_times()[:2])
-        # A busy machine is not the worker's fault. Time on the clock counts a little, for a worker that hangs.
-        self.used_seconds += max(cpu_seconds - self._cpu_seconds, self._unmeasured_seconds * _LEAST_CPU_SHARE)
+        # CPU time is charged, so that a busy machine does not count against a worker. A fraction of wall time is the
+        # minimum, so that a worker that hangs still times out.
+        self.used_seconds += max(cpu_seconds - self._cpu_seconds, self._unmeasured_seconds * _MIN_CPU_SHARE)
         self._cpu_seconds, self._unmeasured_seconds = cpu_seconds, 0
         self.used_bytes = max(0, self._private_bytes() - self._inherited_bytes)
         if self.used_seconds > limits.seconds:

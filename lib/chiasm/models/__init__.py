@@ -1,1 +1,1 @@
-"""A model's files: which architectures are served, and how a checkpoint is found, downloaded and read."""
+"""Model files: which architectures are supported, and how a checkpoint is found, downloaded and read."""

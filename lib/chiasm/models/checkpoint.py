@@ -1,4 +1,4 @@
-"""Finds a model's files, downloading them if need be, and reads what needs no tensor library."""
+"""Locates or downloads a checkpoint, and reads the parts of it that need no tensor library."""
 
 import json
 import logging
@@ -21,14 +21,16 @@ _TEMPLATE_FOLDER = "additional_chat_templates/"
 
 
 class Checkpoint:
+    """A model's directory, with its config, family and quantization scheme."""
+
     def __init__(self, name: str, folder: Path, is_dummy: bool = False, vision_only: bool = False) -> None:
         self.name = name
-        self.is_dummy = is_dummy  # its weights are made up, and its weight files are never read
+        self.is_dummy = is_dummy  # the weights are random, and weight files are never read
         self.folder = folder
         self.repository: Repository | None = None  # if it comes from the Hub
         self._vision_only = vision_only
         if not (folder / "config.json").is_file():
-            raise StartupError(f"{name} has no config.json, so it is not a model in the Hugging Face layout.")
+            raise StartupError(f"{name} has no config.json, so it is not a model in the Hugging Face format.")
         self.config = self.read_json("config.json")
         self.family = _family(name, self.config)
         quantization = self.config.get("quantization_config") or self.text_config.get("quantization_config")
@@ -38,7 +40,10 @@ class Checkpoint:
     def open(
         cls, name: str, revision: str | None = None, load_format: str = "auto", *, vision_only: bool = False
     ) -> "Checkpoint":
-        """With `vision_only`, shards that hold no vision weights are neither downloaded nor read."""
+        """Opens a local directory, or downloads a model from the Hub.
+
+        With `vision_only`, shards that hold no vision weights are neither downloaded nor read.
+        """
         is_dummy = load_format == "dummy"
         folder = Path(name).expanduser()
         if folder.is_dir():
@@ -55,7 +60,10 @@ class Checkpoint:
         return checkpoint
 
     def _download(self, repository: Repository) -> None:
-        """The weights come last. So a cache that has them has everything, and can serve while the Hub is away."""
+        """Downloads the small files, and then the weights.
+
+        Because the weights come last, a cache that has them is complete, and is used if the Hub cannot be reached.
+        """
         try:
             is_cached = self.is_dummy or bool(self._choose_weights(self.file_names()))
         except StartupError:
@@ -83,7 +91,7 @@ class Checkpoint:
         return choose_weight_files(self.name, names, self.read_json, prefixes)
 
     def read_json(self, file_name: str) -> dict[str, Any]:
-        """The file's object, or an empty one if the checkpoint has no such file."""
+        """Returns the JSON object in a file, or an empty one if the checkpoint has no such file."""
         path = self.folder / file_name
         try:
             content = json.loads(path.read_bytes()) if path.is_file() else {}
@@ -99,11 +107,11 @@ class Checkpoint:
         return config
 
     def preprocessing(self, kind: str) -> dict[str, Any]:
-        """The processor's settings for "image" or "video", from whichever files this checkpoint's age has."""
+        """Returns the processor's settings for "image" or "video". Their file depends on the checkpoint's age."""
         image, processor = self.read_json("preprocessor_config.json"), self.read_json("processor_config.json")
-        own = processor.get(f"{kind}_processor") or (
-            kind == "video" and self.read_json("video_preprocessor_config.json")
-        )
+        own = processor.get(f"{kind}_processor")
+        if not own and kind == "video":
+            own = self.read_json("video_preprocessor_config.json")
         return {key: value for key, value in (own or image).items() if value is not None}
 
     @property
@@ -123,20 +131,28 @@ class Checkpoint:
         return {name: tensor for file in self.weight_files for name, tensor in list_tensors(file).items()}
 
     def weight_bytes(self, *, language: bool, dtype: str, widened_on_use: bool = True) -> int:
-        """The memory that the language model, or else the vision side, takes once loaded."""
+        """Estimates the memory of the loaded language model, or with `language=False` of the vision encoder.
+
+        `widened_on_use` means that bfloat16 weights stay bfloat16 in memory even when `dtype` is float32.
+        """
         vision = self.vision_prefixes
 
-        def size(name: str, tensor: TensorInfo) -> int:
-            if tensor.dtype == "I32":  # eight AWQ codes
+        def element_bytes(name: str, tensor: TensorInfo) -> int:
+            if tensor.dtype == "I32":  # eight packed 4-bit AWQ weights
                 return 8 if dtype == "int8" else 4
-            if dtype == "int8":  # an embedding table is not rounded, and a tied head is a rounded copy of it
+            if dtype == "int8":  # an embedding table is not quantized, and a tied LM head is a quantized copy of it
                 return 3 if "embed" in name else 1
             if tensor.dtype == "F8_E4M3":
                 return 1
-            return 4 if dtype == "float32" and not (tensor.dtype == "BF16" and widened_on_use) else 2
+            stays_bfloat16 = tensor.dtype == "BF16" and widened_on_use
+            return 4 if dtype == "float32" and not stays_bfloat16 else 2
 
-        own = {name: tensor for name, tensor in self.tensors.items() if name.startswith(vision) != language}
-        return sum(tensor.elements * size(name, tensor) for name, tensor in own.items())
+        total = 0
+        for name, tensor in self.tensors.items():
+            is_language = not name.startswith(vision)
+            if is_language == language:
+                total += tensor.elements * element_bytes(name, tensor)
+        return total
 
 
 def _family(name: str, config: dict[str, Any]) -> Family:

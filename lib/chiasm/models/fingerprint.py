@@ -1,4 +1,4 @@
-"""What an encoder and a decoder must agree on before they work together."""
+"""Computes and compares the fingerprints that an encoder and a decoder must share to work together."""
 
 import asyncio
 import hashlib
@@ -23,10 +23,10 @@ _WAIT_SECONDS = 1
 
 
 class Fingerprints:
-    """A service's fingerprint. It depends on content alone, so a copy of a checkpoint matches its original.
+    """A service's fingerprint. It depends only on content, so a copy of a checkpoint matches its original.
 
-    Peers of the first release know only a part named "weights", which hashes every weight file. That form is computed
-    in the background once such a peer appears, so no start pays for it.
+    Peers of the first release know only an older form, whose part "weights" hashes every weight file. That form is
+    computed in the background once such a peer appears, so it never slows startup.
     """
 
     def __init__(self, checkpoint: Checkpoint, options: ModelOptions) -> None:
@@ -36,8 +36,9 @@ class Fingerprints:
             "preprocessing": short_digest([checkpoint.preprocessing(kind) for kind in ("image", "video")]),
             "--max-tiles": str(options.max_tiles or "unset"),
             "--max-video-frames": str(options.max_video_frames),
-            **({"--quantization": "int8"} if options.quantization == "int8" else {}),
         }
+        if options.quantization == "int8":
+            self._settings["--quantization"] = "int8"
         vision = {
             name: tensor for name, tensor in checkpoint.tensors.items() if name.startswith(checkpoint.vision_prefixes)
         }
@@ -46,10 +47,14 @@ class Fingerprints:
         self._hashing: threading.Thread | None = None
 
     async def comparable_to(self, other: Fingerprint) -> Fingerprint:
+        """Returns this service's fingerprint in the same form as a peer's."""
         return await self.of_whole_files() if "weights" in other.parts else self.current
 
     async def of_whole_files(self) -> Fingerprint:
-        """The first release's form. Until it is known, this gives the current form, and the peer asks again."""
+        """Returns the first release's form.
+
+        Until that is computed it returns the current form, and the peer retries.
+        """
         if not self._of_whole_files and not (self._hashing and self._hashing.is_alive()):
             self._hashing = threading.Thread(target=self._hash_whole_files, daemon=True)
             self._hashing.start()
@@ -63,16 +68,14 @@ class Fingerprints:
                 weights = "dummy"
             else:
                 names = repository.list_files(retry=True) if repository else checkpoint.file_names()
-                files = [
-                    checkpoint.folder / name
-                    for name in choose_weight_files(checkpoint.name, names, checkpoint.read_json)
-                ]
-                weights = short_digest(
-                    [
-                        repository.sha256(file.name) if repository and not file.exists() else _sha256(file)
-                        for file in files
-                    ]
-                )
+                digests = []
+                for name in choose_weight_files(checkpoint.name, names, checkpoint.read_json):
+                    file = checkpoint.folder / name
+                    if repository and not file.exists():  # an encoder downloads only the vision shards
+                        digests.append(repository.sha256(file.name))
+                    else:
+                        digests.append(_sha256(file))
+                weights = short_digest(digests)
             self._of_whole_files = Fingerprint(parts=self._settings | {"weights": weights})
         except (OSError, StartupError) as error:
             log.warning("Cannot hash the weight files for a peer of an older release: %s", error)
@@ -81,8 +84,8 @@ class Fingerprints:
 def sample_digest(tensors: Mapping[str, TensorInfo]) -> str:
     """Hashes each tensor's name, dtype and shape, and 4 KiB from its middle.
 
-    Training, merging and quantizing change a tensor throughout, so this tells checkpoints apart for a few megabytes of
-    reading. It does not depend on the files' format or on how they are sharded.
+    Training, merging and quantizing change a tensor throughout, so this distinguishes checkpoints while reading only a
+    few megabytes. It does not depend on the files' format or sharding.
     """
 
     def sample(name: str) -> str:
@@ -92,11 +95,12 @@ def sample_digest(tensors: Mapping[str, TensorInfo]) -> str:
             file.seek(middle.start)
             return f"{name} {tensor.dtype} {tensor.shape} {hashlib.sha256(file.read(len(middle))).hexdigest()}"
 
-    with ThreadPoolExecutor(16) as threads:  # a network disk takes milliseconds for each
+    with ThreadPoolExecutor(16) as threads:  # each read takes milliseconds on a network disk
         return short_digest(list(threads.map(sample, sorted(tensors))))
 
 
 def require_match(decoder: Fingerprint, encoder: Fingerprint) -> None:
+    """Raises a MismatchError that names each part in which the fingerprints differ."""
     differences = [
         f"{part} (decoder: {decoder.parts.get(part, 'none')}, encoder: {encoder.parts.get(part, 'none')})"
         for part in sorted({*decoder.parts, *encoder.parts})

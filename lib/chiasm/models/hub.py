@@ -27,8 +27,8 @@ log = logging.getLogger(__name__)
 
 _Result = TypeVar("_Result")
 
-_PASSING_STATUSES = {408, 429, *range(500, 600)}
-# By name, because versions of huggingface_hub use different HTTP clients.
+_TRANSIENT_STATUSES = {408, 429, *range(500, 600)}
+# Matched by class name, because versions of huggingface_hub use different HTTP clients.
 _BROKEN_CONNECTION = {"ReadError", "ReadTimeout", "RemoteProtocolError"}
 _STATUS_IN_TEXT = re.compile(r"\b(429|5\d\d) [A-Z][a-z]")  # as Xet reports it
 _RETRY_SECONDS = 60
@@ -38,27 +38,29 @@ _PARALLEL_DOWNLOADS = 8
 
 @dataclass(frozen=True)
 class Repository:
+    """A model repository on the Hub, at one Hub revision."""
+
     name: str
     revision: str | None
 
     def download(self, file_names: list[str]) -> list[Path]:
-        """Returns the files' paths in the cache. Those that are there already are not fetched again."""
+        """Downloads the files that are not cached yet, and returns the paths of all of them."""
         fetch = partial(huggingface_hub.hf_hub_download, self.name, revision=self.revision)
         self._remove_abandoned_files()
         with _removing_partial_files_on_signal(), ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as threads:
-            return [Path(path) for path in threads.map(lambda file: self._ask(partial(fetch, file)), file_names)]
+            return [Path(path) for path in threads.map(lambda file: self._call_hub(partial(fetch, file)), file_names)]
 
     def list_files(self, *, retry: bool) -> list[str]:
         describe = partial(huggingface_hub.model_info, self.name, revision=self.revision, timeout=_LISTING_SECONDS)
-        return [file.rfilename for file in self._ask(describe, retry=retry).siblings or []]
+        return [file.rfilename for file in self._call_hub(describe, retry=retry).siblings or []]
 
     def sha256(self, file_name: str) -> str:
-        """Of a weight file, without downloading it."""
+        """Returns a weight file's SHA-256 from the Hub's metadata, without downloading it."""
         url = huggingface_hub.hf_hub_url(self.name, file_name, revision=self.revision)
-        return str(self._ask(partial(huggingface_hub.get_hf_file_metadata, url)).etag)
+        return str(self._call_hub(partial(huggingface_hub.get_hf_file_metadata, url)).etag)
 
-    def _ask(self, call: Callable[[], _Result], *, retry: bool = True) -> _Result:
-        """Tries again for a minute while the Hub is busy or down, and raises a StartupError with the true cause."""
+    def _call_hub(self, call: Callable[[], _Result], *, retry: bool = True) -> _Result:
+        """Runs `call`, retrying transient failures for a minute. Raises a StartupError that names the root cause."""
         deadline, delay = time.monotonic() + _RETRY_SECONDS, 1
         while True:
             try:
@@ -66,16 +68,17 @@ class Repository:
             except Exception as error:  # from huggingface_hub, its HTTP client, Xet or the disk
                 status = _status(error)
                 is_broken = any(type(cause).__name__ in _BROKEN_CONNECTION for cause in _causes(error))
-                if not retry or not (is_broken or status in _PASSING_STATUSES) or time.monotonic() + delay > deadline:
-                    raise StartupError(self._explain(error)) from error
+                is_transient = is_broken or status in _TRANSIENT_STATUSES
+                if not retry or not is_transient or time.monotonic() + delay > deadline:
+                    raise StartupError(self._describe_failure(error)) from error
             log.warning("Fetching %s failed (%s). Trying again in %d s", self.name, status or "connection lost", delay)
             time.sleep(delay)
             delay *= 2
 
-    def _explain(self, error: Exception) -> str:
+    def _describe_failure(self, error: Exception) -> str:
         causes, status = list(_causes(error)), _status(error)
         text, cache = " ".join(map(str, causes)), constants.HF_HUB_CACHE
-        # By their text, because Xet reports the system's errors as RuntimeErrors.
+        # Matched by text, because Xet reports OS errors as RuntimeErrors.
         if any(os.strerror(code) in text for code in (errno.ENOSPC, errno.EDQUOT)):
             return f"The disk of {cache} is too full for {self.name}. Free some space, or set HF_HUB_CACHE."
         if any(os.strerror(code) in text for code in (errno.EROFS, errno.EACCES)):
@@ -83,7 +86,7 @@ class Repository:
         if isinstance(error, hub_errors.RevisionNotFoundError):
             return f"{self.name} has no revision {self.revision!r} on the Hub."
         reason = next(filter(None, str(error.__cause__ or error).splitlines()), type(error).__name__).rstrip(".")
-        if status in _PASSING_STATUSES:
+        if status in _TRANSIENT_STATUSES:
             remedy = "The Hub is limiting requests" if status == 429 else "The Hub is unavailable"
             reason, remedy = f"HTTP {status}", f"{remedy}, so try again later."
         elif status in (401, 403, 404):
@@ -107,7 +110,7 @@ class Repository:
 
 @contextmanager
 def _removing_partial_files_on_signal() -> Iterator[None]:
-    """SIGINT and SIGTERM end the process at once, and leave no partial file. No later download could use one."""
+    """Makes SIGINT and SIGTERM delete partial downloads, which cannot be resumed, and exit immediately."""
 
     def stop(number: int, _: object) -> None:
         for file in psutil.Process().open_files():
@@ -115,7 +118,7 @@ def _removing_partial_files_on_signal() -> Iterator[None]:
                 Path(file.path).unlink(missing_ok=True)
         signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)
-        os._exit(128 + number)  # a container's first process ignores the default action
+        os._exit(128 + number)  # PID 1 of a container ignores the default action
 
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
     earlier = {number: signal.signal(number, stop) for number in numbers}
@@ -133,7 +136,7 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _status(error: Exception) -> int | None:
-    """The HTTP status behind an error, if the Hub answered."""
+    """Returns the HTTP status behind an error, if the Hub responded."""
     if isinstance(error, RuntimeError) and (found := _STATUS_IN_TEXT.search(str(error))):
         return int(found[1])
     responses = (getattr(cause, "response", None) for cause in _causes(error))

@@ -1,4 +1,4 @@
-"""The architectures that Chiasm serves. A row points at one file in the encoder, and a variant in the decoder."""
+"""The table of supported architectures. Each entry names its vision module in the encoder and its decoder variant."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -6,25 +6,31 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Vision:
-    module: str  # in chiasm_encoder.families
-    prefixes: tuple[str, ...]  # of all the encoder's weights
-    placeholders: Mapping[str, tuple[str, ...]]  # by kind of media: what a chat template may write for an item
-    slot_tokens: Mapping[str, str]  # by kind of media: the token that fills a slot
-    layout: str | None = None  # in chiasm_decoder/layouts: the makers' prompt, if the template has no place for media
-    # By kind of media: the placeholder between its start and end markers, where the template and not the encoder
-    # writes those.
+    """The vision side of a family: its encoder module, its weights and its placeholder tokens."""
+
+    module: str  # the module in chiasm_encoder.families
+    prefixes: tuple[str, ...]  # the prefixes of all the encoder's weight names
+    placeholders: Mapping[str, tuple[str, ...]]  # by kind of media: what a chat template may write for one item
+    slot_tokens: Mapping[str, str]  # by kind of media: the token whose positions the embeddings fill
+    # The name of a template in chiasm_decoder/prompt/chat_templates with the model authors' prompt format. It is used
+    # if the checkpoint's own template has no place for media.
+    layout: str | None = None
+    # By kind of media: the placeholder with its start and end markers. Set only for families whose chat template, and
+    # not the encoder, writes those markers.
     marked: Mapping[str, str] = field(default_factory=dict)
 
     def as_text(self, kind: str) -> str:
-        """What stands for an image or a video in a message that the template takes only as text."""
+        """Returns the text that stands for an image or a video, for a template that accepts only string content."""
         return self.marked.get(kind, self.placeholders[kind][0])
 
 
 @dataclass(frozen=True)
 class Family:
-    models: str  # for people
-    language: str | None  # a row of chiasm_decoder.model.variants; None takes the text config's model_type
-    bodies: tuple[str, ...] = ("model",)  # where the language model may be, by the checkpoint's age
+    """One supported architecture. `vision` is None for a text-only model."""
+
+    models: str  # the names that `chiasm models` prints
+    language: str | None  # a key in chiasm_decoder.model.variants; None uses the text config's model_type
+    bodies: tuple[str, ...] = ("model",)  # the language model's weight prefix, which varies with the checkpoint's age
     vision: Vision | None = None
 
 

@@ -1,4 +1,4 @@
-"""Chooses a checkpoint's weight files, and finds the tensors in them without a tensor library."""
+"""Chooses a checkpoint's weight files, and locates the tensors in them without a tensor library."""
 
 import json
 import math
@@ -16,7 +16,7 @@ from safetensors import SafetensorError, safe_open
 
 from chiasm.errors import StartupError
 
-# As safetensors names it: torch's name, the name of torch's storage class, and the bytes of an element.
+# By safetensors dtype: torch's dtype, torch's storage class, and the size of an element in bytes.
 DTYPES = {
     "F64": ("float64", "DoubleStorage", 8),
     "F32": ("float32", "FloatStorage", 4),
@@ -35,10 +35,12 @@ DTYPES = {
 
 @dataclass(frozen=True)
 class TensorInfo:
+    """A tensor's type, shape and location in a weight file."""
+
     file: Path
     dtype: str  # as safetensors names it
     shape: tuple[int, ...]
-    span: range  # its bytes in the file
+    span: range  # its byte range in the file
     strides: tuple[int, ...] = ()  # in elements; only torch's format has them
 
     @property
@@ -49,10 +51,10 @@ class TensorInfo:
 def choose_weight_files(
     model: str, names: Collection[str], read_json: Callable[[str], Mapping[str, Any]], prefixes: tuple[str, ...] = ("",)
 ) -> list[str]:
-    """Which of the files `names` hold the tensors that start with one of `prefixes`. Without an index, all may.
+    """Returns the files among `names` that may hold tensors whose names start with one of `prefixes`.
 
-    As in transformers, safetensors come before torch's format, and a single file before shards. An index whose shards
-    are absent is left over from an earlier save, if a whole set of others is there.
+    Without an index, that is every shard. As in transformers, safetensors are preferred to torch's format, and a single
+    file to shards. An index whose shards are missing is ignored as stale if another complete set of shards is present.
     """
     for stem, suffix in (("model", ".safetensors"), ("pytorch_model", ".bin")):
         if stem + suffix in names:
@@ -69,18 +71,20 @@ def choose_weight_files(
             [f"{stem}-{number:0{digits}}-of-{count}{suffix}" for number in range(1, int(count) + 1)]
             for digits, count in numberings
         ]
-        whole = [files for files in sets if set(files) <= set(names)]
-        if len(whole) > 1:
-            raise StartupError(f"{model} has the shards of several saves, and no {index_name} that names one set.")
-        if whole:
-            return whole[0]
-        if expected := indexed or (sets[0] if sets else []):
-            raise StartupError(f"{model} lacks {next(file for file in expected if file not in names)}.")
+        complete_sets = [files for files in sets if set(files) <= set(names)]
+        if len(complete_sets) > 1:
+            raise StartupError(f"{model} has several complete sets of shards, and no {index_name} to choose one.")
+        if complete_sets:
+            return complete_sets[0]
+        expected = indexed or (sets[0] if sets else [])
+        missing = [file for file in expected if file not in names]
+        if missing:
+            raise StartupError(f"{model} lacks {missing[0]}.")
     raise StartupError(f"{model} lacks model.safetensors, pytorch_model.bin, and shards of either.")
 
 
 def list_tensors(file: Path) -> dict[str, TensorInfo]:
-    """Reads only the file's table of contents."""
+    """Returns a file's tensors by name. It reads only the header, and no weights."""
     try:
         with file.open("rb") as content:
             return _list_torch(file, content) if file.suffix == ".bin" else _list_safetensors(file, content)
@@ -91,7 +95,7 @@ def list_tensors(file: Path) -> dict[str, TensorInfo]:
 
 
 def _list_safetensors(file: Path, content: IO[bytes]) -> dict[str, TensorInfo]:
-    with safe_open(file, "numpy") as checked:  # which does not tell where a tensor is
+    with safe_open(file, "numpy") as checked:  # it validates the file, but does not expose offsets
         names = checked.keys()
     header = json.loads(content.read(int.from_bytes(content.read(8), "little")))
     start = content.tell()
@@ -132,7 +136,10 @@ class _TensorLister(pickle.Unpickler):
             "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
             "torch.storage.UntypedStorage": "U8",
         }
-        self._allowed |= {f"torch.{name}": dtype for dtype, (*names, _) in DTYPES.items() for name in names if name}
+        for dtype, (torch_dtype, storage_class, _) in DTYPES.items():
+            self._allowed[f"torch.{torch_dtype}"] = dtype
+            if storage_class:
+                self._allowed[f"torch.{storage_class}"] = dtype
 
     def find_class(self, module: str, name: str) -> Any:
         if f"{module}.{name}" not in self._allowed:
@@ -140,12 +147,12 @@ class _TensorLister(pickle.Unpickler):
         return self._allowed[f"{module}.{name}"]
 
     def persistent_load(self, storage: Any) -> tuple[str, range]:
-        """A storage's dtype, and its bytes in the file."""
+        """Returns a storage's dtype and its byte range in the file."""
         _, dtype, key, *_ = storage
         entry = self._archive.getinfo(f"{self._storages}/{key}")
         if entry.compress_type != zipfile.ZIP_STORED:
             raise pickle.UnpicklingError("its tensors are compressed")
-        self._content.seek(entry.header_offset + 26)  # the lengths of the name and the padding, which end the header
+        self._content.seek(entry.header_offset + 26)  # the zip header ends with the lengths of the name and padding
         start = entry.header_offset + 30 + sum(struct.unpack("<HH", self._content.read(4)))
         return dtype, range(start, start + entry.file_size)
 

@@ -1,1 +1,1 @@
-"""gRPC between the services: calls, servers, pools of replicas, TLS, and the limits on what is admitted."""
+"""gRPC between the services: calls, servers, replica pools, TLS and admission control."""

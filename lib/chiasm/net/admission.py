@@ -1,4 +1,4 @@
-"""Bounds on the requests that a process holds, and on their bytes. What is over a bound is refused at once."""
+"""Admission control: limits the requests in a process and the bytes that they hold. Excess requests fail at once."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,20 +10,28 @@ from chiasm.system.resources import MIB
 OVERLOADED = "overloaded"
 REPLY_TOO_LARGE = "reply_too_large"
 
-_SMALL_BYTES = 64 * 1024  # large requests must not keep small ones out, which their number bounds anyway
+# A request up to this size is never rejected for memory, so that large requests cannot keep small ones out. The limit
+# on the number of requests bounds their total.
+_SMALL_BYTES = 64 * 1024
 _ORDINARY_REPLY_BYTES = MIB
 
 
 class RequestLimit:
+    """Limits the number of requests in flight."""
+
     def __init__(self, owner: str, max_requests: int, flags: str) -> None:
-        """`flags` are those that set `max_requests`."""
+        """`owner` (the service) and `flags` (those that set `max_requests`) appear in the error message."""
         self.requests = 0
         self._max_requests = max_requests
         self._refusal = f"The {owner} is overloaded: it has {max_requests} requests already ({flags})."
 
     @contextmanager
     def admit(self, is_resumed: bool = False) -> Iterator[None]:
-        """A resumed request was accepted elsewhere, and must not lose to new ones. So for it the bound is doubled."""
+        """Counts a request while the block runs, or rejects it as overloaded.
+
+        The limit is doubled for a resumed request: another replica has already accepted it, so it must not lose to new
+        ones.
+        """
         if self.requests >= self._max_requests * (2 if is_resumed else 1):
             raise UnavailableError(self._refusal, code=OVERLOADED)
         self.requests += 1
@@ -34,16 +42,16 @@ class RequestLimit:
 
 
 class BufferLimit:
-    """The bytes that all of a process's requests hold, under --max-buffered-mib. It is used on the event loop only."""
+    """Tracks the bytes that all requests hold against --max-buffered-mib. Use it only on the event loop."""
 
     def __init__(self, owner: str, max_mib: int) -> None:
         self.bytes = self.accounts = 0
         self.max_bytes = max_mib * MIB
-        self.refusal = f"The {owner} is overloaded: its requests would pass {max_mib} MiB (--max-buffered-mib)."
+        self.refusal = f"The {owner} is overloaded: its requests would exceed {max_mib} MiB (--max-buffered-mib)."
 
 
 class MemoryAccount:
-    """One request's share of a `BufferLimit`. It is a context manager, and gives everything back at its end."""
+    """One request's share of a `BufferLimit`. It is a context manager that releases all its bytes on exit."""
 
     def __init__(self, limit: BufferLimit) -> None:
         self._limit = limit
@@ -61,21 +69,24 @@ class MemoryAccount:
         self._limit.accounts -= 1
 
     def reserve(self, size: int) -> None:
-        """Takes more bytes, or refuses the request. One that is small, or alone, may always have them."""
+        """Adds bytes, or rejects the request if they do not fit.
+
+        A small request, or the only one, is never rejected.
+        """
         limit = self._limit
         if limit.bytes + size > limit.max_bytes and self._bytes + size > _SMALL_BYTES and limit.accounts > 1:
             raise UnavailableError(limit.refusal, code=OVERLOADED)
         self.count(size)
 
     def count(self, size: int) -> None:
-        """Takes more bytes whether or not there is room. A negative size gives some back."""
+        """Adds bytes without checking the limit. A negative size releases bytes."""
         if self._is_open:  # a callback may come after the request's end
             self._bytes += size
             self._limit.bytes += size
 
 
 class ReplyBuffer:
-    """Counts what is kept of one reply, against a limit of its own and in its request's account."""
+    """Counts one response's buffered bytes, against both its own limit and its request's `MemoryAccount`."""
 
     def __init__(self, account: MemoryAccount, max_bytes: int, refusal: str) -> None:
         self._account = account
@@ -84,12 +95,12 @@ class ReplyBuffer:
         self._bytes = 0
 
     def add(self, size: int) -> None:
-        """The bytes count even if it raises."""
+        """Counts more bytes, and raises if they exceed a limit. They stay counted even then."""
         self._bytes += size
         self._account.count(size)
         if self._bytes > self.max_bytes:
             raise InvalidRequestError(self._refusal, code=REPLY_TOO_LARGE)
-        # An ordinary answer that has begun is not ended because others have filled the process's memory.
+        # A response of ordinary size is never aborted just because other requests have filled the limit.
         if self._bytes > _ORDINARY_REPLY_BYTES:
             self._account.reserve(0)
 

@@ -1,8 +1,9 @@
-"""What each side of a gRPC call understands. Protobuf skips an unknown field in silence, which could change an answer.
+"""Detects requests that use fields which a peer of another release does not know.
 
-A feature is a field or an enum value of a service's requests, such as "Sampling.min_p" or "Kind.KIND_VIDEO". The list
-is read from the protos, so a new field is covered with no further code. A service gives its list in `Describe`, a
-caller checks a request against it, and the service itself refuses a field that it does not know.
+Protobuf silently skips an unknown field, which could change an answer. A feature is a field or an enum value of a
+service's requests, such as "Sampling.min_p" or "Kind.KIND_VIDEO". The list is derived from the protos, so a new field
+needs no further code. A service returns its list from `Describe`, a caller checks each request against that list, and
+the service itself rejects fields that it does not know.
 """
 
 from collections.abc import Collection, Iterator
@@ -17,7 +18,8 @@ from chiasm.v1 import decoder_pb2, encoder_pb2
 
 UNSUPPORTED = "unsupported_parameter"
 
-# The release before `features`, as the highest number in each message and enum. Never change it.
+# The features of the first release, which did not report any: the highest number in each message and enum. Never change
+# this table.
 _FIRST_RELEASE = {
     "Media": 6,
     "Kind": 1,
@@ -46,7 +48,7 @@ _FIRST_RELEASE = {
 
 
 class Features:
-    """Those of one service, as this release has them."""
+    """The features of one service in this release."""
 
     def __init__(self, service: Any) -> None:
         self._role = service.name.lower()
@@ -58,7 +60,7 @@ class Features:
         self.names = sorted(self._numbers)
 
     def missing_from(self, described: Collection[str]) -> frozenset[str]:
-        """The features that a peer lacks, given those in its `Describe` reply."""
+        """Returns the features that a peer lacks, given the list in its `Describe` response."""
         if described:
             return frozenset(self._numbers.keys() - set(described))
         return frozenset(
@@ -66,9 +68,11 @@ class Features:
         )
 
     def require_supported(self, request: Message, missing: Collection[str]) -> None:
-        """For a caller: refuses a request that uses one of the peer's missing features."""
+        """On the caller's side, rejects a request that uses a feature which the peer lacks."""
+        if not missing:
+            return
         owners = {name.partition(".")[0] for name in missing}
-        for name in _used(request, owners) if missing else ():
+        for name in _used(request, owners):
             if name in missing:
                 raise InvalidRequestError(
                     f"This model's {self._role} is of an older release, which lacks {name}. Upgrade it, or leave that "
@@ -78,19 +82,19 @@ class Features:
                 )
 
     def require_known(self, request: Message) -> None:
-        """For the service: refuses a request with a field of a later release."""
+        """On the service's side, rejects a request that has a field from a later release."""
         for message in _messages(request):
             if unknown := UnknownFieldSet(message):
                 raise InvalidRequestError(
                     f"This {self._role} does not know field {unknown[0].field_number} of {message.DESCRIPTOR.name}, "
-                    "which is of a later release. Describe lists the features that it has.",
+                    "which comes from a later release. Describe lists the features that it supports.",
                     code=UNSUPPORTED,
                 )
 
 
 @cache
 def _nested_fields(descriptor: Any) -> list[Any]:
-    """The fields that hold messages. `so_far` is left out, because it only repeats what a decoder has sent."""
+    """Returns the fields that hold messages, except `so_far`, which only repeats what a decoder has sent."""
     return [
         field
         for field in descriptor.fields
@@ -99,13 +103,13 @@ def _nested_fields(descriptor: Any) -> list[Any]:
 
 
 @cache
-def _definers(descriptor: Any) -> set[str]:
-    """The names of a message and of its fields' enums."""
+def _type_names(descriptor: Any) -> set[str]:
+    """Returns the names of a message type and of its fields' enum types."""
     return {descriptor.name, *(field.enum_type.name for field in descriptor.fields if field.enum_type)}
 
 
 def _members(descriptor: Any) -> Iterator[tuple[Any, Any]]:
-    """Each field and enum value that a message can hold, with the message or enum that defines it."""
+    """Yields each field and enum value that a message can hold, with the message or enum that defines it."""
     for field in descriptor.fields:
         yield descriptor, field
         if field.enum_type:
@@ -115,7 +119,7 @@ def _members(descriptor: Any) -> Iterator[tuple[Any, Any]]:
 
 
 def _messages(message: Message) -> Iterator[Message]:
-    """A message and all those inside it. No other field is read, which for media would copy the file."""
+    """Yields a message and all those nested in it. It reads no other field, since reading media would copy the file."""
     yield message
     for field in _nested_fields(message.DESCRIPTOR):
         value = getattr(message, field.name)
@@ -127,9 +131,9 @@ def _messages(message: Message) -> Iterator[Message]:
 
 
 def _used(request: Message, owners: set[str]) -> Iterator[str]:
-    """The features that a request uses, at least those that these messages and enums define."""
+    """Yields the features that a request uses. It may skip those that are not defined by a type in `owners`."""
     for message in _messages(request):
-        if owners.isdisjoint(_definers(message.DESCRIPTOR)):
+        if owners.isdisjoint(_type_names(message.DESCRIPTOR)):
             continue
         for field, value in message.ListFields():
             yield f"{message.DESCRIPTOR.name}.{field.name}"

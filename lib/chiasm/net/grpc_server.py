@@ -1,4 +1,4 @@
-"""A gRPC server's life: its port, its health, and how it drains."""
+"""Runs a gRPC server: binds its port, reports its health, and drains it at shutdown."""
 
 import asyncio
 import logging
@@ -34,7 +34,11 @@ async def serving(
     watchdog: Watchdog,
     refuse_new_calls: Callable[[], None] = lambda: None,
 ) -> AsyncIterator[None]:
-    """Serves one service, with standard health and reflection, for as long as the block runs. Then it drains."""
+    """Serves one gRPC service, with standard health checks and reflection, while the block runs.
+
+    When the block ends, the server drains: health checks fail for --shutdown-delay, `refuse_new_calls` is called, and
+    running calls get --shutdown-timeout to finish.
+    """
     server = grpc.aio.server(options=_OPTIONS)
     register(server)
     checks, is_healthy = health.aio.HealthServicer(), True
@@ -47,13 +51,13 @@ async def serving(
         is_healthy = False
         await checks.enter_graceful_shutdown()
 
-    async def watch_pulse() -> None:
+    async def fail_checks_when_stuck() -> None:
         await watchdog.until_stuck()
         await fail_checks()
 
     address = _listen(server, listener)
     await server.start()
-    watching = asyncio.create_task(watch_pulse())
+    watching = asyncio.create_task(fail_checks_when_stuck())
     try:
         async with exposing(listener, lambda: is_healthy):
             log.info("Serving %s on %s", name, address)

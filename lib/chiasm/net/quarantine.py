@@ -1,4 +1,4 @@
-"""Remembers the requests that replicas have died with, so that a client's retry does not start with a clean record."""
+"""Remembers requests that were running when a replica crashed, so that a client's retry does not reset their count."""
 
 from collections import OrderedDict
 from collections.abc import Hashable
@@ -11,19 +11,20 @@ _MAX_ENTRIES = 4096
 
 
 class Crashes(NamedTuple):
-    """What is held against one request."""
+    """The replica crashes that are attributed to one request."""
 
     losses: int = 0
-    since: float = 0  # when the first of those replicas died
+    since: float = 0  # when the first of those replicas crashed
 
 
 class Quarantine:
-    """Entries are keyed by a digest of the request, and expire. Times are on any one clock."""
+    """Maps request digests to their crashes, and expires the entries. All `now` values must come from one clock."""
 
     def __init__(self) -> None:
         self._entries: OrderedDict[Hashable, tuple[float, Crashes]] = OrderedDict()  # the oldest first
 
     def is_empty(self, now: float) -> bool:
+        """Drops the expired entries, and returns whether none is left."""
         while self._entries and next(iter(self._entries.values()))[0] <= now:
             self._entries.popitem(last=False)
         return not self._entries

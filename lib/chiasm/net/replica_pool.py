@@ -1,4 +1,4 @@
-"""A changing set of replicas: found by address or DNS name, watched, and ranked for a key."""
+"""Tracks a changing set of replicas: discovers them by address or DNS name, probes them, and ranks them for a key."""
 
 import asyncio
 import hashlib
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 PROBE_TIMEOUT = 5.0
 _HEALTHY_INTERVAL = 0.5
-_AILING_INTERVAL = 0.2
+_UNHEALTHY_INTERVAL = 0.2
 
 Stub = TypeVar("Stub")
 Report = TypeVar("Report")
@@ -28,29 +28,34 @@ Report = TypeVar("Report")
 
 @dataclass(eq=False)
 class Peer(Generic[Stub, Report]):
+    """One replica: its gRPC channel, and what the last probe found."""
+
     address: str
     channel: grpc.aio.Channel
     stub: Stub
     report: Report | None = None  # from the last probe that succeeded
     problem: ChiasmError | None = None
-    in_flight: int = 0  # work that this process has given it
-    # On the `time.monotonic` clock: when a probe last succeeded, and when one first did after a start or a problem.
+    in_flight: int = 0  # calls from this process that it is serving
+    # In `time.monotonic` seconds: the last successful probe, and the first one since it started or had a problem.
     answered_at: float = 0
     ready_since: float = 0
 
     @property
     def is_connected(self) -> bool:
-        """False once its process is known to be gone, so that a call made now cannot reach it."""
+        """Whether the channel is up. If not, the process is known to be gone, and a call made now cannot reach it."""
         return self.channel.get_state() == grpc.ChannelConnectivity.READY
 
     @property
     def is_silent(self) -> bool:
-        """Whether its probes have gone unanswered for long. A frozen process or a cut link does that, and no crash."""
+        """Whether probes have long gone unanswered, which suggests a frozen process or broken link, not a crash."""
         return time.monotonic() - self.answered_at > 2 * PROBE_TIMEOUT
 
 
 class PeerPool(Generic[Stub, Report]):
-    """`probe` asks a replica about itself; if it raises, the replica gets no work until it next succeeds."""
+    """Keeps a channel to each replica, and calls `probe` on it periodically.
+
+    If a probe raises, the replica gets no work until a later one succeeds.
+    """
 
     def __init__(
         self,
@@ -61,7 +66,7 @@ class PeerPool(Generic[Stub, Report]):
         tls_dir: str | None,
         interval: float = _HEALTHY_INTERVAL,
     ) -> None:
-        """With no `names`, the replicas are those given to `use`."""
+        """`names` are HOST:PORT values to resolve. If there are none, the caller sets the replicas with `use`."""
         self._interval = interval
         self._identity = Identity.find(tls_dir)
         self._role = role
@@ -74,7 +79,7 @@ class PeerPool(Generic[Stub, Report]):
 
     async def __aenter__(self) -> Self:
         if self._addresses:
-            self._spawn(self._follow_names())
+            self._spawn(self._resolve_names_forever())
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -90,7 +95,7 @@ class PeerPool(Generic[Stub, Report]):
         return [self._peers[address] for address in addresses]
 
     def use(self, addresses: set[str]) -> None:
-        """A replica that is no longer among them still finishes its work."""
+        """Sets the replicas' addresses. A replica that is removed still finishes its calls in flight."""
         for address in sorted(addresses - self._peers.keys()):
             channel = dial(address, self._identity)
             self._peers[address] = Peer(address, channel, self._make_stub(channel))
@@ -100,8 +105,9 @@ class PeerPool(Generic[Stub, Report]):
             self._spawn(_close_when_idle(self._peers.pop(address)))
 
     def ready(self) -> list[Peer[Stub, Report]]:
-        """The replicas that can take work; with none, raises the most telling reason."""
-        if ready := [peer for peer in self.peers if peer.report is not None and peer.problem is None]:
+        """Returns the replicas that can take work. If there are none, raises the most specific problem."""
+        ready = [peer for peer in self.peers if peer.report is not None and peer.problem is None]
+        if ready:
             return ready
         for peer in self.peers:
             if peer.problem and not isinstance(peer.problem, UnavailableError):
@@ -109,6 +115,7 @@ class PeerPool(Generic[Stub, Report]):
         raise UnavailableError(f"No {self._role} is ready at {', '.join(self._addresses)}.")
 
     def set_problem(self, peer: Peer[Stub, Report], problem: ChiasmError) -> None:
+        """Takes a replica out of use until its next successful probe, and logs why if that is news."""
         is_starting = peer.report is None and isinstance(problem, UnavailableError)
         if not is_starting and type(problem) is not type(peer.problem):
             log.warning("Not using the %s at %s: %s", self._role, peer.address, problem)
@@ -120,10 +127,10 @@ class PeerPool(Generic[Stub, Report]):
         task.add_done_callback(self._tasks.discard)
         return task
 
-    async def _follow_names(self) -> None:
+    async def _resolve_names_forever(self) -> None:
         while True:
             for name, known in self._addresses.items():
-                self._addresses[name] = await resolve(name) or known  # a DNS outage removes nobody
+                self._addresses[name] = await resolve(name) or known  # keep the known addresses during a DNS outage
             self.use(set().union(*self._addresses.values()))
             await asyncio.sleep(_HEALTHY_INTERVAL)
 
@@ -143,30 +150,31 @@ class PeerPool(Generic[Stub, Report]):
                     peer.ready_since = peer.answered_at
                 peer.report, peer.problem = report, None
             except grpc.RpcError as error:
-                self.set_problem(peer, _explain(error))
+                self.set_problem(peer, _probe_error(error))
             except ChiasmError as error:
                 self.set_problem(peer, error)
-            await asyncio.sleep(_AILING_INTERVAL if peer.problem else self._interval)
+            await asyncio.sleep(_UNHEALTHY_INTERVAL if peer.problem else self._interval)
 
 
-def _explain(error: grpc.RpcError) -> ChiasmError:
+def _probe_error(error: grpc.RpcError) -> ChiasmError:
     if "handshake failed" in (details := error.details() or "").lower():
         return MismatchError(f"The TLS handshake failed. Check --tls-dir on both sides: {details[-200:]}")
-    return UnavailableError(f"It does not answer ({error.code().name}).")
+    return UnavailableError(f"It is not responding ({error.code().name}).")
 
 
 def by_affinity(key: bytes, peers: Iterable[Peer[Stub, Report]]) -> list[Peer[Stub, Report]]:
-    """Rendezvous order: a key keeps its favourite while other replicas come and go."""
+    """Ranks replicas by rendezvous hashing, so that a key keeps its first choice while other replicas come and go."""
     return sorted(peers, key=lambda peer: hashlib.sha256(key + peer.address.encode()).digest())
 
 
 async def resolve(name: str) -> set[str]:
+    """Resolves HOST:PORT to a set of IP:PORT addresses, which is empty if the lookup fails."""
     host, _, port = name.rpartition(":")
     try:
         found = await asyncio.get_running_loop().getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):
         return set()
-    # A replica with both kinds of address must not count twice.
+    # Prefer IPv4, so that a dual-stack replica is not counted twice.
     found = [entry for entry in found if entry[0] == socket.AF_INET] or found
     return {join_address(str(entry[4][0]), int(port)) for entry in found}
 

@@ -1,6 +1,6 @@
-"""Both ends of the `Upload` call, which sends a large file in pieces.
+"""Implements both ends of the `Upload` call, which sends a large file in chunks.
 
-Inside a request, a file is copied several times at each end, and each copy holds the GIL. For tens of megabytes that
+Inside a request, a file is copied several times at each end, and each copy holds the GIL. For tens of megabytes, that
 pauses every stream of the process.
 """
 
@@ -20,11 +20,11 @@ from chiasm.v1.common_pb2 import UploadRequest, UploadResponse
 
 Files: TypeAlias = Mapping[str, bytes]  # by digest
 
-_PIECE_BYTES = MIB  # a file that is no larger goes inside its request
+_CHUNK_BYTES = MIB  # a file up to this size is sent inside its request
 
 
 def is_large(data: bytes) -> bool:
-    return len(data) > _PIECE_BYTES
+    return len(data) > _CHUNK_BYTES
 
 
 def can_upload(missing_features: Collection[str]) -> bool:
@@ -33,15 +33,18 @@ def can_upload(missing_features: Collection[str]) -> bool:
 
 @asynccontextmanager
 async def uploaded(stub: Any, data: bytes, cache_salt: str) -> AsyncIterator[None]:
-    """Inside the block, requests to that service can name the file by its digest. Fails as any gRPC call does."""
+    """Uploads a file, so that inside the block requests to that service can refer to it by its digest.
+
+    It fails as any gRPC call does.
+    """
     is_over = asyncio.Event()
 
-    async def pieces() -> AsyncIterator[UploadRequest]:
-        for start in range(0, len(data), _PIECE_BYTES):
-            yield UploadRequest(cache_salt=cache_salt, size=len(data), data=data[start : start + _PIECE_BYTES])
+    async def chunks() -> AsyncIterator[UploadRequest]:
+        for start in range(0, len(data), _CHUNK_BYTES):
+            yield UploadRequest(cache_salt=cache_salt, size=len(data), data=data[start : start + _CHUNK_BYTES])
         await is_over.wait()
 
-    call = stub.Upload(pieces())
+    call = stub.Upload(chunks())
     try:
         if await call.read() is grpc.aio.EOF:
             raise UnavailableError("A file's upload was not confirmed.")
@@ -52,24 +55,27 @@ async def uploaded(stub: Any, data: bytes, cache_salt: str) -> AsyncIterator[Non
 
 
 class Uploads:
-    """The files whose `Upload` calls are open."""
+    """Holds each uploaded file for as long as its `Upload` call is open."""
 
     def __init__(self) -> None:
         self._files: dict[tuple[str, str], list[bytes]] = {}  # by salt and digest: one entry for each open call
 
     def get(self, cache_salt: str, digest: str) -> bytes:
-        """Empty if there is no such file."""
+        """Returns the file's bytes, or empty bytes if it is not held."""
         return self._files.get((cache_salt, digest), [b""])[0]
 
     async def serve(self, context: Context, reserve: Callable[[int], None] = lambda size: None) -> None:
-        """Handles one call. `reserve` is given the file's size, and may refuse it."""
+        """Handles one `Upload` call. `reserve` is called with the file's size, and may raise to reject it."""
         if (first := await context.read()) is grpc.aio.EOF:
             return
         require_within("size", first.size, 1, MAX_MESSAGE_BYTES)
         reserve(first.size)
         digest, data = await _receive(first, context)
-        holders = self._files.setdefault(key := (first.cache_salt, digest), [])
-        holders.append(data := holders[0] if holders else data)
+        key = (first.cache_salt, digest)
+        holders = self._files.setdefault(key, [])
+        if holders:
+            data = holders[0]  # concurrent uploads of one file share a single copy
+        holders.append(data)
         try:
             await context.write(UploadResponse(digest=digest))
             await context.read()
@@ -80,11 +86,12 @@ class Uploads:
 
 
 async def _receive(first: UploadRequest, context: Context) -> tuple[str, bytes]:
-    pieces = [first.data]
-    size, hashed = len(pieces[0]), hashlib.sha256(pieces[0])
-    while size < first.size and (request := await context.read()) is not grpc.aio.EOF and (piece := request.data):
-        pieces.append(piece)
-        hashed.update(piece)
-        size += len(piece)
+    """Reads the rest of a file, and returns its digest and bytes."""
+    chunks = [first.data]
+    size, hashed = len(chunks[0]), hashlib.sha256(chunks[0])
+    while size < first.size and (request := await context.read()) is not grpc.aio.EOF and (chunk := request.data):
+        chunks.append(chunk)
+        hashed.update(chunk)
+        size += len(chunk)
     require_within("the upload", size, first.size, first.size, "The size of")
-    return hashed.hexdigest(), await asyncio.to_thread(b"".join, pieces)  # which releases the GIL
+    return hashed.hexdigest(), await asyncio.to_thread(b"".join, chunks)  # a large join releases the GIL

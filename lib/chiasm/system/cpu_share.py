@@ -1,11 +1,11 @@
-"""How a model's threads share the machine's cores.
+"""Divides the machine's cores between the thread pools of encoders and decoders.
 
-A team of threads waits for its slowest member after every operation, so one other busy thread on its cores slows
-it more than tenfold. A team is therefore resized between layers, to the smallest of three figures:
+An OpenMP thread pool waits for its slowest thread after every operation, so one other busy thread on its cores slows it
+more than tenfold. Each pool is therefore resized between layers, to the smallest of three numbers:
 
-- its share among the encoders and decoders of one `chiasm serve`, each of which raises a flag in shared memory
-  while it works;
-- the cores that other processes have lately left free;
+- its fair share among the busy processes of one `chiasm serve`, each of which sets a flag in shared memory while it
+  works;
+- the cores that other processes have recently left free;
 - the cores that its own service's other work leaves free, such as tokenizing a long prompt or decoding a file.
 """
 
@@ -18,10 +18,10 @@ from contextlib import contextmanager, nullcontext
 
 from chiasm.system.resources import busy_seconds, usable_cores, usable_cpus
 
-SEAT_VARIABLE = "CHIASM_CORE_SEAT"  # "descriptor:seat", set by `chiasm serve`
+SEAT_VARIABLE = "CHIASM_CORE_SEAT"  # "descriptor:worker_index", set by `chiasm serve` and `chiasm pair`
 
-_WINDOW_SECONDS = 0.1  # the system counts in hundredths
-_TOLERATED_LOAD = 0.45  # of a core: the gateway and a local client cost less than giving up a core would
+_WINDOW_SECONDS = 0.1  # the kernel counts CPU time in hundredths of a second
+_TOLERATED_LOAD = 0.45  # in cores; the gateway and a local client cost less than giving up a core would
 
 _own_share: "CoreShare | None" = None
 _side_jobs: set[object] = set()
@@ -29,7 +29,7 @@ _side_jobs: set[object] = set()
 
 @contextmanager
 def working_beside_model() -> Iterator[None]:
-    """For work of this service that keeps a core busy for a while. Every team makes room for it at its next layer."""
+    """Marks work outside the model that keeps a core busy. Thread pools shrink for it at their next layer."""
     _side_jobs.add(job := object())
     try:
         with _own_share.working() if _own_share else nullcontext():
@@ -38,8 +38,8 @@ def working_beside_model() -> Iterator[None]:
         _side_jobs.remove(job)
 
 
-class Neighbours:
-    """Measures how many of this process's CPUs others leave to it."""
+class LoadMonitor:
+    """Measures how many of this process's CPUs other processes leave free."""
 
     def __init__(self) -> None:
         self._cpus = usable_cpus()
@@ -50,6 +50,7 @@ class Neighbours:
         self.skip_window()
 
     def skip_window(self) -> None:
+        """Starts a new measurement window, and discards the current one."""
         self._since, self._others = time.monotonic(), self._others_seconds()
 
     def free_cpus(self) -> int:
@@ -64,57 +65,71 @@ class Neighbours:
 
 
 class CoreShare:
+    """Sizes this process's thread pool, by calling `resize` with a number of threads.
+
+    `flags` has one byte for each process that shares the cores, which is 1 while it is busy. This process's byte is at
+    `worker_index`.
+    """
+
     def __init__(
-        self, flags: mmap.mmap | bytearray, seat: int, cores: int, resize: Callable[[int], None], neighbours: Neighbours
+        self,
+        flags: mmap.mmap | bytearray,
+        worker_index: int,
+        cores: int,
+        resize: Callable[[int], None],
+        load_monitor: LoadMonitor,
     ) -> None:
         self._flags = flags
-        self._seat = seat
+        self._worker_index = worker_index
         self._cores = cores
         self._resize = resize
-        self._neighbours = neighbours
+        self._load_monitor = load_monitor
         self._threads = 0
         self._last_flags = flags[:]
-        self._workers = 0
+        self._busy_threads = 0
         self._lock = threading.Lock()
 
     @classmethod
     def join(cls, resize: Callable[[int], None]) -> "CoreShare":
-        """Take the seat that `chiasm serve` gave this process, if there is one."""
+        """Creates this process's share, using the supervisor's busy flags if it has a supervisor."""
         global _own_share
         wanted = os.environ.get("OMP_NUM_THREADS", "")
         cores = int(wanted) if wanted.isdecimal() else usable_cores()
         if SEAT_VARIABLE in os.environ:
-            descriptor, seat = map(int, os.environ[SEAT_VARIABLE].split(":"))
-            _own_share = cls(mmap.mmap(descriptor, 0), seat, cores, resize, Neighbours())
+            descriptor, worker_index = map(int, os.environ[SEAT_VARIABLE].split(":"))
+            _own_share = cls(mmap.mmap(descriptor, 0), worker_index, cores, resize, LoadMonitor())
         else:
-            _own_share = cls(bytearray(1), 0, cores, resize, Neighbours())
+            _own_share = cls(bytearray(1), 0, cores, resize, LoadMonitor())
         return _own_share
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        """Keeps the flag raised while any of this process's threads is inside."""
-        self._count_worker(1)
+        """Keeps this process's busy flag set while any of its threads is inside the block."""
+        self._count_busy_thread(1)
         try:
             yield
         finally:
-            self._count_worker(-1)
+            self._count_busy_thread(-1)
 
     def rebalance(self) -> None:
-        """Call from the model's thread, between operations."""
+        """Resizes the thread pool if its share has changed. Call it from the model's thread, between operations."""
         flags = self._flags[:]
-        if flags != self._last_flags:  # or a sibling's finished work would count as a neighbour's
+        if flags != self._last_flags:  # otherwise a sibling's finished work would count as outside load
             self._last_flags = flags
-            self._neighbours.skip_window()
-        before = sum(flags[: self._seat])
-        share, spare = divmod(self._cores, before + 1 + sum(flags[self._seat + 1 :]))
-        threads = max(1, min(share + (before < spare), self._neighbours.free_cpus(), self._cores - len(_side_jobs)))
+            self._load_monitor.skip_window()
+        busy_before = sum(flags[: self._worker_index])
+        busy_after = sum(flags[self._worker_index + 1 :])
+        share, spare = divmod(self._cores, busy_before + 1 + busy_after)
+        if busy_before < spare:  # the first busy processes get the remainder
+            share += 1
+        threads = max(1, min(share, self._load_monitor.free_cpus(), self._cores - len(_side_jobs)))
         if threads != self._threads:
             self._threads = threads
             self._resize(threads)
 
-    def _count_worker(self, change: int) -> None:
+    def _count_busy_thread(self, change: int) -> None:
         with self._lock:
-            if not self._workers:
-                self._neighbours.restart()  # what others did while this process rested says nothing of now
-            self._workers += change
-            self._flags[self._seat] = self._workers > 0
+            if not self._busy_threads:
+                self._load_monitor.restart()  # the load while this process was idle is out of date
+            self._busy_threads += change
+            self._flags[self._worker_index] = 1 if self._busy_threads > 0 else 0

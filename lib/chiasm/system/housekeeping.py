@@ -1,4 +1,4 @@
-"""What every service does once a second: it watches its file descriptors, and gives memory back when it is idle."""
+"""Periodic upkeep in every service: reports running out of file descriptors, and releases memory when idle."""
 
 import asyncio
 import errno
@@ -13,25 +13,25 @@ from chiasm.system.resources import return_freed_memory
 
 log = logging.getLogger(__name__)
 
-_IDLE_SECONDS = 0.05  # of processor time in a second; answering probes takes less
+_IDLE_SECONDS = 0.05  # CPU time per second below which a service is idle; answering probes takes less
 
 
 def raise_descriptor_limit() -> None:
-    """The usual soft limit of 1024 is far below the connections that a gateway admits."""
+    """Raises the soft limit on open files to the hard limit. The usual 1024 is far too few for a gateway."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 async def keep_house() -> None:
-    """Runs until it is cancelled."""
+    """Runs the upkeep once a second, until it is cancelled."""
     had_descriptors, was_busy = True, False
     while True:
         before = time.process_time()
         await asyncio.sleep(1)
         is_busy = time.process_time() - before > _IDLE_SECONDS
         if was_busy and not is_busy:
-            gc.collect()  # a failed request's body may hang in a cycle with its exception
+            gc.collect()  # a failed request's body may be held by a reference cycle with its exception
             await asyncio.to_thread(return_freed_memory)
         has_descriptors = _has_descriptors()
         if had_descriptors and not has_descriptors:
@@ -41,7 +41,7 @@ async def keep_house() -> None:
 
 
 def _has_descriptors() -> bool:
-    """The event loop and gRPC both drop a connection that they cannot accept without a word, so this has to try."""
+    """Tries to open a file. Both the event loop and gRPC silently drop connections that they cannot accept."""
     try:
         os.close(os.open(os.devnull, os.O_RDONLY))
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Tells a thread that is stuck from one with much to do."""
+"""Detects a model thread that has hung, as opposed to one that is merely busy."""
 
 import asyncio
 import faulthandler
@@ -14,18 +14,19 @@ _EXIT_SECONDS = 3
 
 
 class Watchdog:
-    """A thread beats between layers, so the length of a prompt or of the queue does not matter."""
+    """Watches heartbeats, which threads send between layers, so the length of a prompt or queue does not matter."""
 
-    def __init__(self, patience: int) -> None:
-        self._patience = patience
+    def __init__(self, timeout: int) -> None:
+        self._timeout = timeout
         self._numbers = count()
-        self._beats: dict[int, int] = {}  # the last of each thread that is at work
+        self._beats: dict[int, int] = {}  # by thread ID: the last heartbeat of each working thread
 
     def heartbeat(self) -> None:
         self._beats[threading.get_ident()] = next(self._numbers)
 
     @contextmanager
     def working(self) -> Iterator[None]:
+        """Watches the calling thread while the block runs."""
         self.heartbeat()
         try:
             yield
@@ -33,15 +34,18 @@ class Watchdog:
             del self._beats[threading.get_ident()]
 
     async def until_stuck(self) -> None:
-        """Soon after it returns, the process prints its stacks and exits, so that its requests move elsewhere."""
-        ages: dict[int, int] = {}  # in seconds that this process was running for
+        """Returns once a working thread has sent no heartbeat for the timeout.
+
+        A few seconds later the process prints its stacks and exits, so that its requests move to another replica.
+        """
+        ages: dict[int, int] = {}  # by heartbeat; counts only the seconds in which this process ran
         try:
-            while max(ages.values(), default=0) < self._patience:
+            while max(ages.values(), default=0) < self._timeout:
                 # This timer needs no GIL, which a stuck thread may be holding.
-                faulthandler.dump_traceback_later(self._patience + _EXIT_SECONDS, exit=True)
+                faulthandler.dump_traceback_later(self._timeout + _EXIT_SECONDS, exit=True)
                 await asyncio.sleep(1)
                 ages = {beat: ages.get(beat, -1) + 1 for beat in list(self._beats.values())}
         finally:
             faulthandler.cancel_dump_traceback_later()
-        log.critical("The model has made no progress for %d seconds (--stuck-timeout)", self._patience)
+        log.critical("The model has made no progress for %d seconds (--stuck-timeout)", self._timeout)
         faulthandler.dump_traceback_later(_EXIT_SECONDS, exit=True)

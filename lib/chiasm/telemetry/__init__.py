@@ -1,1 +1,1 @@
-"""Logs, metrics and traces. None of them holds a key, a prompt, an answer or media."""
+"""Logs, metrics and traces. None of them may contain an API key, a prompt, an answer or media."""

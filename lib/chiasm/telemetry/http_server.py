@@ -1,4 +1,4 @@
-"""A few HTTP routes on a port of their own, for probes, scrapers and the other parts."""
+"""A small HTTP server on its own port, for health probes, metrics and calls between services."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -10,6 +10,7 @@ _IDLE_SECONDS = 30
 
 @asynccontextmanager
 async def listening(host: str, port: int, routes: list[web.RouteDef]) -> AsyncIterator[None]:
+    """Serves `routes` while the block runs."""
     app = web.Application()
     app.add_routes(routes)
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=1, keepalive_timeout=_IDLE_SECONDS)

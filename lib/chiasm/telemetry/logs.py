@@ -1,4 +1,4 @@
-"""Log lines, as text or JSON. Each names the request whose task wrote it."""
+"""Formats log lines as text or JSON. A line that is written while handling a request includes the request's ID."""
 
 import json
 import logging
@@ -12,14 +12,14 @@ _PACKAGES = ("", "_cli", "_kernels", "_gateway", "_decoder", "_encoder", "_opera
 
 def set_up_logging(service: str, log_format: str) -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(_Json(service) if log_format == "json" else _Text(service))
+    handler.setFormatter(_JsonFormatter(service) if log_format == "json" else _TextFormatter(service))
     logging.basicConfig(handlers=[handler])
     logging.captureWarnings(log_format == "json")
     for package in _PACKAGES:
         logging.getLogger(f"chiasm{package}").setLevel(logging.INFO)
 
 
-class _Text(logging.Formatter):
+class _TextFormatter(logging.Formatter):
     def __init__(self, service: str) -> None:
         super().__init__(f"%(asctime)s {service:<9} %(message)s", "%H:%M:%S")
 
@@ -28,8 +28,8 @@ class _Text(logging.Formatter):
         return super().formatMessage(record) + (f" (request {request_id!r})" if request_id else "")
 
 
-class _Json(logging.Formatter):
-    """A record's `extra={"fields": {...}}` become keys."""
+class _JsonFormatter(logging.Formatter):
+    """Writes one JSON object for each record. The entries of `extra={"fields": {...}}` become keys."""
 
     def __init__(self, service: str) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""What the four parts' Prometheus metrics have in common. No label's value comes from a request."""
+"""Prometheus helpers that all services share. No label value may come from a request."""
 
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager
@@ -10,12 +10,17 @@ from prometheus_client.registry import Collector
 
 from chiasm.settings import Process
 
+# Histogram buckets, for long and for short durations.
 SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160)
 BRIEF_SECONDS = (0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.16, 0.32, 0.64, 1.25, 2.5, 5, 10)
 
 
 class Readings(Collector):
-    """Shows fields of a `Load` reply. `meanings` has each field's metric and help; a counter's name ends in _total."""
+    """Exports the fields of a `Load` response as metrics, reading them at each scrape.
+
+    `meanings` maps each field to its metric's name and help text. A name that ends in _total is a counter, and any
+    other is a gauge.
+    """
 
     def __init__(self, read: Callable[[], object], meanings: Mapping[str, tuple[str, str]]) -> None:
         self._read = read
@@ -37,11 +42,14 @@ async def show_metrics(request: object) -> Any:
 
 @asynccontextmanager
 async def exposing(settings: Process, is_healthy: Callable[[], bool] = lambda: True) -> AsyncIterator[None]:
-    """Serves --metrics-port. It has /health too, because a kubelet's gRPC probe cannot use TLS."""
+    """Serves /metrics on --metrics-port while the block runs.
+
+    It serves /health too, because a kubelet's gRPC probe cannot use TLS.
+    """
     if settings.metrics_port is None:
         yield
         return
-    from aiohttp import web  # which a decoder or an encoder needs for nothing else
+    from aiohttp import web  # imported late, because decoders and encoders need it for nothing else
 
     from chiasm.telemetry.http_server import listening
 

@@ -1,4 +1,4 @@
-"""Sends spans to a collector, over OTLP's gRPC. The standard OTEL_ variables set sampling, headers and names."""
+"""Exports spans to a collector with OTLP over gRPC. The standard OTEL_ variables set sampling, headers and names."""
 
 import os
 
@@ -9,7 +9,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-_EXPORT_SECONDS = 2  # which is also how long a collector that is down delays an exit
+_EXPORT_SECONDS = 2  # also how long an unreachable collector delays an exit
 
 
 class Exporter:
@@ -22,7 +22,7 @@ class Exporter:
         self._propagator = TraceContextTextMapPropagator()
 
     def start(self, name: str, parent: str, started_ns: int | None) -> tuple[trace.Span, str]:
-        """The span, and its own traceparent."""
+        """Starts a span, and returns it with the traceparent for its children."""
         span = self._tracer.start_span(name, self._propagator.extract({"traceparent": parent}), start_time=started_ns)
         headers: dict[str, str] = {}
         self._propagator.inject(headers, trace.set_span_in_context(span))

@@ -1,6 +1,7 @@
-"""OpenTelemetry spans. Without an endpoint they do nothing, and the SDK is never imported.
+"""Creates OpenTelemetry spans. Without an endpoint they do nothing, and the SDK is never imported.
 
-A parent is always given, as a W3C traceparent: OpenTelemetry's own context does not survive asynchronous generators.
+The parent is always passed explicitly, as a W3C traceparent, because OpenTelemetry's implicit context does not survive
+asynchronous generators.
 """
 
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ _exporter: "Exporter | None" = None
 
 @contextmanager
 def exporting(service: str, endpoint: str | None) -> Iterator[None]:
+    """Exports spans to `endpoint` while the block runs, and flushes them at its end."""
     global _exporter
     if endpoint:
         from chiasm.telemetry.otlp import Exporter
@@ -28,7 +30,10 @@ def exporting(service: str, endpoint: str | None) -> Iterator[None]:
 
 
 class Span:
-    """It ends with its `with` block. Of an error it keeps only the class, as a message may quote the request."""
+    """A trace span that ends with its `with` block.
+
+    It records only an error's class, since the message may quote the request.
+    """
 
     def __init__(self, name: str, parent: str, started_ns: int | None = None) -> None:
         self._span, self.traceparent = None, ""
@@ -44,6 +49,7 @@ class Span:
         self.end()
 
     def note(self, attributes: dict[str, str | int]) -> "Span":
+        """Sets attributes on the span."""
         if self._span:
             self._span.set_attributes(attributes)
         return self
