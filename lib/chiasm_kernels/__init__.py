@@ -1,6 +1,6 @@
-"""The tensor operations that encoder and decoder share.
+"""Tensor operations that the encoder and the decoder share.
 
-`plain.Kernels` defines each one in ordinary torch, for any device. `cpu.CpuKernels` overrides them with
-vector code and `cuda.TritonKernels` with Triton, and both are tested against the plain twins. `select.select_kernels`
-chooses at run time.
+`reference.Kernels` implements every operation in plain PyTorch, for any device. `cpu.CpuKernels` overrides them with
+Numba vector code and `cuda.TritonKernels` with Triton; both are tested against the reference implementation.
+`select.select_kernels` chooses among the three at run time.
 """

@@ -1,4 +1,4 @@
-"""Projections, norms and MLPs, which language models and vision towers share."""
+"""Loaders for the linear layers, norms and MLPs that language models and vision towers share."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from chiasm_kernels.reference import Kernels, Linear, Norm
 from chiasm_kernels.shard import WHOLE, Shard
-from chiasm_kernels.weights import Weights, stack
+from chiasm_kernels.weights import Weights, load_stacked
 
 
 def load_linear(
@@ -21,29 +21,36 @@ def load_linear(
     activation: str = "",
     rows: Tensor | None = None,
 ) -> Linear:
-    """One product for several projections of the same input. A single name holds them all already."""
-    stacked = stack([weights / name for name in names], widths if len(names) > 1 else [sum(widths)], inputs, rows)
-    return kernels.linear(*stacked, norm=norm, activation=activation)
+    """Loads several projections of the same input as one fused linear layer.
+
+    `widths` are their output sizes. If there is only one name, the checkpoint already stores them fused. `rows` selects
+    and orders the output rows, as in `weights.load_stacked`.
+    """
+    stored_widths = widths if len(names) > 1 else [sum(widths)]
+    weight, bias = load_stacked([weights / name for name in names], stored_widths, inputs, rows)
+    return kernels.linear(weight, bias, norm=norm, activation=activation)
 
 
 def load_row_parallel_linear(kernels: Kernels, weights: Weights, outputs: int, inputs: int, shard: Shard) -> Linear:
-    """A projection of this rank's part of the input. The ranks' results add up to the whole."""
-    bias = weights.get("bias", outputs) if "bias" in weights and not shard.rank else None
-    return kernels.linear(weights.matrix(outputs, inputs, columns=shard.part(inputs)), bias)
+    """Loads a linear layer that takes this rank's slice of the input features.
+
+    The caller all-reduces the outputs. Only rank 0 has the bias, so that it is added once.
+    """
+    bias = weights.get("bias", outputs) if "bias" in weights and shard.rank == 0 else None
+    return kernels.linear(weights.matrix(outputs, inputs, columns=shard.local_range(inputs)), bias)
 
 
 def load_rms_norm(kernels: Kernels, weights: Weights, width: int, eps: float) -> Norm:
-    return Norm(kernels, kernels.activations(weights.get("weight", width)[None]), eps)
+    return Norm(kernels, kernels.as_activations(weights.get("weight", width)[None]), eps)
 
 
 def load_layer_norm(kernels: Kernels, weights: Weights, width: int, eps: float = 1e-5) -> Norm:
-    return Norm(
-        kernels, kernels.activations(torch.stack([weights.get(name, width) for name in ("weight", "bias")])), eps
-    )
+    params = torch.stack([weights.get("weight", width), weights.get("bias", width)])
+    return Norm(kernels, kernels.as_activations(params), eps)
 
 
 class Mlp:
-    """Called and added to a residual like a `Linear`."""
+    """Two linear layers in sequence, with the interface of a `Linear`. The activation is part of `up`."""
 
     def __init__(self, up: Linear, down: Linear) -> None:
         self.up = up
@@ -67,7 +74,7 @@ def load_gated_mlp(
     norm: Norm | None = None,
     shard: Shard = WHOLE,
 ) -> Mlp:
-    """The ranks' results add up to the whole."""
-    rows = torch.cat([shard.rows(inner), shard.rows(inner) + inner])
+    """Loads this rank's slice of a SwiGLU MLP with the intermediate size `inner`. The caller all-reduces its output."""
+    rows = torch.cat([shard.local_rows(inner), shard.local_rows(inner) + inner])
     up = load_linear(kernels, weights, gate_up, [inner, inner], width, norm=norm, activation="swiglu", rows=rows)
     return Mlp(up, load_row_parallel_linear(kernels, weights / down, width, inner, shard))

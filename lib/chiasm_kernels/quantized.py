@@ -1,4 +1,4 @@
-"""One form in memory for every quantized matrix, whatever form it was published in."""
+"""The in-memory form of every quantized weight matrix, whichever format its checkpoint uses."""
 
 from typing import NamedTuple
 
@@ -7,42 +7,54 @@ from torch import Tensor
 
 
 class QuantizedWeight(NamedTuple):
-    """The matrix (codes - zeros) * scales. Each run of columns in a row has one scale and one zero."""
+    """The matrix `(codes - zeros) * scales`. Each group of columns in a row has one scale and one zero point."""
 
-    codes: Tensor  # uint8: an FP8 (e4m3) number each, or two 4-bit integers with the earlier column in the low half
-    scales: Tensor  # float32 [rows, runs]
-    zeros: Tensor  # uint8 [rows, runs]; 0 for FP8
-    run: int  # columns; the last run may be cut short
-    bits: int
+    # uint8 [rows, columns * bits / 8]. A byte is one FP8 (e4m3) number, or two 4-bit integers with the earlier
+    # column in the low half.
+    codes: Tensor
+    scales: Tensor  # float32 [rows, groups]
+    zeros: Tensor  # uint8 [rows, groups]; 0 for FP8
+    group_size: int  # in columns; the last group may be shorter
+    bits: int  # 4 or 8
 
     @property
     def shape(self) -> tuple[int, int]:
+        """The rows and columns of the dequantized matrix."""
         return len(self.codes), self.codes.shape[1] * 8 // self.bits
 
-    def moved(self, device: torch.device) -> "QuantizedWeight":
-        codes, scales, zeros = (each.to(device, copy=True).contiguous() for each in self[:3])
-        return QuantizedWeight(codes, scales, zeros, self.run, self.bits)
+    def copy_to(self, device: torch.device) -> "QuantizedWeight":
+        """Returns a contiguous copy on `device`."""
+        tensors = self.codes, self.scales, self.zeros
+        codes, scales, zeros = (tensor.to(device, copy=True).contiguous() for tensor in tensors)
+        return QuantizedWeight(codes, scales, zeros, self.group_size, self.bits)
 
-    def numbers(self) -> Tensor:
-        """The codes, one for each column."""
+    def unpacked_codes(self) -> Tensor:
+        """Returns the codes as [rows, columns]: FP8 numbers, or 4-bit integers in uint8."""
         if self.bits == 8:
             return self.codes.view(torch.float8_e4m3fn)
         return torch.stack([self.codes & 15, self.codes >> 4], dim=2).flatten(1)
 
 
-def widened(matrix: Tensor | QuantizedWeight, dtype: torch.dtype) -> Tensor:
+def dequantize(matrix: Tensor | QuantizedWeight, dtype: torch.dtype) -> Tensor:
+    """Returns the matrix as a tensor of `dtype`. A matrix that is not quantized is only cast."""
     if isinstance(matrix, Tensor):
         return matrix.to(dtype)
-    runs = torch.arange(matrix.shape[1], device=matrix.codes.device) // matrix.run
-    return ((matrix.numbers().float() - matrix.zeros[:, runs]) * matrix.scales[:, runs]).to(dtype)
+    groups = torch.arange(matrix.shape[1], device=matrix.codes.device) // matrix.group_size
+    return ((matrix.unpacked_codes().float() - matrix.zeros[:, groups]) * matrix.scales[:, groups]).to(dtype)
 
 
-def one_below_another(matrices: list[Tensor | QuantizedWeight]) -> Tensor | QuantizedWeight:
-    """Parts that are not packed alike are widened."""
+def concat_rows(matrices: list[Tensor | QuantizedWeight]) -> Tensor | QuantizedWeight:
+    """Concatenates matrices along their rows. The result stays quantized only if all are quantized alike."""
     if len(matrices) == 1:
         return matrices[0]
-    packed = [each for each in matrices if isinstance(each, QuantizedWeight)]
-    if len(packed) < len(matrices) or len({each[3:] for each in packed}) > 1:
-        return torch.cat([each if isinstance(each, Tensor) else widened(each, torch.float32) for each in matrices])
-    codes, scales, zeros = (torch.cat(parts) for parts in zip(*(each[:3] for each in packed), strict=True))
-    return QuantizedWeight(codes, scales, zeros, packed[0].run, packed[0].bits)
+    quantized = [each for each in matrices if isinstance(each, QuantizedWeight)]
+    formats = {(each.group_size, each.bits) for each in quantized}
+    if len(quantized) < len(matrices) or len(formats) > 1:
+        return torch.cat([each if isinstance(each, Tensor) else dequantize(each, torch.float32) for each in matrices])
+    return QuantizedWeight(
+        codes=torch.cat([each.codes for each in quantized]),
+        scales=torch.cat([each.scales for each in quantized]),
+        zeros=torch.cat([each.zeros for each in quantized]),
+        group_size=quantized[0].group_size,
+        bits=quantized[0].bits,
+    )

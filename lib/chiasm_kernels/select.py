@@ -15,12 +15,13 @@ log = logging.getLogger(__name__)
 
 
 def prepare_kernels(checkpoint: Checkpoint, options: ModelOptions, *, language: bool, shard: Shard = WHOLE) -> Kernels:
-    """The kernels for one half of a model, once it is known to fit."""
-    # Only the model's thread may own an OpenMP team: with two teams, neither spins and both are slow to wake.
+    """Selects the kernels for the language model, or else the vision tower, and checks that it fits in memory."""
+    # Only the thread that runs the model may have an OpenMP thread pool. With two pools, neither spin-waits, and both
+    # are slow to wake.
     torch.set_num_threads(1)
     resources.reuse_freed_memory()
     if options.quantization in ("awq", "fp8") and options.quantization != checkpoint.quantization.name:
-        raise StartupError(f"--quantization is {options.quantization}, and {checkpoint.name} is not published so.")
+        raise StartupError(f"--quantization is {options.quantization}, but {checkpoint.name} is not in that format.")
     kernels = select_kernels(options, checkpoint.published_dtype, shard)
     keeps_bfloat16 = kernels.storage_dtype(torch.bfloat16) == torch.bfloat16
     dtype = options.model_copy(update={"dtype": kernels.dtype_name}).weight_type
@@ -28,51 +29,57 @@ def prepare_kernels(checkpoint: Checkpoint, options: ModelOptions, *, language: 
         checkpoint.weight_bytes(language=language, dtype=dtype, widened_on_use=keeps_bfloat16) // shard.size,
         free_memory(kernels.device),
         "the language model" if language else "the vision tower",
-        "Free some, or serve a smaller model.",
+        "Free some memory, or serve a smaller model.",
     )
     return kernels
 
 
 def free_memory(device: torch.device) -> int:
+    """Returns the free bytes of a GPU or, for the CPU, of the host."""
     if device.type != "cuda":
         return resources.free_memory()
     torch.cuda.empty_cache()
     return torch.cuda.mem_get_info(device)[0]
 
 
-def select_kernels(options: ModelOptions, published_dtype_name: str | None, shard: Shard = WHOLE) -> Kernels:
-    """`auto` is the fastest dtype here; on a GPU, a checkpoint published in float16 stays in it."""
+def select_kernels(options: ModelOptions, checkpoint_dtype_name: str | None, shard: Shard = WHOLE) -> Kernels:
+    """Returns the fastest kernels for the requested device, dtype and quantization.
+
+    The dtype `auto` means the fastest one on this machine, except that a float16 checkpoint stays float16 on a GPU.
+    """
     dtype = None if options.dtype == "auto" else getattr(torch, options.dtype)
     if options.device == "cuda" and not torch.cuda.is_available():
-        raise StartupError(f"--device is cuda, and torch {torch.__version__} finds no GPU. Check the image and driver.")
+        raise StartupError(
+            f"--device is cuda, but torch {torch.__version__} finds no GPU. Check the container image and the driver."
+        )
     on_gpu = options.device != "cpu" and torch.cuda.is_available()
     if options.quantization == "int8" and (on_gpu or dtype == torch.float16):
         raise StartupError(f"--quantization {options.quantization} runs only on a CPU, at float32 or bfloat16.")
     if on_gpu:
-        half = published_dtype_name == "float16" or not torch.cuda.is_bf16_supported(including_emulation=False)
-        return _gpu_kernels(dtype or (torch.float16 if half else torch.bfloat16), shard)
+        use_float16 = checkpoint_dtype_name == "float16" or not torch.cuda.is_bf16_supported(including_emulation=False)
+        return _gpu_kernels(dtype or (torch.float16 if use_float16 else torch.bfloat16), shard)
     if dtype == torch.float16:
         return Kernels(torch.device("cpu"), dtype)
 
     # Imported here, so that a GPU process does not load the CPU compiler.
     from chiasm_kernels.cpu import CpuKernels
-    from chiasm_kernels.cpu.jit import HAS_BFLOAT16_PRODUCTS
+    from chiasm_kernels.cpu.jit import HAS_BFLOAT16_DOT
     from chiasm_kernels.cpu.openmp import HAS_OPENMP
 
     if not HAS_OPENMP:
-        log.warning("This torch has no OpenMP runtime, so the slower plain kernels run")
+        log.warning("This build of torch has no OpenMP runtime, so the slower PyTorch kernels are used")
         return Kernels(torch.device("cpu"), dtype or torch.float32, options.quantization)
-    return CpuKernels(dtype or (torch.bfloat16 if HAS_BFLOAT16_PRODUCTS else torch.float32), options.quantization)
+    return CpuKernels(dtype or (torch.bfloat16 if HAS_BFLOAT16_DOT else torch.float32), options.quantization)
 
 
 def _gpu_kernels(dtype: torch.dtype, shard: Shard) -> Kernels:
     if shard.size > (found := torch.cuda.device_count()):
-        raise StartupError(f"--tensor-parallel-size is {shard.size}, and the number of GPUs here is {found}.")
+        raise StartupError(f"--tensor-parallel-size is {shard.size}, but torch finds only {found} GPU(s).")
     device = torch.device("cuda", shard.rank)
     torch.cuda.set_device(device)
     try:
         from chiasm_kernels.cuda import CheckedKernels
     except ImportError as error:
-        log.warning("Triton cannot be imported, so the slower plain kernels run: %s", error)
+        log.warning("Triton cannot be imported, so the slower PyTorch kernels are used: %s", error)
         return Kernels(device, dtype)
     return CheckedKernels(device, dtype)

@@ -1,4 +1,4 @@
-"""Ranks in processes of their own: on GPUs if there are enough, and else on the CPU with gloo."""
+"""Tensor parallelism with a process for each rank: on GPUs if there are enough, and else on the CPU with gloo."""
 
 import subprocess
 import sys
@@ -51,19 +51,19 @@ def test_a_rank_holds_only_its_shard(checkpoints):
     def held(shard):
         model = models.load(checkpoints["glm4v"], Kernels(torch.device("cpu"), torch.float32), shard)
         layer = model._layers[0]
-        products = [model._head, layer._attend.qkv, layer._attention_out, layer._mlp.up, layer._mlp.down]
-        return [model.block_bytes(16), model._embedding.nbytes, *(each._weight.nbytes for each in products)]
+        linears = [model._lm_head, layer._attention.qkv, layer._attention_out, layer._mlp.up, layer._mlp.down]
+        return [model.block_bytes(16), model._embedding.nbytes, *(each._weight.nbytes for each in linears)]
 
     assert [2 * size for size in held(Shard(1, 2))] == held(Shard())
 
 
 @pytest.mark.parametrize("size", [3, 8])
 def test_a_size_that_does_not_divide_the_model_is_refused(checkpoints, size):
-    with pytest.raises(StartupError, match=rf"--tensor-parallel-size {size} does not divide .* These do: 1, 2, 4\."):
+    with pytest.raises(StartupError, match=rf"--tensor-parallel-size {size} does not divide .* Valid sizes: 1, 2, 4\."):
         assemble(DecoderSettings(model=str(checkpoints["glm4v"]), tensor_parallel_size=size))
 
 
-def test_a_group_answers_about_a_picture_and_restarts_whole_when_any_rank_dies(tiny_vlm, tiny_vlm_folder):
+def test_a_group_answers_about_an_image_and_all_ranks_restart_when_one_dies(tiny_vlm, tiny_vlm_folder):
     def ask(stack):
         body = {"messages": [user(image_part(families.PICTURES[0]), "Hm?")], "max_tokens": 20, "seed": 1}
         status, reply = stack.post("/v1/chat/completions", body | {"logprobs": True, "ignore_eos": True})
@@ -81,7 +81,7 @@ def test_a_group_answers_about_a_picture_and_restarts_whole_when_any_rank_dies(t
         first, second = ranks()
         second.kill()
         assert not psutil.wait_procs([first], 10)[1]
-        assert "Rank 1 ended with the status -9" in stack.log
+        assert "Rank 1 exited with status -9" in stack.log
         assert wait_until(lambda: ask(stack), interval=0.5) == expected
         first, second = ranks()
         first.kill()

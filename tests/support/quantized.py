@@ -1,4 +1,4 @@
-"""Quantizes a tiny checkpoint's projections as each format's own tools write them."""
+"""Quantizes a tiny checkpoint's projections in the same formats as each scheme's own tools write."""
 
 import shutil
 
@@ -8,11 +8,11 @@ from safetensors.torch import load_file, save_file
 
 from tests.support import tiny
 
-AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]  # AutoAWQ's, of the eight outputs in a word
+AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]  # AutoAWQ's order of the eight outputs in an int32
 
 
 def awq(weight, group=16):
-    """The format's tensors, and the weight that they stand for."""
+    """Returns the AWQ tensors for a weight, and the weight that they dequantize to."""
 
     def words(codes):
         nibbles = codes.T.numpy().astype(np.uint32).reshape(codes.shape[1], -1, 8)[..., AWQ_ORDER]
@@ -27,19 +27,22 @@ def awq(weight, group=16):
 
 
 def fp8(name, block=None, by_row=False):
+    """Returns a function like `awq` for FP8, with scales called `name`: per block, per row or else per tensor."""
+
     def quantize(weight):
         if block:
             scales = torch.rand(-(-weight.shape[0] // block[0]), -(-weight.shape[1] // block[1])) * 0.1 + 0.01
-            spread = torch.kron(scales, torch.ones(block))[: weight.shape[0], : weight.shape[1]]
+            full_scales = torch.kron(scales, torch.ones(block))[: weight.shape[0], : weight.shape[1]]
         else:
-            spread = scales = (weight.abs().amax(1, True) if by_row else weight.abs().max()) / 448
-        codes = (weight / spread).to(torch.float8_e4m3fn)
-        return {"weight": codes, name: scales, "input_scale": torch.ones(())}, codes.float() * spread
+            full_scales = scales = (weight.abs().amax(1, True) if by_row else weight.abs().max()) / 448
+        codes = (weight / full_scales).to(torch.float8_e4m3fn)
+        return {"weight": codes, name: scales, "input_scale": torch.ones(())}, codes.float() * full_scales
 
     return quantize
 
 
 def compressed(**weights):
+    """Returns a compressed-tensors quantization_config: FP8, unless `weights` says otherwise."""
     groups = {"group_0": {"targets": ["Linear"], "weights": {"type": "float", "num_bits": 8} | weights}}
     return {"quant_method": "compressed-tensors", "format": "float-quantized", "config_groups": groups}
 
@@ -54,17 +57,21 @@ FORMATS = {
 
 
 def save_pair(folder, format_name, model_type="qwen2", **changes):
-    """The quantized checkpoint, and one with the same weights dequantized."""
+    """Saves a quantized checkpoint and one with the same weights dequantized, and returns both folders."""
     torch.manual_seed(0)
     quantize, config = FORMATS[format_name]
-    wide = tiny.save_text_model(folder / "wide", model_type, **{"intermediate_size": 96} | changes)
-    small, weights, packed = shutil.copytree(wide, folder / "small"), load_file(wide / "model.safetensors"), {}
+    dequantized = tiny.save_text_model(folder / "wide", model_type, **{"intermediate_size": 96} | changes)
+    quantized, weights, packed = (
+        shutil.copytree(dequantized, folder / "small"),
+        load_file(dequantized / "model.safetensors"),
+        {},
+    )
     for name in list(weights):
         tensors = {name.rpartition(".")[2]: weights[name]}
         if "proj" in name and name.endswith("weight"):
             tensors, weights[name] = quantize(weights[name])
         packed |= {f"{name.rpartition('.')[0]}.{part}": tensor.contiguous() for part, tensor in tensors.items()}
-    save_file(weights, wide / "model.safetensors")
-    save_file(packed, small / "model.safetensors")
-    tiny.edit_json(small / "config.json", quantization_config=config)
-    return small, wide
+    save_file(weights, dequantized / "model.safetensors")
+    save_file(packed, quantized / "model.safetensors")
+    tiny.edit_json(quantized / "config.json", quantization_config=config)
+    return quantized, dequantized

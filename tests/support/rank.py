@@ -1,4 +1,7 @@
-"""One rank of a group that runs many checkpoints: `python -m tests.support.rank RANK SIZE FOLDER CHECKPOINT...`."""
+"""Runs several checkpoints as one tensor-parallel rank, and saves their logits in FOLDER/RANK.pt.
+
+Usage: python -m tests.support.rank RANK SIZE FOLDER CHECKPOINT...
+"""
 
 import sys
 
@@ -16,6 +19,6 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     device = "cuda" if torch.cuda.device_count() >= shard.size else "cpu"
     kernels = select_kernels(ModelOptions(dtype="float32", device=device), None, shard)
-    join_group(shard, kernels.device, f"{folder}/meeting")
+    join_group(shard, kernels.device, f"{folder}/rendezvous")
     torch.save([models.logits(models.load(each, kernels, shard)) for each in checkpoints], f"{folder}/{rank}.pt")
     torch.distributed.destroy_process_group()

@@ -1,3 +1,5 @@
+"""The on-disk cache of compiled kernels survives damaged files and folders that cannot be written."""
+
 import errno
 import logging
 from pathlib import Path
@@ -13,7 +15,7 @@ def double(number):
 
 
 def start():
-    """Says whether the kernel had to be compiled."""
+    """Loads and runs a kernel as a new process would, and returns whether it had to be compiled."""
     kernel = kernel_cache.cached(numba.njit(double))
     assert (kernel(21), kernel(0.25)) == (42, 0.5)
     return bool(kernel.stats.cache_misses)

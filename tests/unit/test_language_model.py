@@ -1,4 +1,4 @@
-"""Every variant of our decoder against transformers' own, on tiny checkpoints."""
+"""Compares every variant of the language model with transformers' implementation, on tiny checkpoints."""
 
 import pytest
 import torch
@@ -12,7 +12,7 @@ from chiasm_kernels.reference import Kernels
 from tests.support import models, tiny
 from tests.support.models import check
 
-KERNELS = {"tuned": CpuKernels(torch.float32), "plain": Kernels(torch.device("cpu"), torch.float32)}
+KERNELS = {"tuned": CpuKernels(torch.float32), "reference": Kernels(torch.device("cpu"), torch.float32)}
 if torch.cuda.is_available():
     KERNELS["cuda"] = TritonKernels(models.DEVICE, torch.float32)
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
@@ -54,7 +54,7 @@ def test_internlm2_is_llama_with_other_names_and_grouped_rows(tmp_path):
 
 
 def test_the_latent_cache_holds_one_short_vector_a_token(tmp_path):
-    model = load(tiny.save_text_model(tmp_path, "deepseek_v3", **tiny.DEEPSEEK), KERNELS["plain"])
+    model = load(tiny.save_text_model(tmp_path, "deepseek_v3", **tiny.DEEPSEEK), KERNELS["reference"])
     assert model.block_bytes(1) == 2 * (8 + 20) * 4
 
 

@@ -1,3 +1,5 @@
+"""Logit bias, penalties, token masks, logprobs and seeding in the sampler."""
+
 import numpy as np
 import pytest
 import torch
@@ -16,15 +18,15 @@ def sample(*given):
 
 
 def sequence(prompt=(3,), answer=(), choice=0, **options):
-    made = Sequence(
+    built = Sequence(
         Request(Prompt(list(prompt)), SamplingParams(9, **{"temperature": 0} | options), {choice: []}), choice, 16
     )
-    made.tokens.extend(answer)
-    return made
+    built.tokens.extend(answer)
+    return built
 
 
 @pytest.mark.parametrize(
-    ("made", "adjusted"),
+    ("built", "adjusted"),
     [
         (sequence(logit_bias={2: 5, 0: -0.5}), [1.5, 1, 4, -2]),
         (sequence([2], [0, 0], repetition_penalty=4), [0.5, 1, -4, -2]),
@@ -35,23 +37,23 @@ def sequence(prompt=(3,), answer=(), choice=0, **options):
         (sequence([3], [3, 3], min_tokens=2, stop_token_ids=frozenset([0])), LOGITS),
     ],
 )
-def test_adjustments_touch_only_their_own_row(made, adjusted):
+def test_adjustments_touch_only_their_own_row(built, adjusted):
     logits = torch.tensor([LOGITS, LOGITS])
-    plain, chosen = sample(KERNELS, logits, [sequence(), made], {})
+    unadjusted, chosen = sample(KERNELS, logits, [sequence(), built], {})
     assert logits.tolist() == [LOGITS, adjusted]
-    assert (plain.token_id, chosen.token_id) == (0, adjusted.index(max(adjusted)))
+    assert (unadjusted.token_id, chosen.token_id) == (0, adjusted.index(max(adjusted)))
 
 
 def test_logprobs_are_the_models_own():
     batch = [sequence(), sequence(top_logprobs=2, logit_bias={3: 100}), sequence(top_logprobs=0)]
-    silent, biased, bare = sample(KERNELS, torch.tensor([LOGITS] * 3), batch, {})
+    without_logprobs, biased, without_top = sample(KERNELS, torch.tensor([LOGITS] * 3), batch, {})
     expected = torch.tensor(LOGITS).log_softmax(0).tolist()
-    assert silent.logprobs is None
+    assert without_logprobs.logprobs is None
     assert biased.logprobs == [(token, pytest.approx(expected[token])) for token in (3, 0, 1)]
-    assert bare.logprobs == [(0, pytest.approx(expected[0]))]
+    assert without_top.logprobs == [(0, pytest.approx(expected[0]))]
 
 
-def test_a_draw_depends_on_seed_choice_and_position_and_not_on_the_batch():
+def test_a_sample_depends_on_seed_choice_and_position_and_not_on_the_batch():
     batch = [
         sequence(answer=[0] * position, choice=choice, temperature=1, seed=seed)
         for seed in (-1, 7)

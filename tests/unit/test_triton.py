@@ -1,4 +1,4 @@
-"""Each Triton kernel against its plain twin: on a GPU if there is one, and else in Triton's interpreter."""
+"""Compares each Triton kernel with the reference implementation, on a GPU or else in Triton's interpreter."""
 
 import json
 import os
@@ -21,37 +21,39 @@ from tests.support import families, models, tiny
 from tests.support.models import DEVICE
 from tests.support.pictures import blotches
 
-DTYPES = [torch.float32, torch.float16, *[torch.bfloat16] * (DEVICE.type == "cuda")]  # the interpreter lacks it
-TRIALS = [
+DTYPES = [torch.float32, torch.float16]
+if DEVICE.type == "cuda":  # the interpreter has no bfloat16
+    DTYPES.append(torch.bfloat16)
+SELF_TESTS = [
     (selftest.norm, 70, 1),
     (selftest.norm, 1024, 2),
     *((selftest.activation, name) for name in ACTIVATIONS if name),
-    (selftest.packed_product, 70, 256, 128, 4, True),
-    (selftest.packed_product, 32, 88, 8, 4, False),
-    (selftest.packed_product, 33, 200, 200, 8, True),
-    (selftest.packed_product, 40, 200, 128, 8, False),
+    (selftest.quantized_matmul, 70, 256, 128, 4, True),
+    (selftest.quantized_matmul, 32, 88, 8, 4, False),
+    (selftest.quantized_matmul, 33, 200, 200, 8, True),
+    (selftest.quantized_matmul, 40, 200, 128, 8, False),
     (selftest.paged_attention, CacheShape(16, 2, 128), 8, 64),
     (selftest.paged_attention, CacheShape(5, 1, 24), 7, 6),
     (selftest.paged_attention, CacheShape(16, 1, 136, is_latent=True), 2, 4),
     (selftest.full_attention, 2, 64, 0),
     (selftest.full_attention, 3, 20, 10),
-    (selftest.race, 3000),
+    (selftest.gumbel_argmax, 3000),
 ]
 
 
 @pytest.fixture(autouse=True)
 def few_splits(monkeypatch):
-    """The interpreter is slow for each program. Four splits still leave one empty."""
+    """Limits attention splits, because each program is slow in the interpreter. Four still leave one split empty."""
     if DEVICE.type == "cpu":
-        monkeypatch.setattr(attention, "_MOST_SPLITS", 4)
+        monkeypatch.setattr(attention, "_MAX_SPLITS", 4)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("trial", TRIALS, ids=lambda trial: f"{trial[0].__name__}{trial[1:]}")
-def test_a_kernel_agrees_with_its_twin(trial, dtype, monkeypatch):
-    empty = torch.empty  # whatever is read and was never written then shows
+@pytest.mark.parametrize("test", SELF_TESTS, ids=lambda test: f"{test[0].__name__}{test[1:]}")
+def test_a_kernel_agrees_with_the_reference(test, dtype, monkeypatch):
+    empty = torch.empty  # filled with NaN below, so that reading uninitialized memory fails the test
     monkeypatch.setattr(torch, "empty", lambda *size, **options: empty(*size, **options).fill_(torch.nan))
-    selftest.require_agreement(trial[0], TritonKernels(DEVICE, dtype), *trial[1:])
+    selftest.compare_with_reference(test[0], TritonKernels(DEVICE, dtype), *test[1:])
 
 
 @pytest.mark.parametrize(("model_type", "changes"), [("qwen3", {}), ("glm4", {}), ("deepseek_v3", tiny.DEEPSEEK)])
@@ -68,20 +70,20 @@ def test_a_tower_gives_a_batch_what_it_gives_each_tile(tmp_path, family):
         for each in (CpuKernels(torch.float32), TritonKernels(DEVICE, torch.float32))
     )
     tiles = [np.asarray(alone.lay_out(*size, 1).cut(blotches(*size))[0])[None] for size in ((32, 16), (16, 40))]
-    for tile, rows_ in zip(tiles, together.embed(tiles, lambda: None), strict=True):
-        torch.testing.assert_close(rows_.cpu(), alone.embed([tile], lambda: None)[0], atol=2e-3, rtol=0)
+    for tile, embeddings in zip(tiles, together.embed(tiles, lambda: None), strict=True):
+        torch.testing.assert_close(embeddings.cpu(), alone.embed([tile], lambda: None)[0], atol=2e-3, rtol=0)
 
 
-def test_a_wrong_or_broken_kernel_gives_way_to_its_twin_with_a_warning(tmp_path, monkeypatch, caplog):
+def test_a_wrong_or_broken_kernel_falls_back_to_pytorch_with_a_warning(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(rows, "normalize", lambda x, norm: x)
-    monkeypatch.setattr(attention, "rotate", lambda *_: 1 / 0)
+    monkeypatch.setattr(attention, "apply_rope", lambda *_: 1 / 0)
     kernels = CheckedKernels(DEVICE, torch.float32)
     models.check(models.load(tiny.save_text_model(tmp_path), kernels), tmp_path)
-    assert re.findall(r"The kernel (\w+)", caplog.text) == ["norm", "paged_attention"]
-    assert not kernels.can_be_captured
+    assert re.findall(r"Triton kernel (\w+)", caplog.text) == ["norm", "paged_attention"]
+    assert not kernels.supports_cuda_graphs
 
 
-@pytest.mark.skipif(DEVICE.type == "cuda", reason="They are compiled for the GPU that is here")
+@pytest.mark.skipif(DEVICE.type == "cuda", reason="The other tests compile the kernels for this GPU")
 @pytest.mark.parametrize(
     ("capability", "shared_kib"),
     [(80, 99), pytest.param(90, 227, marks=pytest.mark.slow)],  # sm_86 and sm_89 have 99
@@ -91,5 +93,5 @@ def test_every_kernel_compiles_and_fits_its_shared_memory(tmp_path, capability, 
     command = [sys.executable, "-m", "tests.support.compile_triton", str(capability)]
     shared_bytes = json.loads(subprocess.check_output(command, env=environment))
     sources = "".join(map(Path.read_text, Path(chiasm_kernels.__file__).parent.glob("cuda/*.py")))
-    assert shared_bytes.keys() == set(re.findall(r"@triton.jit.*\ndef (\w+)", sources)) - {"_unpack"}
+    assert shared_bytes.keys() == set(re.findall(r"@triton.jit.*\ndef (\w+)", sources)) - {"_dequantize_block"}
     assert max(shared_bytes.values()) <= shared_kib * 1024

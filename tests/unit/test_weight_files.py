@@ -1,4 +1,4 @@
-"""Checkpoints as they are saved: in torch's format, without an index, or beside a stale one."""
+"""Loading weights from safetensors and PyTorch files, sharded or not, with a correct, stale or missing index."""
 
 import json
 import os
@@ -19,14 +19,15 @@ SAVERS = {".safetensors": save_file, ".bin": torch.save}
 
 
 def save_again(folder, stem, suffix, shards=1, index=False):
+    """Replaces the folder's model.safetensors with the same weights in another format or number of shards."""
     weights = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
     (folder / "model.safetensors").unlink()
     files = [f"{stem}-{n + 1:05}-of-{shards:05}{suffix}" for n in range(shards)] if shards > 1 else [stem + suffix]
-    places = {name: files[n % shards] for n, name in enumerate(weights)}
+    weight_map = {name: files[n % shards] for n, name in enumerate(weights)}
     for file in files:
-        SAVERS[suffix]({name: weights[name] for name in weights if places[name] == file}, folder / file)
+        SAVERS[suffix]({name: weights[name] for name in weights if weight_map[name] == file}, folder / file)
     if index:
-        (folder / f"{stem}{suffix}.index.json").write_text(json.dumps({"weight_map": places}))
+        (folder / f"{stem}{suffix}.index.json").write_text(json.dumps({"weight_map": weight_map}))
 
 
 def logits(folder):

@@ -1,4 +1,4 @@
-"""Helpers for the intrinsics that write LLVM code: addresses in arrays, vectors and loops."""
+"""Helpers for the Numba intrinsics that emit LLVM IR: array addresses, vectors and loops."""
 
 import copy
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ binding.initialize_native_asmparser()
 
 
 class Array:
-    """Addresses inside a Numba array whose last axis is contiguous."""
+    """Emits address arithmetic, loads and stores for a Numba array whose last axis is contiguous."""
 
     def __init__(self, context: Any, builder: Any, kind: Any, value: Any) -> None:
         array = context.make_array(kind)(context, builder, value)
@@ -40,27 +40,31 @@ class Array:
     def store(self, value: Any, *indices: Any) -> None:
         self._builder.store(value, self.pointer(value.type, *indices), align=1)
 
-    def below(self, first_row: Any) -> "Array":
+    def from_row(self, first_row: Any) -> "Array":
+        """Returns the view `array[first_row:]`. Its `shape` is not adjusted."""
         view = copy.copy(self)
         view._data = self.pointer(INT8, first_row)
         return view
 
 
 def call(builder: Any, name: str, result: Any, *values: Any) -> Any:
+    """Emits a call to the LLVM intrinsic or function `name`, which returns the type `result`."""
     kind = ir.FunctionType(result, [value.type for value in values])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values)
 
 
 def assembly(builder: Any, text: str, constraints: str, result: Any, *values: Any) -> Any:
-    """For instructions whose intrinsics change their signatures between LLVM's releases."""
+    """Emits inline assembly, for instructions whose LLVM intrinsics change their signatures between releases."""
     return builder.asm(ir.FunctionType(result, [value.type for value in values]), text, constraints, values, False)
 
 
 def words(value: int) -> Any:
+    """Returns a constant int32 vector with `value` in every lane."""
     return WORDS([value] * LANES)
 
 
-def spread(builder: Any, scalar: Any) -> Any:
+def splat(builder: Any, scalar: Any) -> Any:
+    """Broadcasts a scalar to every lane of a vector."""
     lane = builder.insert_element(ir.VectorType(scalar.type, LANES)(None), scalar, INT32(0))
     return builder.shuffle_vector(lane, lane, words(0))
 
@@ -69,7 +73,7 @@ def multiply_add(builder: Any, left: Any, right: Any, total: Any) -> Any:
     return call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, left, right, total)
 
 
-def least(builder: Any, one: Any, other: Any) -> Any:
+def minimum(builder: Any, one: Any, other: Any) -> Any:
     return builder.select(builder.icmp_signed("<", one, other), one, other)
 
 
@@ -79,7 +83,7 @@ def prefetch(builder: Any, address: Any) -> None:
 
 @contextmanager
 def rolled_loop(builder: Any, count: Any) -> Iterator[Any]:
-    """A loop that LLVM leaves as written: unrolling a tile only spills addresses and slows compilation."""
+    """Emits a loop that LLVM does not unroll. Unrolling the microkernel only spills addresses and slows compilation."""
     with cgutils.for_range(builder, count) as loop:
         yield loop.index
         body = builder.block
@@ -90,7 +94,7 @@ def rolled_loop(builder: Any, count: Any) -> Iterator[Any]:
 
 
 @contextmanager
-def steps(builder: Any, total: Any, size: Any) -> Iterator[tuple[Any, Any, Any]]:
-    """Loop over `total` in pieces of `size`, giving each one's start, length and number."""
+def strided_loop(builder: Any, total: Any, size: Any) -> Iterator[tuple[Any, Any, Any]]:
+    """Emits a loop over `total` in pieces of `size`, and yields each piece's start, length and index."""
     with cgutils.for_range_slice(builder, INT64(0), total, size) as (start, number):
-        yield start, least(builder, builder.sub(total, start), size), number
+        yield start, minimum(builder, builder.sub(total, start), size), number

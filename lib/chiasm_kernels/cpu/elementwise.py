@@ -1,4 +1,4 @@
-"""Norms, activations and softmax, on one row or one vector."""
+"""Norms, activations and softmax on one row or one SIMD vector, for use inside other kernels."""
 
 import math
 
@@ -7,16 +7,16 @@ import numpy as np
 from chiasm_kernels.cpu.jit import LANES, Floats, Stored, helper, kernel
 from chiasm_kernels.cpu.vector import (
     Vector,
+    absolute,
     exp2,
-    larger,
     load,
-    load_within,
-    magnitude,
-    peak,
-    spread,
+    masked_load,
+    masked_store,
+    maximum,
+    reduce_max,
+    reduce_sum,
+    splat,
     store,
-    store_within,
-    total,
 )
 
 LOG2_E = 1 / math.log(2)
@@ -33,54 +33,60 @@ _ERFC_SERIES = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.25482959
 
 @helper
 def times_sigmoid(value: Vector, gate: Vector) -> Vector:
-    return value / (1.0 + exp2(larger(_LOWEST_SIGMOID_INPUT, gate) * -LOG2_E))
+    """Returns `value * sigmoid(gate)`."""
+    return value / (1.0 + exp2(maximum(_LOWEST_SIGMOID_INPUT, gate) * -LOG2_E))
 
 
 @helper
 def activate(value: Vector, activation: int) -> Vector:
+    """Applies GELU, its tanh approximation or QuickGELU."""
     if activation == GELU:
-        step, series = 1.0 / (1.0 + _ERFC_SLOPE * magnitude(value)), spread(0)
+        step, series = 1.0 / (1.0 + _ERFC_SLOPE * absolute(value)), splat(0)
         for coefficient in _ERFC_SERIES:
             series = (series + coefficient) * step
-        return larger(0, value) - 0.5 * magnitude(value) * series * exp2(value * value * (-LOG2_E / 2))
-    slope = spread(1.702) if activation == QUICK_GELU else _GELU_LINEAR + _GELU_CUBIC * (value * value)
+        return maximum(0, value) - 0.5 * absolute(value) * series * exp2(value * value * (-LOG2_E / 2))
+    slope = splat(1.702) if activation == QUICK_GELU else _GELU_LINEAR + _GELU_CUBIC * (value * value)
     return times_sigmoid(value, value * slope)
 
 
 @helper
 def softmax_weights(weights: Stored, scores: Floats, length: int, scale: float) -> float:
-    """Turns scores[:length] into weights, the largest 1, and returns their sum. Both need a vector's room more."""
+    """Writes the unnormalized softmax of `scores[:length] * scale` to `weights`, and returns its sum.
+
+    The largest weight is 1. Both arrays need room for one more vector after `length`.
+    """
     store(scores, (length,), -np.inf)
-    best = other = spread(-np.inf)
-    for i in range(0, length, 2 * LANES):  # two chains, as each comparison waits for the last
-        best, other = larger(best, load(scores, (i,))), larger(other, load(scores, (min(i + LANES, length),)))
-    top, sums = spread(peak(larger(best, other))), spread(0)
+    best = other = splat(-np.inf)
+    for i in range(0, length, 2 * LANES):  # two chains, because each maximum depends on the one before
+        best, other = maximum(best, load(scores, (i,))), maximum(other, load(scores, (min(i + LANES, length),)))
+    top, sums = splat(reduce_max(maximum(best, other))), splat(0)
     for i in range(0, length, LANES):
         weight = exp2((load(scores, (i,)) - top) * (scale * LOG2_E), weights)
         store(weights, (i,), weight)
         sums += weight
-    return float(total(sums))
+    return float(reduce_sum(sums))
 
 
 @helper
 def normalize(out: Floats, x: Floats, norm: Floats, eps: float) -> None:
-    """`norm` has a row of weights, and for a LayerNorm one of biases."""
-    width, is_centered = len(x), len(norm) > 1
-    sums = squares = spread(0)
-    for i in range(0, width * is_centered, LANES):
-        sums += load_within(x, (i,))
-    mean = total(sums) / width
+    """Normalizes one row. `norm` is `Norm.params`: a row of weights and, for a LayerNorm, a row of biases."""
+    width, is_layer_norm = len(x), len(norm) > 1
+    sums = squares = splat(0)
+    for i in range(0, width * is_layer_norm, LANES):  # no iterations for an RMSNorm, which leaves the mean at 0
+        sums += masked_load(x, (i,))
+    mean = reduce_sum(sums) / width
     for i in range(0, width, LANES):
-        store_within(out, (i,), load_within(x, (i,)) - mean)
-        centered = load_within(out, (i,))
+        masked_store(out, (i,), masked_load(x, (i,)) - mean)
+        centered = masked_load(out, (i,))
         squares += centered * centered
-    scale = 1 / math.sqrt(total(squares) / width + eps)
+    scale = 1 / math.sqrt(reduce_sum(squares) / width + eps)
     for i in range(0, width, LANES):
-        value = load_within(out, (i,)) * scale * load_within(norm, (0, i))
-        store_within(out, (i,), value + load_within(norm, (1, i)) if is_centered else value)
+        value = masked_load(out, (i,)) * scale * masked_load(norm, (0, i))
+        masked_store(out, (i,), value + masked_load(norm, (1, i)) if is_layer_norm else value)
 
 
 @kernel
 def normalize_rows(out: Floats, x: Floats, norm: Floats, eps: float) -> None:
+    """Normalizes each row of `x`, [rows, width], into `out`."""
     for row in range(len(x)):
         normalize(out[row], x[row], norm, eps)

@@ -1,4 +1,4 @@
-"""How the CPU kernels are compiled, and what the processor offers them."""
+"""The Numba decorators that compile the CPU kernels, and the processor features that the kernels may use."""
 
 import os
 from collections.abc import Callable
@@ -18,14 +18,14 @@ Stored: TypeAlias = NDArray[Any]  # float32, bfloat16 bits as uint16, or int8 bi
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-# Numba's own override wins, so that the code shaped for one processor can be tested on another.
-_OVERRIDE = numba.config.CPU_FEATURES  # empty for a generic one
+# Numba's own override wins, so that the code generated for one processor can be tested on another.
+_OVERRIDE = numba.config.CPU_FEATURES  # empty for a generic processor
 _FEATURES = (binding.get_host_cpu_features().flatten() if _OVERRIDE is None else _OVERRIDE).split(",")
 HAS_AVX512 = "+avx512f" in _FEATURES
-# Only AMD has SSE4a. Intel has the bfloat16 product too, but runs it at half the rate of float32's.
-HAS_BFLOAT16_PRODUCTS = HAS_AVX512 and {"+avx512bf16", "+sse4a"} <= set(_FEATURES)
-HAS_INT8_PRODUCTS = HAS_AVX512 and "+avx512vnni" in _FEATURES
-MOST_THREADS = os.cpu_count() or 1
+# Only AMD has SSE4a. Intel has the bfloat16 dot product instruction too, but runs it at half the speed of float32.
+HAS_BFLOAT16_DOT = HAS_AVX512 and {"+avx512bf16", "+sse4a"} <= set(_FEATURES)
+HAS_INT8_DOT = HAS_AVX512 and "+avx512vnni" in _FEATURES
+MAX_THREADS = os.cpu_count() or 1
 LANES = 16 if HAS_AVX512 else 8  # floats in a vector
 
 
@@ -37,26 +37,27 @@ def _compiler(**options: object) -> Callable[[_Function], _Function]:
 
 
 def kernel(function: _Function) -> _Function:
-    """Short work on one thread. It keeps the GIL, which would cost more to win back than the work takes."""
+    """Compiles a short single-threaded kernel. It keeps the GIL, since reacquiring it would cost more than the work."""
     return cached(_compiler()(function))
 
 
 def threaded_kernel(function: _Function) -> _Function:
-    """Releases the GIL, and hands its work to `team.on_every_thread`."""
+    """Compiles a kernel that releases the GIL and passes its work to `openmp.run_in_parallel`."""
     return cached(_compiler(nogil=True)(function))
 
 
 def helper(function: _Function) -> _Function:
-    """A function that only kernels call."""
+    """Compiles a function that only other kernels call."""
     return _compiler(no_cpython_wrapper=True)(function)
 
 
 def summing_helper(function: _Function) -> _Function:
-    """One whose sums may be taken in any order."""
+    """Compiles a helper whose additions may be reordered, so that LLVM can vectorize its sums."""
     return _compiler(no_cpython_wrapper=True, fastmath={"reassoc"})(function)
 
 
 def as_stored(tensor: torch.Tensor) -> Stored:
+    """Returns a NumPy view of a tensor. NumPy has no bfloat16, so that is viewed as uint16."""
     return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
 

@@ -1,7 +1,7 @@
-"""Keeps compiled kernels on disk. The cache only saves time, so nothing that is wrong with it may stop a start.
+"""Caches compiled Numba kernels on disk. The cache only saves time, so no fault in it may prevent start-up.
 
 Numba's own cache raises on a damaged file or a full disk, and does not read a folder that it cannot write. Here each
-kernel is one file with a checksum, which is compiled again if it cannot be read.
+kernel is one file with a checksum, and a kernel whose file cannot be read is compiled again.
 """
 
 import hashlib
@@ -25,7 +25,7 @@ _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
 def _cache_directory() -> Path:
-    """Named after all the kernels' sources, because a kernel has helpers from other files compiled into it."""
+    """Returns a folder named by a hash of all kernel sources, because a kernel inlines helpers from other files."""
     sources = sorted(Path(__file__).parents[1].rglob("*.py"))
     hashed = hashlib.sha256(f"{os.cpu_count()} {numba.__version__} {sys.implementation.cache_tag}".encode())
     hashed.update(b"".join(source.read_bytes() for source in sources))
@@ -37,12 +37,14 @@ CACHE_DIRECTORY = _cache_directory()
 
 
 def cached(dispatcher: _Kernel) -> _Kernel:
-    """Does for a function from `numba.njit` what `cache=True` would."""
+    """Attaches this cache to a function from `numba.njit`, in place of `cache=True`."""
     vars(dispatcher)["_cache"] = _KernelCache(vars(dispatcher)["py_func"])
     return dispatcher
 
 
 class _KernelCache(caching.NullCache):  # type: ignore[misc]
+    """Numba's cache interface for one function, with one file for each signature."""
+
     def __init__(self, function: Any) -> None:
         self._name = f"{function.__module__.rpartition('.')[2]}.{function.__name__}"
         self._closure = serialize.dumps([cell.cell_contents for cell in function.__closure__ or ()])
@@ -65,18 +67,18 @@ class _KernelCache(caching.NullCache):  # type: ignore[misc]
             return
         pickled = serialize.dumps(compiled._reduce())
         try:
-            _write_whole(self._path(signature, compiled.codegen), hashlib.sha256(pickled).digest() + pickled)
+            _write_atomically(self._path(signature, compiled.codegen), hashlib.sha256(pickled).digest() + pickled)
         except OSError as error:
             _warn_once(f"Kernels cannot be saved in {CACHE_DIRECTORY}, so every start compiles them: {error.strerror}")
 
     def _path(self, signature: Any, codegen: Any) -> Path:
-        """The code generator's part names the processor and its features."""
+        """Returns the file for one signature. `magic_tuple` adds the processor and its features to the key."""
         key = hashlib.sha256(f"{signature} {codegen.magic_tuple()}".encode() + self._closure)
         return CACHE_DIRECTORY / f"{self._name}-{key.hexdigest()[:16]}"
 
 
-def _write_whole(path: Path, content: bytes) -> None:
-    """Other processes may be reading or writing the same file."""
+def _write_atomically(path: Path, content: bytes) -> None:
+    """Writes through a temporary file, because other processes may be reading or writing the same path."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f"{path.name}.{secrets.token_hex(8)}.tmp")
     try:

@@ -1,7 +1,9 @@
-"""Matrix products over weights packed once into column panels, for any number of rows.
+"""Linear layers for any number of rows, over weights that are packed once into panels.
 
-One call normalizes and narrows a band of rows, multiplies it, and applies bias, activation and residual to each
-tile while that is in the L1 cache.
+A panel holds the weights of `PANEL_COLUMNS` outputs, in the order in which the microkernel reads them. A band is a
+range of input rows that fits in the L2 cache. One call normalizes a band, converts it to the matmul's input type and
+multiplies it by each panel. The epilogue (scale, bias, activation and residual) is applied to each block of results
+while that is still in the L1 cache.
 """
 
 from typing import Any
@@ -16,38 +18,41 @@ from chiasm_kernels.cpu.elementwise import ACTIVATIONS, LINEAR, SWIGLU, activate
 from chiasm_kernels.cpu.jit import LANES, Floats, Stored, as_stored, helper, round_up, threaded_kernel
 from chiasm_kernels.cpu.memory import Arena, scratch
 from chiasm_kernels.cpu.microkernel import (
-    BYTE_ZERO,
+    INT8_GROUP_SIZE,
+    INT8_ZERO_POINT,
+    MICROKERNEL_ROWS,
     PANEL_COLUMNS,
     PANEL_GROUPS,
     PANEL_ROW_BYTES,
-    SCALE_DEPTH,
-    TILE_ROWS,
-    multiply_panels,
+    matmul_panels,
 )
-from chiasm_kernels.cpu.openmp import claim, on_every_thread
+from chiasm_kernels.cpu.openmp import claim_next, run_in_parallel
 from chiasm_kernels.cpu.vector import (
-    larger,
+    absolute,
     load,
-    load_within,
-    magnitude,
-    peak,
+    masked_load,
+    masked_store,
+    maximum,
     prefetch,
-    rounded,
-    spread,
+    reduce_max,
+    reduce_sum,
+    rint,
+    splat,
     store,
-    store_within,
-    total,
 )
 from chiasm_kernels.reference import Linear, Norm, quantize
 
 _BAND_BYTES = 16 * 1024 * LANES  # a band of input rows stays in the L2 cache while the panels stream past
 _BAND_ROWS = 128
-_OWN_ROWS = 64  # with fewer for each thread, reading all the weights would take a thread longer than multiplying
+_MIN_ROWS_PER_THREAD = 64  # with fewer, a thread would spend longer reading all the weights than multiplying
 _PREFETCH_BYTES = 2048
 
 
 class PanelLinear(Linear):
-    """Weights are kept as `stored`. Inputs are narrowed alike if `narrows`, and sums are float32."""
+    """A linear layer whose weights are packed into panels of `weight_dtype`.
+
+    With `convert_inputs`, the inputs are converted to that dtype too; otherwise they stay float32. Sums are float32.
+    """
 
     def __init__(
         self,
@@ -56,76 +61,85 @@ class PanelLinear(Linear):
         bias: Tensor | None,
         norm: Norm | None,
         activation: str,
-        stored: torch.dtype,
-        narrows: bool,
+        weight_dtype: torch.dtype,
+        convert_inputs: bool,
     ) -> None:
-        halves, self.inputs = 2 if activation == "swiglu" else 1, weight.shape[1]
-        self.columns, depth = (
-            len(weight) // halves,
-            round_up(self.inputs, LANES),
-        )
-        finish = torch.stack([torch.ones(len(weight)), torch.zeros(len(weight)) if bias is None else bias.float()], 1)
-        if stored == torch.int8:
-            weight, finish[:, 0] = quantize(weight)
-        weight = in_panel_order(weight.to(stored), halves, depth)
-        if stored == torch.int8:
-            weight = weight.view(torch.uint8) ^ BYTE_ZERO
-        depths = 4 // stored.itemsize
+        halves = 2 if activation == "swiglu" else 1  # the gate and the up projection
+        self.inputs = weight.shape[1]
+        self.columns = len(weight) // halves
+        depth = round_up(self.inputs, LANES)
+        biases = torch.zeros(len(weight)) if bias is None else bias.float()
+        epilogue = torch.stack([torch.ones(len(weight)), biases], 1)  # each output's scale and bias
+        if weight_dtype == torch.int8:
+            weight, epilogue[:, 0] = quantize(weight)
+        weight = in_panel_order(weight.to(weight_dtype), halves, depth)
+        if weight_dtype == torch.int8:
+            weight = weight.view(torch.uint8) ^ INT8_ZERO_POINT
+        per_word = 4 // weight_dtype.itemsize
         panels = arena.zeros(
-            (len(weight) // PANEL_COLUMNS, depth // depths, PANEL_COLUMNS * depths), as_stored(weight).dtype
+            (len(weight) // PANEL_COLUMNS, depth // per_word, PANEL_COLUMNS * per_word), as_stored(weight).dtype
         )
         torch.from_numpy(panels).view(torch.int32).copy_(weight.view(torch.int32).unflatten(0, (-1, PANEL_COLUMNS)).mT)
 
-        left = panels.dtype if narrows else np.dtype(np.float32)
-        band_rows = min(max(_BAND_BYTES // (depth * left.itemsize), 32), _BAND_ROWS) // TILE_ROWS * TILE_ROWS
+        input_dtype = panels.dtype if convert_inputs else np.dtype(np.float32)
+        band_rows = min(max(_BAND_BYTES // (depth * input_dtype.itemsize), 32), _BAND_ROWS)
+        band_rows -= band_rows % MICROKERNEL_ROWS
         self._arguments = (
             panels,
-            in_panel_order(finish, halves, 2).T.contiguous().numpy(),
-            norm.values.numpy() if norm else np.empty((0, 0), np.float32),
+            in_panel_order(epilogue, halves, 2).T.contiguous().numpy(),
+            norm.params.numpy() if norm else np.empty((0, 0), np.float32),
             norm.eps if norm else 0.0,
             ACTIVATIONS[activation],
-            scratch("inputs", left, band_rows, depth + 4 * LANES),  # padded, so that rows fall in different cache sets
-            scratch("scales", np.float32, band_rows, -(-depth // SCALE_DEPTH) + 1),
-            scratch("sums", np.float32, TILE_ROWS, PANEL_GROUPS[-1] * PANEL_COLUMNS),
+            # The inputs are padded, so that their rows fall in different cache sets.
+            scratch("inputs", input_dtype, band_rows, depth + 4 * LANES),
+            scratch("scales", np.float32, band_rows, -(-depth // INT8_GROUP_SIZE) + 1),
+            scratch("sums", np.float32, MICROKERNEL_ROWS, PANEL_GROUPS[-1] * PANEL_COLUMNS),
             scratch("row", np.float32, depth),
-            scratch("turn", np.int64),
+            scratch("work_counter", np.int64),
         )
 
     def __call__(self, x: Tensor) -> Tensor:
         out = torch.empty(x.shape[0], self.columns)
-        self.multiply(out.numpy(), x.numpy(), False)
+        self.matmul_into(out.numpy(), x.numpy(), accumulate=False)
         return out
 
     def add_to(self, residual: Tensor, x: Tensor) -> None:
-        self.multiply(residual.numpy(), x.numpy(), True)
+        self.matmul_into(residual.numpy(), x.numpy(), accumulate=True)
 
-    def multiply(self, out: Floats, x: Floats, accumulate: bool) -> None:
-        _multiply(out, x, accumulate, *self._arguments)
+    def matmul_into(self, out: Floats, x: Floats, accumulate: bool) -> None:
+        """Writes the layer's result to `out`, [rows, columns], or with `accumulate` adds it to `out`."""
+        _matmul(out, x, accumulate, *self._arguments)
 
 
 def in_panel_order(rows: Tensor, halves: int, width: int) -> Tensor:
-    """Padded to whole panels and to `width`. With two halves, a panel has a vector of each."""
-    share, parts = PANEL_COLUMNS // halves, rows.reshape(halves, -1, rows.shape[1])
-    if any(padding := (0, width - rows.shape[1], 0, -parts.shape[1] % share)):
+    """Orders a weight's rows by panel, padded to whole panels and to `width` columns.
+
+    With two halves (SwiGLU), each panel gets one vector of gate outputs and the matching vector of up outputs.
+    """
+    per_panel = PANEL_COLUMNS // halves
+    parts = rows.reshape(halves, -1, rows.shape[1])
+    padding = (0, width - rows.shape[1], 0, -parts.shape[1] % per_panel)
+    if any(padding):
         parts = functional.pad(parts, padding)
-    return parts.reshape(halves, -1, share, width).transpose(0, 1).flatten(0, 2).contiguous()
+    return parts.reshape(halves, -1, per_panel, width).transpose(0, 1).flatten(0, 2).contiguous()
 
 
 @threaded_kernel
-def _multiply(*arguments: Any) -> None:
+def _matmul(*arguments: Any) -> None:
+    """Resets the work counter, which is the last argument, and runs `_matmul_worker` on every thread."""
     arguments[-1][0] = 0
-    on_every_thread(_multiply_share, arguments)
+    run_in_parallel(_matmul_worker, arguments)
 
 
 @helper
-def _multiply_share(
+def _matmul_worker(
     thread: int,
     threads: int,
     out: Floats,
     x: Floats,
     accumulate: bool,
     panels: Stored,
-    finish: Floats,
+    epilogue: Floats,
     norm: Floats,
     eps: float,
     activation: int,
@@ -133,89 +147,103 @@ def _multiply_share(
     all_scales: Floats,
     all_sums: Floats,
     all_rows: Floats,
-    turn: NDArray[np.int64],
+    work_counter: NDArray[np.int64],
 ) -> None:
-    """With many rows, threads take bands as they come free. With few, each takes all rows and a share of the panels."""
+    """Computes this thread's part of a linear layer.
+
+    With many rows, each thread claims the next band as it becomes free, and multiplies it by all panels. With few, each
+    thread takes all rows and a fixed share of the panels.
+    """
     inputs, scales, sums = all_inputs[thread], all_scales[thread], all_sums[thread]
-    by_bands = len(x) >= _OWN_ROWS * threads
-    first_panel = 0 if by_bands else len(panels) * thread // threads
-    end_panel = len(panels) if by_bands else len(panels) * (thread + 1) // threads
-    sharers, tiles = threads if by_bands else 1, -(-len(x) // TILE_ROWS)
-    bands = -(-len(x) // (len(inputs) * sharers)) * sharers
+    splits_rows = len(x) >= _MIN_ROWS_PER_THREAD * threads
+    first_panel = 0 if splits_rows else len(panels) * thread // threads
+    end_panel = len(panels) if splits_rows else len(panels) * (thread + 1) // threads
+    row_threads, row_blocks = threads if splits_rows else 1, -(-len(x) // MICROKERNEL_ROWS)
+    bands = -(-len(x) // (len(inputs) * row_threads)) * row_threads
     panel_bytes = panels.shape[1] * PANEL_ROW_BYTES
 
-    band = claim(turn) if by_bands else 0
+    band = claim_next(work_counter) if splits_rows else 0
     while band < bands:
-        first_row = tiles * band // bands * TILE_ROWS
-        rows = min(tiles * (band + 1) // bands * TILE_ROWS, len(x)) - first_row
+        first_row = row_blocks * band // bands * MICROKERNEL_ROWS
+        rows = min(row_blocks * (band + 1) // bands * MICROKERNEL_ROWS, len(x)) - first_row
         for row in range(rows):
             source = x[first_row + row]
             if len(norm):
                 normalize(all_rows[thread][: len(source)], source, norm, eps)
                 source = all_rows[thread][: len(source)]
-            _narrow(inputs[row][: all_rows.shape[1]], scales[row], source)
+            _convert_row(inputs[row][: all_rows.shape[1]], scales[row], source)
 
-        panel, passes = first_panel, max(1, -(-rows // TILE_ROWS))
+        panel, passes = first_panel, max(1, -(-rows // MICROKERNEL_ROWS))
         while panel < end_panel:
             group = PANEL_GROUPS[-1]
-            while group > 1 and (group * rows > TILE_ROWS or panel + group > end_panel):
+            while group > 1 and (group * rows > MICROKERNEL_ROWS or panel + group > end_panel):
                 group //= 2
-            for row in range(0, rows, TILE_ROWS):
-                # Several passes over a panel share the fetching of the next, so that memory is never idle.
-                ahead = panel_bytes + panel_bytes * (row // TILE_ROWS) // passes if passes > 1 else _PREFETCH_BYTES
-                tile, chosen = sums[: min(TILE_ROWS, rows - row)], panels[panel : panel + group]
-                _prefetch_tile(out, first_row + row, panel * PANEL_COLUMNS // (1 + (activation == SWIGLU)))
-                multiply_panels(tile, inputs[row:], scales[row:], chosen, ahead, -(-PANEL_ROW_BYTES // passes))
-                finish_tile(out[first_row + row :], tile, panel, group, finish, activation, accumulate)
+            for row in range(0, rows, MICROKERNEL_ROWS):
+                # The passes over one panel each prefetch a part of the next, so that memory is never idle.
+                ahead = (
+                    panel_bytes + panel_bytes * (row // MICROKERNEL_ROWS) // passes if passes > 1 else _PREFETCH_BYTES
+                )
+                block_sums, chosen = sums[: min(MICROKERNEL_ROWS, rows - row)], panels[panel : panel + group]
+                # SwiGLU has one output column for every two of a panel.
+                _prefetch_output(out, first_row + row, panel * PANEL_COLUMNS // (1 + (activation == SWIGLU)))
+                matmul_panels(block_sums, inputs[row:], scales[row:], chosen, ahead, -(-PANEL_ROW_BYTES // passes))
+                apply_epilogue(out[first_row + row :], block_sums, panel, group, epilogue, activation, accumulate)
             panel += group
-        band = claim(turn) if by_bands else band + 1
+        band = claim_next(work_counter) if splits_rows else band + 1
 
 
 @helper
-def _narrow(out: Stored, scales: Floats, x: Floats) -> None:
-    """For int8, the last scale is what the weights' zero point adds to each sum, negated."""
+def _convert_row(out: Stored, scales: Floats, x: Floats) -> None:
+    """Converts one input row to the dtype of `out`.
+
+    For int8, each group of `INT8_GROUP_SIZE` inputs gets an entry in `scales`. The last entry is an offset that cancels
+    what the weights' zero point adds to each sum.
+    """
     if out.itemsize > 1:
         for i in range(0, len(out), LANES):
-            store(out, (i,), load_within(x, (i,)))
+            store(out, (i,), masked_load(x, (i,)))
         return
-    sums = spread(0)
-    for start in range(0, len(out), SCALE_DEPTH):
-        largest, end = spread(1e-30), min(start + SCALE_DEPTH, len(out))
+    sums = splat(0)
+    for start in range(0, len(out), INT8_GROUP_SIZE):
+        largest, end = splat(1e-30), min(start + INT8_GROUP_SIZE, len(out))
         for i in range(start, end, LANES):
-            largest = larger(largest, magnitude(load_within(x, (i,))))
-        scales[start // SCALE_DEPTH] = scale = peak(largest) / np.float32(127)
-        inverse = spread(1) / scale
+            largest = maximum(largest, absolute(masked_load(x, (i,))))
+        scales[start // INT8_GROUP_SIZE] = scale = reduce_max(largest) / np.float32(127)
+        inverse = splat(1) / scale
         for i in range(start, end, LANES):
-            codes = rounded(load_within(x, (i,)) * inverse)
+            codes = rint(masked_load(x, (i,)) * inverse)
             store(out, (i,), codes)
             sums += codes * scale
-    scales[-1] = -BYTE_ZERO * total(sums)
+    scales[-1] = -INT8_ZERO_POINT * reduce_sum(sums)
 
 
 @helper
-def _prefetch_tile(out: Floats, first_row: int, column: int) -> None:
-    for row in range(first_row, min(first_row + TILE_ROWS, len(out))):
+def _prefetch_output(out: Floats, first_row: int, column: int) -> None:
+    for row in range(first_row, min(first_row + MICROKERNEL_ROWS, len(out))):
         prefetch(out, (row, column))
         prefetch(out, (row, column + LANES))
 
 
 @helper
-def finish_tile(
-    out: Floats, sums: Floats, first: int, group: int, finish: Floats, activation: int, accumulate: bool
+def apply_epilogue(
+    out: Floats, sums: Floats, first: int, group: int, epilogue: Floats, activation: int, accumulate: bool
 ) -> None:
-    """`finish` has a row of scales and one of biases."""
+    """Applies scale, bias and activation to the `sums` of `group` panels from `first` on, and stores or adds them.
+
+    `epilogue` is [2, outputs]: scales, then biases, in panel order.
+    """
     width = PANEL_COLUMNS if activation == SWIGLU else LANES
     for i in range(0, group * PANEL_COLUMNS, width):
         column = first * PANEL_COLUMNS + i
         target = column // 2 if activation == SWIGLU else column
-        scale, bias = load(finish, (0, column)), load(finish, (1, column))
+        scale, bias = load(epilogue, (0, column)), load(epilogue, (1, column))
         for row in range(len(sums)):
             value = load(sums, (row, i)) * scale + bias
             if activation == SWIGLU:
-                up = load(sums, (row, i + LANES)) * load(finish, (0, column + LANES)) + load(
-                    finish, (1, column + LANES)
+                up = load(sums, (row, i + LANES)) * load(epilogue, (0, column + LANES)) + load(
+                    epilogue, (1, column + LANES)
                 )
                 value = times_sigmoid(value * up, value)
             elif activation != LINEAR:
                 value = activate(value, activation)
-            store_within(out, (row, target), value + load_within(out, (row, target)) if accumulate else value)
+            masked_store(out, (row, target), value + masked_load(out, (row, target)) if accumulate else value)

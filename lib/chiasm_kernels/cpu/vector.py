@@ -1,6 +1,7 @@
-"""A Numba type for one register of floats, so that kernels are vector code whatever LLVM would decide.
+"""A Numba type for one SIMD register of floats, so that kernels do not depend on LLVM's auto-vectorizer.
 
-Vectors take +, -, * and /, with each other and with numbers. A place in an array is a tuple of indices.
+Vectors support +, -, * and /, with each other and with scalars. Loads and stores take an array and a tuple of indices,
+and access LANES elements from there along the last axis.
 """
 
 import operator
@@ -16,13 +17,13 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 
 from chiasm_kernels.cpu import codegen
 from chiasm_kernels.cpu.codegen import FLOATS, INT8, INT16, INT32, WORDS, Array, call, words
-from chiasm_kernels.cpu.jit import HAS_BFLOAT16_PRODUCTS, LANES
+from chiasm_kernels.cpu.jit import HAS_BFLOAT16_DOT, LANES
 
 Vector: TypeAlias = Any
 
-# A power of 2 is 0 below the floor, so that no later product falls among the slow subnormal numbers.
+# exp2 returns 0 below this exponent, so that no later multiplication meets subnormal numbers, which are slow.
 _POWER_FLOOR = -86.0
-# 2**r for |r| <= 1/2, within 3e-7 for float32 and 3e-4 for bfloat16.
+# Polynomials for 2**r with |r| <= 1/2, within 3e-7 for float32 and 3e-4 for bfloat16.
 _POWER_SERIES = {
     bits: np.polynomial.Chebyshev.interpolate(np.exp2, degree, [-0.5, 0.5]).convert(kind=np.polynomial.Polynomial)
     for bits, degree in ((32, 5), (16, 3))
@@ -38,7 +39,10 @@ register_model(_VectorType)(partial(models.PrimitiveModel, be_type=FLOATS))
 
 
 def _operation(result: Any) -> Callable[[Callable[..., Any]], Any]:
-    """Makes generate(builder, *operands) callable in kernels. Numbers arrive as vectors, and places as lists."""
+    """Turns `generate(builder, *operands)` into an intrinsic that kernels can call, with the return type `result`.
+
+    `generate` receives scalars broadcast to vectors, and tuples of indices as lists.
+    """
 
     def declare(generate: Callable[..., Any]) -> Any:
         def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -59,7 +63,7 @@ def _operand(context: Any, builder: Any, kind: Any, value: Any) -> Any:
         return Array(context, builder, kind, value)
     if isinstance(kind, types.BaseTuple):
         return cgutils.unpack_tuple(builder, value)
-    return value if kind == _VECTOR else codegen.spread(builder, context.cast(builder, value, kind, types.float32))
+    return value if kind == _VECTOR else codegen.splat(builder, context.cast(builder, value, kind, types.float32))
 
 
 def _declare_arithmetic(symbol: Any, instruction: str) -> None:
@@ -81,23 +85,24 @@ def _constant(value: float) -> Any:
     return FLOATS([float(np.float32(value))] * LANES)
 
 
-def _inside(builder: Any, array: Array, place: list[Any]) -> Any:
-    room = builder.trunc(builder.sub(array.shape[-1], place[-1]), INT32)
-    return builder.icmp_signed("<", WORDS(list(range(LANES))), codegen.spread(builder, room))
+def _lane_mask(builder: Any, array: Array, index: list[Any]) -> Any:
+    """Emits the mask of the lanes from `index` on that lie within the row."""
+    room = builder.trunc(builder.sub(array.shape[-1], index[-1]), INT32)
+    return builder.icmp_signed("<", WORDS(list(range(LANES))), codegen.splat(builder, room))
 
 
-def _larger(builder: Any, one: Any, other: Any) -> Any:
+def _maximum(builder: Any, one: Any, other: Any) -> Any:
     return builder.select(builder.fcmp_ordered(">", one, other), one, other)
 
 
-def _rounded(builder: Any, vector: Any) -> Any:
+def _rint(builder: Any, vector: Any) -> Any:
     return call(builder, f"llvm.rint.v{LANES}f32", FLOATS, vector)
 
 
 def _bfloat16(builder: Any, vector: Any) -> Any:
-    """Rounds to nearest, ties to even."""
+    """Converts to bfloat16, rounding to nearest with ties to even."""
     halves = ir.VectorType(INT16, LANES)
-    if HAS_BFLOAT16_PRODUCTS:
+    if HAS_BFLOAT16_DOT:
         return codegen.assembly(builder, "vcvtneps2bf16 $1, $0", "=v,v", halves, vector)
     bits = builder.bitcast(vector, WORDS)
     nudge = builder.add(builder.and_(builder.lshr(bits, words(16)), words(1)), words(0x7FFF))
@@ -105,33 +110,34 @@ def _bfloat16(builder: Any, vector: Any) -> Any:
 
 
 @_operation(_VECTOR)
-def spread(builder: Any, number: Any) -> Any:
+def splat(builder: Any, number: Any) -> Any:
+    """Broadcasts a scalar to every lane."""
     return number
 
 
 @_operation(_VECTOR)
-def load(builder: Any, array: Array, place: list[Any]) -> Any:
-    return array.load(FLOATS, *place)
+def load(builder: Any, array: Array, index: list[Any]) -> Any:
+    return array.load(FLOATS, *index)
 
 
 @_operation(_VECTOR)
-def load_within(builder: Any, array: Array, place: list[Any]) -> Any:
-    """Gives 0 beyond the end of the row."""
-    arguments = array.pointer(FLOATS, *place), INT32(4), _inside(builder, array, place), _constant(0)
+def masked_load(builder: Any, array: Array, index: list[Any]) -> Any:
+    """Loads a vector, with 0 in the lanes beyond the end of the row."""
+    arguments = array.pointer(FLOATS, *index), INT32(4), _lane_mask(builder, array, index), _constant(0)
     return call(builder, f"llvm.masked.load.v{LANES}f32.p0", FLOATS, *arguments)
 
 
 @_operation(_VECTOR)
-def load_nibbles(builder: Any, array: Array, place: list[Any], shift: list[Any]) -> Any:
-    """Four bits of each byte, from the bit `shift[0]` on."""
-    shifted = builder.lshr(_bytes(builder, array, place), codegen.spread(builder, builder.trunc(shift[0], INT32)))
+def load_nibbles(builder: Any, array: Array, index: list[Any], shift: list[Any]) -> Any:
+    """Loads four bits of each byte, starting at bit `shift[0]`, as floats."""
+    shifted = builder.lshr(_bytes(builder, array, index), codegen.splat(builder, builder.trunc(shift[0], INT32)))
     return builder.sitofp(builder.and_(shifted, words(15)), FLOATS)
 
 
 @_operation(_VECTOR)
-def load_fp8(builder: Any, array: Array, place: list[Any]) -> Any:
-    """e4m3, whose exponent has a bias of 7. Its subnormal numbers count in steps of 2**-9."""
-    codes = _bytes(builder, array, place)
+def load_fp8(builder: Any, array: Array, index: list[Any]) -> Any:
+    """Loads FP8 e4m3 numbers as floats. Their exponent has a bias of 7, and subnormals are multiples of 2**-9."""
+    codes = _bytes(builder, array, index)
     size = builder.and_(codes, words(0x7F))
     normal = builder.add(builder.shl(size, words(20)), words((127 - 7) << 23))
     small = builder.bitcast(builder.fmul(builder.sitofp(size, FLOATS), _constant(2**-9)), WORDS)
@@ -139,51 +145,51 @@ def load_fp8(builder: Any, array: Array, place: list[Any]) -> Any:
     return builder.bitcast(builder.or_(bits, builder.shl(builder.xor(codes, size), words(24))), FLOATS)
 
 
-def _bytes(builder: Any, array: Array, place: list[Any]) -> Any:
-    return builder.zext(array.load(ir.VectorType(INT8, LANES), *place), WORDS)
+def _bytes(builder: Any, array: Array, index: list[Any]) -> Any:
+    return builder.zext(array.load(ir.VectorType(INT8, LANES), *index), WORDS)
 
 
 @_operation(types.void)
-def store(builder: Any, array: Array, place: list[Any], vector: Any) -> None:
-    """As float32, bfloat16 or int8, by the size of the array's items."""
+def store(builder: Any, array: Array, index: list[Any], vector: Any) -> None:
+    """Stores a vector as float32, bfloat16 or int8, according to the size of the array's elements."""
     if array.bits == 8:
         vector = builder.trunc(builder.fptosi(vector, WORDS), ir.VectorType(INT8, LANES))
-    array.store(_bfloat16(builder, vector) if array.bits == 16 else vector, *place)
+    array.store(_bfloat16(builder, vector) if array.bits == 16 else vector, *index)
 
 
 @_operation(types.void)
-def store_within(builder: Any, array: Array, place: list[Any], vector: Any) -> None:
-    """Writes nothing beyond the end of the row."""
-    arguments = vector, array.pointer(FLOATS, *place), INT32(4), _inside(builder, array, place)
+def masked_store(builder: Any, array: Array, index: list[Any], vector: Any) -> None:
+    """Stores a float32 vector, except for the lanes beyond the end of the row."""
+    arguments = vector, array.pointer(FLOATS, *index), INT32(4), _lane_mask(builder, array, index)
     call(builder, f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), *arguments)
 
 
 @_operation(types.void)
-def prefetch(builder: Any, array: Array, place: list[Any]) -> None:
-    """The place may lie outside the array."""
-    codegen.prefetch(builder, array.pointer(INT8, *place))
+def prefetch(builder: Any, array: Array, index: list[Any]) -> None:
+    """Prefetches a cache line. `index` may lie outside the array."""
+    codegen.prefetch(builder, array.pointer(INT8, *index))
 
 
 @_operation(_VECTOR)
-def larger(builder: Any, one: Any, other: Any) -> Any:
-    return _larger(builder, one, other)
+def maximum(builder: Any, one: Any, other: Any) -> Any:
+    return _maximum(builder, one, other)
 
 
 @_operation(_VECTOR)
-def magnitude(builder: Any, vector: Any) -> Any:
+def absolute(builder: Any, vector: Any) -> Any:
     return call(builder, f"llvm.fabs.v{LANES}f32", FLOATS, vector)
 
 
 @_operation(_VECTOR)
-def rounded(builder: Any, vector: Any) -> Any:
-    return _rounded(builder, vector)
+def rint(builder: Any, vector: Any) -> Any:
+    return _rint(builder, vector)
 
 
 @_operation(_VECTOR)
 def exp2(builder: Any, exponent: Any, destination: Array | None = None) -> Any:
-    """For exponents up to 126. It is no more exact than `destination` can hold."""
+    """Returns 2**exponent, for exponents up to 126. It is only as precise as the dtype of `destination`, if given."""
     coefficients = _POWER_SERIES[destination.bits if destination else 32].coef
-    whole, series = _rounded(builder, exponent), _constant(coefficients[-1])
+    whole, series = _rint(builder, exponent), _constant(coefficients[-1])
     for coefficient in coefficients[-2:0:-1]:
         series = codegen.multiply_add(builder, series, builder.fsub(exponent, whole), _constant(coefficient))
     series = codegen.multiply_add(builder, series, builder.fsub(exponent, whole), _constant(1))
@@ -193,13 +199,13 @@ def exp2(builder: Any, exponent: Any, destination: Array | None = None) -> Any:
 
 
 @_operation(types.float32)
-def total(builder: Any, vector: Any) -> Any:
+def reduce_sum(builder: Any, vector: Any) -> Any:
     return _reduce(builder, vector, builder.fadd)
 
 
 @_operation(types.float32)
-def peak(builder: Any, vector: Any) -> Any:
-    return _reduce(builder, vector, partial(_larger, builder))
+def reduce_max(builder: Any, vector: Any) -> Any:
+    return _reduce(builder, vector, partial(_maximum, builder))
 
 
 def _reduce(builder: Any, vector: Any, combine: Callable[[Any, Any], Any]) -> Any:

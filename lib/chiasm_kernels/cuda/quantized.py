@@ -1,4 +1,8 @@
-"""Products with quantized weights. A few rows unpack them in registers. Many unpack them once, for cuBLAS."""
+"""Matmuls with quantized weights.
+
+For a few input rows, one fused kernel dequantizes the weights in registers. For many, the weights are dequantized once
+and cuBLAS does the matmul.
+"""
 
 import triton
 import triton.language as tl
@@ -7,94 +11,112 @@ from torch.nn import functional
 
 from chiasm_kernels.quantized import QuantizedWeight
 
-FEW_ROWS = 64
-_COLUMNS = 32  # of the output, for one program: narrow, so that even the smallest layer fills the GPU
+MAX_FUSED_ROWS = 64
+_BLOCK_N = 32  # output columns per program: few, so that even the smallest layer fills the GPU
 
 
-def multiply(x: Tensor, matrix: QuantizedWeight, bias: Tensor | None) -> Tensor:
+def matmul(x: Tensor, matrix: QuantizedWeight, bias: Tensor | None) -> Tensor:
+    """Returns `x @ matrix.T + bias`, from [rows, inputs] to [rows, outputs]."""
     x, (outputs, inputs) = x.contiguous(), matrix.shape
-    depth = 64 if x.itemsize > 2 or matrix.run == 64 else 128
-    shared = (*matrix[:3], outputs, inputs, matrix.run, matrix.bits, _COLUMNS, depth)
-    if len(x) > FEW_ROWS:
+    block_k = 64 if x.itemsize > 2 or matrix.group_size == 64 else 128
+    shared = (
+        matrix.codes,
+        matrix.scales,
+        matrix.zeros,
+        outputs,
+        inputs,
+        matrix.group_size,
+        matrix.bits,
+        _BLOCK_N,
+        block_k,
+    )
+    if len(x) > MAX_FUSED_ROWS:
         weight = x.new_empty(outputs, inputs)
-        _widen[(triton.cdiv(outputs, _COLUMNS), triton.cdiv(inputs, depth))](weight, *shared)
+        _dequantize[(triton.cdiv(outputs, _BLOCK_N), triton.cdiv(inputs, block_k))](weight, *shared)
         return functional.linear(x, weight, bias)
     out = x.new_empty(len(x), outputs)
-    _multiply[(triton.cdiv(outputs, _COLUMNS),)](out, x, bias, len(x), 16 if len(x) <= 16 else FEW_ROWS, *shared)
+    _matmul[(triton.cdiv(outputs, _BLOCK_N),)](out, x, bias, len(x), 16 if len(x) <= 16 else MAX_FUSED_ROWS, *shared)
     return out
 
 
 @triton.jit
-def _unpack(
+def _dequantize_block(
     codes: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
     rows: tl.tensor,
     first: tl.tensor,
     inputs: tl.constexpr,
-    run: tl.constexpr,
+    group_size: tl.constexpr,
     bits: tl.constexpr,
-    depth: tl.constexpr,
+    block_k: tl.constexpr,
 ) -> tl.tensor:
-    """Float32 [rows, depth], from the column `first`. Beyond the last column it is finite."""
+    """Returns float32 [len(rows), block_k] of the weight, from column `first`. Past the last column it is finite."""
     width: tl.constexpr = inputs * bits // 8
-    columns = first * bits // 8 + tl.arange(0, depth * bits // 8)[None, :]
+    columns = first * bits // 8 + tl.arange(0, block_k * bits // 8)[None, :]
     packed = tl.load(codes + rows.to(tl.int64) * width + columns, columns < width, 0)
-    if run % depth == 0 or run >= inputs:
-        runs = rows * tl.cdiv(inputs, run) + first // run
+    if group_size % block_k == 0 or group_size >= inputs:
+        groups = rows * tl.cdiv(inputs, group_size) + first // group_size
     else:
-        runs = rows * tl.cdiv(inputs, run) + tl.minimum(first + tl.arange(0, depth), inputs - 1)[None, :] // run
+        groups = (
+            rows * tl.cdiv(inputs, group_size)
+            + tl.minimum(first + tl.arange(0, block_k), inputs - 1)[None, :] // group_size
+        )
     if bits == 4:
-        numbers = tl.interleave(packed & 15, packed >> 4).to(tl.float32) - tl.load(zeros + runs).to(tl.float32)
-    else:  # in a float16, the same fields read 256 times smaller; sm_80 has no FP8 type
+        numbers = tl.interleave(packed & 15, packed >> 4).to(tl.float32) - tl.load(zeros + groups).to(tl.float32)
+    else:  # sm_80 has no FP8 type, so the bits move into a float16, where they read 256 times smaller
         half = ((packed.to(tl.uint16) & 0x80) << 8) | ((packed.to(tl.uint16) & 0x7F) << 7)
         numbers = half.to(tl.float16, bitcast=True).to(tl.float32) * 256
-    return numbers * tl.load(scales + runs)
+    return numbers * tl.load(scales + groups)
 
 
 @triton.jit
-def _widen(
+def _dequantize(
     out: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
     outputs: tl.tensor,
     inputs: tl.constexpr,
-    run: tl.constexpr,
+    group_size: tl.constexpr,
     bits: tl.constexpr,
-    height: tl.constexpr,
-    depth: tl.constexpr,
+    block_n: tl.constexpr,
+    block_k: tl.constexpr,
 ) -> None:
-    rows, first = tl.program_id(0) * height + tl.arange(0, height)[:, None], tl.program_id(1) * depth
-    weights = _unpack(codes, scales, zeros, tl.minimum(rows, outputs - 1), first, inputs, run, bits, depth)
-    columns = first + tl.arange(0, depth)[None, :]
+    """Writes one [block_n, block_k] block of the dequantized weight to `out`, [outputs, inputs]."""
+    rows, first = tl.program_id(0) * block_n + tl.arange(0, block_n)[:, None], tl.program_id(1) * block_k
+    weights = _dequantize_block(
+        codes, scales, zeros, tl.minimum(rows, outputs - 1), first, inputs, group_size, bits, block_k
+    )
+    columns = first + tl.arange(0, block_k)[None, :]
     tl.store(out + rows.to(tl.int64) * inputs + columns, weights, (rows < outputs) & (columns < inputs))
 
 
 @triton.jit(do_not_specialize=["count"])
-def _multiply(
+def _matmul(
     out: tl.tensor,
     x: tl.tensor,
     bias: tl.tensor,
     count: tl.tensor,
-    band: tl.constexpr,
+    block_m: tl.constexpr,
     codes: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
     outputs: tl.tensor,
     inputs: tl.constexpr,
-    run: tl.constexpr,
+    group_size: tl.constexpr,
     bits: tl.constexpr,
-    height: tl.constexpr,
-    depth: tl.constexpr,
+    block_n: tl.constexpr,
+    block_k: tl.constexpr,
 ) -> None:
-    rows, columns = tl.arange(0, band)[:, None], tl.program_id(0) * height + tl.arange(0, height)
+    """Computes `block_n` output columns for all `count` rows of `x`, which are at most `block_m`."""
+    rows, columns = tl.arange(0, block_m)[:, None], tl.program_id(0) * block_n + tl.arange(0, block_n)
     own = tl.minimum(columns, outputs - 1)
-    sums = tl.zeros([band, height], tl.float32)
-    for first in range(0, inputs, depth):
-        depths = first + tl.arange(0, depth)[None, :]
+    sums = tl.zeros([block_m, block_n], tl.float32)
+    for first in range(0, inputs, block_k):
+        depths = first + tl.arange(0, block_k)[None, :]
         left = tl.load(x + rows * inputs + depths, (rows < count) & (depths < inputs), 0)
-        weights = _unpack(codes, scales, zeros, own[:, None], first, inputs, run, bits, depth)
+        weights = _dequantize_block(codes, scales, zeros, own[:, None], first, inputs, group_size, bits, block_k)
         sums = tl.dot(left, weights.to(left.dtype).T, sums, input_precision="ieee")
     if bias is not None:
         sums += tl.load(bias + own).to(tl.float32)[None, :]

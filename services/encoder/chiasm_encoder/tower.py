@@ -1,4 +1,4 @@
-"""Runs the vision tower on a thread of its own."""
+"""Runs the vision tower on a dedicated thread, so that the event loop stays responsive."""
 
 import asyncio
 import logging
@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 
 
 class Tower:
+    """The event loop's interface to the vision model."""
+
     def __init__(self, model: VisionModel, kernels: Kernels, watchdog: Watchdog) -> None:
         self._watchdog = watchdog
         self._model = model
@@ -30,33 +32,37 @@ class Tower:
         self._tower_thread = ThreadPoolExecutor(1, "tower")
 
     async def warm_up(self, working_bytes: int) -> None:
-        """On the smallest picture, through one block."""
+        """Compiles the kernels by running the smallest image through one block, and reserves GPU working memory."""
         tiles = [np.asarray(tile)[None] for tile in self._model.lay_out(1, 1, 1).cut(Image.new("RGB", (1, 1)))]
         embed = torch.inference_mode()(self._model.embed)
         await asyncio.wrap_future(self._tower_thread.submit(embed, tiles, lambda: None, 1))
-        if self._kernels.device.type == "cuda":  # torch keeps what is freed, so a decoder beside it cannot take this
+        if self._kernels.device.type == "cuda":
+            # torch's allocator keeps freed memory, so a decoder on the same GPU cannot take this.
             torch.empty(working_bytes, dtype=torch.uint8, device=self._kernels.device)
 
     async def embed(self, tiles: list[Tile]) -> list[bytes]:
-        """Cancelling it stops the tower at the next layer.
+        """Returns each tile's embeddings as the raw bytes of [tokens, hidden_size], in the kernels' dtype.
 
-        A GPU's results are awaited on another thread, so the tower's can queue the next batch meanwhile.
+        Cancelling the call stops the tower at the next layer. A GPU's results are awaited on another thread, so that
+        the tower's thread can queue the next batch meanwhile.
         """
-        is_over = threading.Event()
+        is_abandoned = threading.Event()
         with self._cores.working(), metrics.BATCH.time():
             try:
-                download = await asyncio.wrap_future(self._tower_thread.submit(self._launch, tiles, is_over))
+                download = await asyncio.wrap_future(self._tower_thread.submit(self._launch, tiles, is_abandoned))
                 return await asyncio.to_thread(self._collect, download)
             except Exception:
                 await asyncio.to_thread(self._exit_if_broken)
                 raise
             finally:
-                is_over.set()
+                is_abandoned.set()
 
     @torch.inference_mode()
-    def _launch(self, tiles: list[Tile], is_over: threading.Event) -> Download:
+    def _launch(self, tiles: list[Tile], is_abandoned: threading.Event) -> Download:
+        """Runs the model on the tower's thread, and starts copying the results to the host."""
+
         def between_layers() -> None:
-            if is_over.is_set():
+            if is_abandoned.is_set():
                 raise CancelledError
             self._between_layers()
 
@@ -69,6 +75,7 @@ class Tower:
             return [rows.view(torch.uint8).numpy().tobytes() for rows in download.wait()]
 
     def _exit_if_broken(self) -> None:
+        """Exits the process if the GPU has had an error that only a restart can clear."""
         try:
             require_working(self._kernels.device)
         except Exception:

@@ -1,4 +1,4 @@
-"""Turns a step's chunks into the tensors that the model takes, on the host."""
+"""Builds the model's input tensors for one step from the scheduler's chunks, on the host."""
 
 from array import array
 from typing import Any
@@ -14,14 +14,16 @@ from chiasm_kernels.reference import PagedBatch
 
 
 def build_input(chunks: list[Chunk], block_size: int) -> ModelInput:
+    """Concatenates the chunks' tokens, and works out their positions, KV cache slots and media embeddings."""
     tokens = array("i")
-    embeddings, grid_positions = [], []
+    embeddings = []
+    grid_positions = []  # (first row, [tokens, 3]) for the prompts that have M-RoPE positions of their own
     tables = np.zeros((len(chunks), max(len(chunk.sequence.blocks) for chunk in chunks)), np.int32)
     for table, (sequence, start, end, _) in zip(tables, chunks, strict=True):
         table[: len(sequence.blocks)] = sequence.blocks
         if start < sequence.prompt_length:
-            if own := sequence.request.prompt.positions:
-                grid_positions.append((len(tokens), np.reshape(own[3 * start : 3 * end], (-1, 3))))
+            if prompt_positions := sequence.request.prompt.positions:
+                grid_positions.append((len(tokens), np.reshape(prompt_positions[3 * start : 3 * end], (-1, 3))))
             for span in sequence.request.prompt.spans_within(start, end):
                 dtype, data = sequence.request.embeddings[span.unit]
                 rows = torch.frombuffer(data, dtype=getattr(torch, dtype)).view(span.end - span.start, -1)
@@ -30,26 +32,33 @@ def build_input(chunks: list[Chunk], block_size: int) -> ModelInput:
         tokens += sequence.tokens[start:end]
 
     starts, ends, samples = np.array([chunk[1:] for chunk in chunks]).T
-    cu_seqlens_q = np.concatenate([[0], np.cumsum(ends - starts)])
-    owners = np.repeat(np.arange(len(chunks)), ends - starts)
-    positions = np.arange(len(tokens)) + (starts - cu_seqlens_q[:-1])[owners]
-    slots = tables[owners, positions // block_size] * block_size + positions % block_size
+    query_lengths = ends - starts
+    cu_seqlens_q = np.concatenate([[0], np.cumsum(query_lengths)])
+    sequence_of_row = np.repeat(np.arange(len(chunks)), query_lengths)
+    positions = np.arange(len(tokens)) + (starts - cu_seqlens_q[:-1])[sequence_of_row]
+    slot_mapping = tables[sequence_of_row, positions // block_size] * block_size + positions % block_size
     shifts = np.array([chunk.sequence.request.prompt.position_shift for chunk in chunks])
-    rotary_positions = np.repeat((positions + shifts[owners])[:, None], 3, axis=1)
-    for first_row, places in grid_positions:
-        rotary_positions[first_row : first_row + len(places)] = places
+    rope_positions = np.repeat((positions + shifts[sequence_of_row])[:, None], 3, axis=1)
+    for first_row, values in grid_positions:
+        rope_positions[first_row : first_row + len(values)] = values
 
-    singles = int(np.cumprod(ends - starts == 1).sum())
+    longer = np.flatnonzero(query_lengths != 1)
+    num_decodes = int(longer[0]) if len(longer) else len(chunks)  # the chunks of one token at the start
 
     def tensor(values: "NDArray[Any] | array[int]") -> Tensor:
         return torch.from_numpy(np.array(values, np.int32))
 
     return ModelInput(
         token_ids=tensor(tokens),
-        positions=tensor(rotary_positions),
+        positions=tensor(rope_positions),
         embeddings=embeddings,
         paged=PagedBatch(
-            tensor(cu_seqlens_q), tensor(ends), tensor(tables), tensor(slots), singles, int(max(ends - starts))
+            cu_seqlens_q=tensor(cu_seqlens_q),
+            context_lengths=tensor(ends),
+            block_tables=tensor(tables),
+            slot_mapping=tensor(slot_mapping),
+            num_decodes=num_decodes,
+            max_query_len=int(max(query_lengths)),
         ),
         sampled_rows=tensor(cu_seqlens_q[1:][samples > 0] - 1),
     )

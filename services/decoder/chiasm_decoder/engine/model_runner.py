@@ -1,4 +1,4 @@
-"""Takes a step from the host to one rank's device, and through its part of the model."""
+"""Copies a step's input to one rank's device, and runs that rank's part of the model on it."""
 
 from collections.abc import Callable
 from functools import partial
@@ -14,37 +14,43 @@ from chiasm_kernels.transfers import upload
 
 
 class FutureTokens(NamedTuple):
-    """Tokens of a step that only the device knows yet."""
+    """Input tokens that the previous step sampled, and that are so far only on the device."""
 
-    sampled: Tensor  # by the step before
-    places: Tensor  # [count, 2]: a row of this step, and an index into `sampled`
+    sampled: Tensor  # the previous step's tokens
+    indices: Tensor  # [count, 2]: a row of this step, and the index of its token in `sampled`
 
 
 class ModelRunner:
-    def __init__(self, model: LanguageModel, options: DecoderOptions, budget: KvCacheSize, *, on_gpu: bool) -> None:
+    """Allocates the KV cache and runs steps, replaying a CUDA graph for those that allow it."""
+
+    def __init__(self, model: LanguageModel, options: DecoderOptions, kv_cache: KvCacheSize, *, on_gpu: bool) -> None:
         self.kernels = model.kernels
-        self.runs_ahead = on_gpu  # a step can be queued behind one that is still running
+        self.runs_ahead = on_gpu  # overlap scheduling: a step can be queued while the previous one still runs
         self._model = model
-        self._static = None
-        model.make_cache(budget.blocks + 1, options.block_size)
-        if on_gpu and not options.enforce_eager and not model.config.variant.is_deepseek:  # the host picks its experts
-            self._static = CudaGraphRunner(
-                model, options.max_num_seqs, budget.context, options.block_size, budget.blocks
+        self._cuda_graphs = None
+        model.make_cache(kv_cache.blocks + 1, options.block_size)  # the extra block is for CUDA graphs' padding
+        # A mixture of experts reads its routing on the host, which a CUDA graph cannot replay.
+        if on_gpu and not options.enforce_eager and not model.config.variant.has_mla_and_moe:
+            self._cuda_graphs = CudaGraphRunner(
+                model, options.max_num_seqs, kv_cache.context, options.block_size, kv_cache.blocks
             )
 
-    def warm_up(self, beat: Callable[[], None]) -> None:
-        if self._static:
-            self._static.capture(beat)
+    def warm_up(self, heartbeat: Callable[[], None]) -> None:
+        """Captures the CUDA graphs, if they are used."""
+        if self._cuda_graphs:
+            self._cuda_graphs.capture(heartbeat)
 
-    def forward(self, step: ModelInput, late: FutureTokens | None, between_layers: Callable[[], None]) -> Tensor:
-        """The logits are valid until the next call."""
-        step = step.converted(partial(upload, device=self.kernels.device))
-        if late:
-            rows, sources = upload(late.places, self.kernels.device).T
-            step.token_ids[rows] = late.sampled[sources].int()
+    def forward(
+        self, step: ModelInput, future_tokens: FutureTokens | None, between_layers: Callable[[], None]
+    ) -> Tensor:
+        """Runs one step and returns float32 logits, [len(sampled_rows), vocabulary], valid until the next call."""
+        step = step.map_tensors(partial(upload, device=self.kernels.device))
+        if future_tokens:
+            rows, sources = upload(future_tokens.indices, self.kernels.device).T
+            step.token_ids[rows] = future_tokens.sampled[sources].int()
         if self.runs_ahead:
-            self._model.shard.from_first(step.token_ids)
-        if self._static and self._static.fits(step):
+            self._model.shard.broadcast(step.token_ids)  # only rank 0 has the future tokens
+        if self._cuda_graphs and self._cuda_graphs.can_run(step):
             between_layers()
-            return self._static.run(step)
+            return self._cuda_graphs.run(step)
         return self._model.forward(step, between_layers)

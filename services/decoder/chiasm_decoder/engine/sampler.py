@@ -1,10 +1,10 @@
-"""Picks the next token of each sequence. Every adjustment is one indexed operation for the whole batch."""
+"""Samples each sequence's next token. Biases, penalties and masks are each one indexed operation over the batch."""
 
 import hashlib
 import math
 import struct
 from collections.abc import Callable, Mapping
-from collections.abc import Sequence as Series
+from collections.abc import Sequence as SequenceOf
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,86 +20,109 @@ from chiasm_kernels.transfers import Download, upload
 
 
 class Sampled(NamedTuple):
+    """One sampled token."""
+
     token_id: int
-    logprobs: list[tuple[int, float]] | None  # if asked for: the token itself, then the most likely ones
+    logprobs: list[tuple[int, float]] | None  # if requested: (token id, logprob) of this token, then of the top ones
 
 
 class PendingSample:
-    """It is queued on the device as it is made, and only `wait` waits for that."""
+    """Sampling for one step. Creating it queues the work on the device; only `wait` blocks until that is done."""
 
     def __init__(
         self, kernels: Kernels, logits: Tensor, sequences: list[Sequence], masks: Mapping[int, TokenMask]
     ) -> None:
-        """`logits` has a row for each sequence, and is overwritten. `masks` are by row."""
-        options = [sequence.request.options for sequence in sequences]
-        self._counts = {row: each.top_logprobs for row, each in enumerate(options) if each.top_logprobs is not None}
-        reporting = _beside(logits, list(self._counts))
-        logprobs = logits[reporting].log_softmax(dim=-1) if self._counts else None
+        """`logits` is [sequences, vocabulary] and is overwritten. `masks` has the allowed tokens of some rows.
 
-        _bias(logits, sequences)
-        _penalize(logits, sequences)
+        Logprobs are those of the raw logits, before any bias, penalty, mask or temperature.
+        """
+        options = [sequence.request.options for sequence in sequences]
+        self._top_logprobs = {
+            row: each.top_logprobs for row, each in enumerate(options) if each.top_logprobs is not None
+        }
+        logprob_rows = _to_device_of(logits, list(self._top_logprobs))
+        logprobs = logits[logprob_rows].log_softmax(dim=-1) if self._top_logprobs else None
+
+        _apply_logit_bias(logits, sequences)
+        _apply_penalties(logits, sequences)
         if masks:
-            rows = _beside(logits, list(masks))
-            logits[rows] = logits[rows].masked_fill(~_beside(logits, np.stack(list(masks.values()))), -math.inf)
-        draws = SamplingMetadata(
+            rows = _to_device_of(logits, list(masks))
+            logits[rows] = logits[rows].masked_fill(~_to_device_of(logits, np.stack(list(masks.values()))), -math.inf)
+        metadata = SamplingMetadata(
             temperature=torch.tensor([each.temperature for each in options], dtype=torch.float32),
             top_k=torch.tensor([each.top_k for each in options]),
             top_p=torch.tensor([each.top_p for each in options], dtype=torch.float32),
             min_p=torch.tensor([each.min_p for each in options], dtype=torch.float32),
-            keys=torch.tensor([_draw_key(sequence) for sequence in sequences]),
+            keys=torch.tensor([_random_key(sequence) for sequence in sequences]),
         )
-        self.tokens = kernels.sample(logits, draws)
+        self.tokens = kernels.sample(logits, metadata)
 
         results = [self.tokens]
         if logprobs is not None:
-            ids = torch.cat([self.tokens[reporting, None], logprobs.topk(max(self._counts.values())).indices], dim=1)
+            ids = torch.cat(
+                [self.tokens[logprob_rows, None], logprobs.topk(max(self._top_logprobs.values())).indices], dim=1
+            )
             results += [ids, logprobs.gather(1, ids)]
         self._download = Download(results)
 
     def wait(self) -> list[Sampled]:
+        """Returns a result for each sequence, in order."""
         tokens, *tops = (each.tolist() for each in self._download.wait())
         reports = {
             row: list(zip(ids, values, strict=True))[: count + 1]
-            for (row, count), ids, values in zip(self._counts.items(), *tops, strict=True)
+            for (row, count), ids, values in zip(self._top_logprobs.items(), *tops, strict=True)
         }
         return [Sampled(token, reports.get(row)) for row, token in enumerate(tokens)]
 
 
-def _beside(logits: Tensor, values: Any) -> Tensor:
+def _to_device_of(logits: Tensor, values: Any) -> Tensor:
     return upload(torch.as_tensor(values), logits.device)
 
 
-def _draw_key(sequence: Sequence) -> int:
-    place = struct.pack("<qqq", sequence.request.options.seed, sequence.choice, sequence.generated)
-    return int.from_bytes(hashlib.blake2b(place, digest_size=8).digest(), signed=True)
+def _random_key(sequence: Sequence) -> int:
+    """Hashes the seed, the choice and the position, so that a sample does not depend on the rest of the batch."""
+    identity = struct.pack("<qqq", sequence.request.options.seed, sequence.choice, sequence.generated)
+    return int.from_bytes(hashlib.blake2b(identity, digest_size=8).digest(), signed=True)
 
 
-def _bias(logits: Tensor, sequences: list[Sequence]) -> None:
+def _apply_logit_bias(logits: Tensor, sequences: list[Sequence]) -> None:
+    """Adds `logit_bias`, and bans the stop tokens of sequences that have not reached `min_tokens`."""
     rows, tokens, biases = [], [], []
-    columns: dict[tuple[Request, bool], tuple[NDArray[np.int64], NDArray[np.float32]]] = {}  # which choices share
+    # Token ids and their biases, built once for all the choices of a request.
+    built: dict[tuple[Request, bool], tuple[NDArray[np.int64], NDArray[np.float32]]] = {}
     for row, sequence in enumerate(sequences):
         options = sequence.request.options
         is_too_short = sequence.generated < options.min_tokens
         if not (options.logit_bias or is_too_short):
             continue
-        if (key := (sequence.request, is_too_short)) not in columns:
-            own = {**options.logit_bias, **dict.fromkeys(options.stop_token_ids if is_too_short else (), -math.inf)}
-            columns[key] = np.array(list(own), np.int64), np.array(list(own.values()), np.float32)
-        rows.append(np.full(len(columns[key][0]), row))
-        tokens.append(columns[key][0])
-        biases.append(columns[key][1])
+        key = (sequence.request, is_too_short)
+        if key not in built:
+            by_token = dict(options.logit_bias)
+            if is_too_short:
+                by_token.update(dict.fromkeys(options.stop_token_ids, -math.inf))
+            built[key] = np.array(list(by_token), np.int64), np.array(list(by_token.values()), np.float32)
+        token_ids, values = built[key]
+        rows.append(np.full(len(token_ids), row))
+        tokens.append(token_ids)
+        biases.append(values)
     if rows:
-        row_index, token_index, amounts = (_beside(logits, np.concatenate(each)) for each in (rows, tokens, biases))
+        row_index, token_index, amounts = (
+            _to_device_of(logits, np.concatenate(each)) for each in (rows, tokens, biases)
+        )
         logits.index_put_((row_index, token_index), amounts, accumulate=True)
 
 
-def _penalize(logits: Tensor, sequences: list[Sequence]) -> None:
-    """The repetition penalty counts the prompt too, as in transformers; the other two count only the answer."""
+def _apply_penalties(logits: Tensor, sequences: list[Sequence]) -> None:
+    """Applies the repetition, presence and frequency penalties.
+
+    The repetition penalty counts the prompt too, as in transformers. The other two count only generated tokens.
+    """
 
     def occurrences(
         penalty: Callable[[SamplingParams], float], neutral: float, with_prompt: bool = False
     ) -> tuple[tuple[Tensor, Tensor], Tensor] | None:
-        seen: list[tuple[int, float, Series[int]]] = [
+        """Returns the (row, token) index and the penalty of every occurrence, or None if no row has the penalty."""
+        seen: list[tuple[int, float, SequenceOf[int]]] = [
             (row, strength, sequence.tokens[0 if with_prompt else sequence.prompt_length :])
             for row, sequence in enumerate(sequences)
             if (strength := penalty(sequence.request.options)) != neutral
@@ -109,14 +132,16 @@ def _penalize(logits: Tensor, sequences: list[Sequence]) -> None:
         rows, strengths, tokens = zip(*seen, strict=True)
         counts = [len(history) for history in tokens]
         columns = (np.repeat(rows, counts), np.concatenate(tokens), np.repeat(strengths, counts))
-        row_index, token_index, amounts = (_beside(logits, column) for column in columns)
+        row_index, token_index, amounts = (_to_device_of(logits, column) for column in columns)
         return (row_index, token_index), amounts.float()
 
-    # A token that occurs twice is assigned the same value twice, and is accumulated twice.
+    # For a repeated token, an assignment writes the same value again, while `accumulate` adds once per occurrence.
     if found := occurrences(lambda options: options.repetition_penalty, 1, with_prompt=True):
         where, factors = found
         logits[where] = torch.where(logits[where] > 0, logits[where] / factors, logits[where] * factors)
     if found := occurrences(lambda options: options.presence_penalty, 0):
-        logits[found[0]] = logits[found[0]] - found[1]
+        where, penalties = found
+        logits[where] = logits[where] - penalties
     if found := occurrences(lambda options: options.frequency_penalty, 0):
-        logits.index_put_(found[0], -found[1], accumulate=True)
+        where, penalties = found
+        logits.index_put_(where, -penalties, accumulate=True)

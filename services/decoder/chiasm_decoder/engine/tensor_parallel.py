@@ -1,7 +1,7 @@
-"""A tensor-parallel group. The decoder's process is rank 0, and starts this module for each other rank.
+"""Tensor parallelism. The decoder's process is rank 0 (the driver), and runs this module for each other rank.
 
-Only rank 0 schedules and samples. It sends each step to the others over a socket, and all run it in step. A rank that
-dies or fails leaves the others waiting in a collective, so any such loss ends them all.
+Only rank 0 schedules and samples. It sends each step to the workers over a socket, and all ranks run it in lockstep. A
+rank that dies or fails would leave the others waiting in a collective, so then they all exit.
 """
 
 import logging
@@ -38,10 +38,11 @@ log = logging.getLogger(__name__)
 
 
 class TPWorkers:
-    """The ranks beyond the first. They load their shards while rank 0 loads its own."""
+    """Starts and talks to the processes of ranks 1 and up. They load their shards while rank 0 loads its own."""
 
     def __init__(self, settings: DecoderSettings, checkpoint: Checkpoint) -> None:
-        size, self._connections = settings.tensor_parallel_size, list[Connection]()
+        size = settings.tensor_parallel_size
+        self._connections: list[Connection] = []
         if size > 1:
             os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // size)))
         environment = {name: value for name, value in os.environ.items() if name != SEAT_VARIABLE}
@@ -49,82 +50,91 @@ class TPWorkers:
             ours, theirs = socket.socketpair()
             with theirs:
                 command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno())]
-                # In a session of its own, so that Ctrl-C lets rank 0 drain first.
+                # A new session keeps Ctrl-C from reaching the worker, so that rank 0 can drain its requests first.
                 process = subprocess.Popen(
                     command, stdin=subprocess.PIPE, pass_fds=[theirs.fileno()], env=environment, start_new_session=True
                 )
-            threading.Thread(target=_end_with, args=(process, rank), daemon=True).start()
+            threading.Thread(target=_exit_with_worker, args=(process, rank), daemon=True).start()
             self._connections.append(Connection(ours.detach()))
             self._connections[-1].send((settings, checkpoint.name, checkpoint.folder, Shard(rank, size)))
 
     def wait_until_loaded(self) -> list[int]:
-        """Each one's free memory."""
+        """Waits for every worker to load its shard, and returns the free bytes on each one's device."""
         try:
             reports = [connection.recv() for connection in self._connections]
         except (EOFError, ConnectionError) as error:
-            raise StartupError("A rank ended while it was loading, as happens when memory runs out.") from error
+            raise StartupError("A tensor-parallel worker exited while loading, possibly for lack of memory.") from error
         for report in reports:
             if isinstance(report, StartupError):
                 raise report
         return reports
 
-    def begin(self, model: LanguageModel, settings: DecoderSettings, budget: KvCacheSize) -> ModelRunner:
+    def begin(self, model: LanguageModel, settings: DecoderSettings, kv_cache: KvCacheSize) -> ModelRunner:
+        """Sends the KV cache size to the workers, forms the process group, and returns rank 0's model runner."""
         if not self._connections:
-            return ModelRunner(model, settings, budget, on_gpu=model.kernels.device.type == "cuda")
+            return ModelRunner(model, settings, kv_cache, on_gpu=model.kernels.device.type == "cuda")
         with tempfile.TemporaryDirectory() as folder:
-            self.send((budget, f"{folder}/meeting"))
-            join_group(model.shard, model.kernels.device, f"{folder}/meeting")
-        return _Leader(model, settings, budget, self)
+            rendezvous_file = f"{folder}/rendezvous"
+            self.send((kv_cache, rendezvous_file))
+            join_group(model.shard, model.kernels.device, rendezvous_file)
+        return _DriverRunner(model, settings, kv_cache, self)
 
     def send(self, message: object) -> None:
         for connection in self._connections:
             connection.send(message)
 
 
-class _Leader(ModelRunner):
-    def __init__(
-        self, model: LanguageModel, settings: DecoderSettings, budget: KvCacheSize, followers: TPWorkers
-    ) -> None:
-        super().__init__(model, settings, budget, on_gpu=model.kernels.device.type == "cuda")
-        self._followers = followers
+class _DriverRunner(ModelRunner):
+    """Rank 0's model runner, which sends each step to the workers before running it."""
 
-    def forward(self, step: ModelInput, late: FutureTokens | None, between_layers: Callable[[], None]) -> Tensor:
-        # The ranks' embeddings are summed, so the others put zeros where this one puts a picture.
-        blank = replace(step, embeddings=[(first, torch.zeros(len(rows), 1)) for first, rows in step.embeddings])
+    def __init__(
+        self, model: LanguageModel, settings: DecoderSettings, kv_cache: KvCacheSize, workers: TPWorkers
+    ) -> None:
+        super().__init__(model, settings, kv_cache, on_gpu=model.kernels.device.type == "cuda")
+        self._workers = workers
+
+    def forward(
+        self, step: ModelInput, future_tokens: FutureTokens | None, between_layers: Callable[[], None]
+    ) -> Tensor:
+        # Media embeddings reach the workers in the embedding all-reduce, so the workers put zeros in those rows.
+        for_workers = replace(step, embeddings=[(first, torch.zeros(len(rows), 1)) for first, rows in step.embeddings])
         try:
-            self._followers.send(blank.converted(Tensor.numpy))
-            return super().forward(step, late, between_layers)
+            self._workers.send(for_workers.map_tensors(Tensor.numpy))
+            return super().forward(step, future_tokens, between_layers)
         except Exception:
-            log.critical("A step failed, so the whole group ends", exc_info=True)
+            log.critical("A step failed, so all tensor-parallel ranks exit", exc_info=True)
             os._exit(1)
 
 
 def join_group(shard: Shard, device: torch.device, rendezvous_file: str) -> None:
-    for library in ("GLOO", "NCCL"):  # the ranks share one machine, and nobody else has business on their ports
+    """Joins the torch.distributed process group, and waits until every rank has."""
+    for library in ("GLOO", "NCCL"):  # all ranks are on one machine, so their ports listen only on loopback
         os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo")
     distributed.init_process_group(
         "nccl" if device.type == "cuda" else "gloo",
         f"file://{rendezvous_file}",
-        timedelta(days=1),  # --stuck-timeout decides
+        timedelta(days=1),  # in effect no timeout: --stuck-timeout detects hangs
         shard.size,
         shard.rank,
     )
-    shard.sum(torch.zeros(1, device=device)).item()  # after which no rank needs the file
+    shard.all_reduce(torch.zeros(1, device=device)).item()  # a barrier, after which no rank needs the file
 
 
-def _end_with(process: "subprocess.Popen[bytes]", rank: int) -> NoReturn:
-    log.critical("Rank %d ended with the status %d, so the whole group ends", rank, process.wait())
+def _exit_with_worker(process: "subprocess.Popen[bytes]", rank: int) -> NoReturn:
+    log.critical("Rank %d exited with status %d, so all tensor-parallel ranks exit", rank, process.wait())
     os._exit(1)
 
 
-def _end_with_first_rank() -> NoReturn:
+def _exit_with_driver() -> NoReturn:
+    """Exits when rank 0 does, which closes this worker's stdin."""
     os.read(sys.stdin.fileno(), 1)
     os._exit(1)
 
 
 @torch.inference_mode()
-def _follow(connection: Connection) -> NoReturn:
-    threading.Thread(target=_end_with_first_rank, daemon=True).start()
+def _run_worker(connection: Connection) -> NoReturn:
+    """Loads this rank's shard, and then runs every step that rank 0 sends."""
+    threading.Thread(target=_exit_with_driver, daemon=True).start()
     settings, name, folder, shard = connection.recv()
     set_up_logging(f"decoder-rank-{shard.rank}", settings.log_format)
     try:
@@ -134,15 +144,15 @@ def _follow(connection: Connection) -> NoReturn:
         connection.send(free_memory(kernels.device))
     except StartupError as error:
         connection.send(StartupError(f"Rank {shard.rank}: {error}"))
-    budget, rendezvous_file = connection.recv()
+    kv_cache, rendezvous_file = connection.recv()
     join_group(shard, kernels.device, rendezvous_file)
-    runner = ModelRunner(model, settings, budget, on_gpu=kernels.device.type == "cuda")
+    runner = ModelRunner(model, settings, kv_cache, on_gpu=kernels.device.type == "cuda")
     cores = CoreShare.join(torch.set_num_threads)
     runner.warm_up(cores.rebalance)
     while True:
-        runner.forward(connection.recv().converted(torch.from_numpy), None, cores.rebalance)
+        runner.forward(connection.recv().map_tensors(torch.from_numpy), None, cores.rebalance)
 
 
 if __name__ == "__main__":
     with suppress(EOFError, ConnectionError):
-        _follow(Connection(int(sys.argv[1])))
+        _run_worker(Connection(int(sys.argv[1])))

@@ -1,1 +1,1 @@
-"""One transformer decoder. Each family of language models is a row of `variants`."""
+"""The language model: one transformer decoder, which an entry in `variants` configures for each family."""

@@ -1,4 +1,4 @@
-"""How each family differs from Llama. Biases are not listed: they are used wherever a checkpoint has them."""
+"""How each family of language models differs from Llama. Biases are not listed: any in a checkpoint are used."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -7,10 +7,12 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Variant:
-    config_type: str  # the transformers config that supplies defaults
-    translate: Callable[[dict[str, Any]], dict[str, Any]] = dict  # from the checkpoint's config to that one's
+    """One family's weight names and architectural options. The defaults are Llama's."""
 
-    # The names of the weights. Several names in one field are stacked into one product.
+    config_type: str  # the transformers config that supplies defaults
+    translate_config: Callable[[dict[str, Any]], dict[str, Any]] = dict  # renames config keys for it
+
+    # The names of the weights. Several names in one field are fused into one matmul.
     layers: str = "layers"
     final_norm: str = "norm"
     head: str = "lm_head"
@@ -21,32 +23,31 @@ class Variant:
     mlp_norm: str = "post_attention_layernorm"
     gate_up: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
     down: str = "mlp.down_proj"
-    head_norms: tuple[str, ...] = ()  # on each head of the queries, and of the keys
-    branch_norms: tuple[str, ...] = ()  # on what attention, and the MLP, add to the residual
+    head_norms: tuple[str, ...] = ()  # QK-norm, applied to each query head and each key head
+    branch_norms: tuple[str, ...] = ()  # applied to the outputs of attention and the MLP, before the residual add
 
-    qkv_grouped: bool = False  # rows come by KV head: its queries, its key, its value
-    rope_interleaved: bool = False  # dimension 2i turns with 2i + 1, and not i with i + pairs
-    rope_sections: tuple[int, ...] = ()  # M-RoPE, unless the config differs: the pairs that follow time, row, column
-    is_deepseek: bool = False  # latent attention and experts
+    qkv_grouped: bool = False  # the fused weight is ordered by KV head: its query heads, its key, its value
+    rope_interleaved: bool = False  # RoPE rotates dimension 2i with 2i + 1, instead of i with i + pairs
+    mrope_sections: tuple[int, ...] = ()  # the default mrope_section: how many pairs use time, row and column
+    has_mla_and_moe: bool = False  # DeepSeek-V3's multi-head latent attention and mixture of experts
 
 
 def _from_chatglm(config: dict[str, Any]) -> dict[str, Any]:
+    """Translates ChatGLM's config keys to those of transformers' GLM."""
+    kv_heads_key = "multi_query_group_num" if config.get("multi_query_attention") else "num_attention_heads"
     names = {
         "hidden_size": "hidden_size",
         "num_attention_heads": "num_attention_heads",
         "num_hidden_layers": "num_layers",
         "intermediate_size": "ffn_hidden_size",
-        "num_key_value_heads": "multi_query_group_num"
-        if config.get("multi_query_attention")
-        else "num_attention_heads",
+        "num_key_value_heads": kv_heads_key,
         "head_dim": "kv_channels",
         "vocab_size": "padded_vocab_size",
         "max_position_embeddings": "seq_length",
         "rms_norm_eps": "layernorm_epsilon",
     }
-    return {ours: config[theirs] for ours, theirs in names.items()} | {
-        "rope_theta": 10000.0 * config.get("rope_ratio", 1)
-    }
+    translated = {standard: config[chatglm] for standard, chatglm in names.items()}
+    return translated | {"rope_theta": 10000.0 * config.get("rope_ratio", 1)}
 
 
 _GLM = Variant("glm", gate_up=("mlp.gate_up_proj",), rope_interleaved=True)
@@ -56,11 +57,11 @@ VARIANTS = {
     "llama": Variant("llama"),
     "qwen2": Variant("qwen2"),
     "qwen3": Variant("qwen3", head_norms=("self_attn.q_norm", "self_attn.k_norm")),
-    "qwen2_vl": Variant("qwen2_vl_text", rope_sections=(16, 24, 24)),
+    "qwen2_vl": Variant("qwen2_vl_text", mrope_sections=(16, 24, 24)),
     "glm": _GLM,
     "chatglm": replace(
         _GLM,
-        translate=_from_chatglm,
+        translate_config=_from_chatglm,
         layers="encoder.layers",
         final_norm="encoder.final_layernorm",
         head="transformer.output_layer",
@@ -71,8 +72,8 @@ VARIANTS = {
         down="mlp.dense_4h_to_h",
     ),
     "glm4": _GLM4,
-    "glm4v": replace(_GLM4, config_type="glm4v_text", rope_sections=(8, 12, 12)),
-    "deepseek_v3": Variant("deepseek_v3", is_deepseek=True),
+    "glm4v": replace(_GLM4, config_type="glm4v_text", mrope_sections=(8, 12, 12)),
+    "deepseek_v3": Variant("deepseek_v3", has_mla_and_moe=True),
     "internlm2": Variant(
         "llama",
         head="output",

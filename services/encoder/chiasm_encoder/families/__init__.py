@@ -1,4 +1,8 @@
-"""What a family's file provides. `chiasm.models.registry` names the file."""
+"""The interface that each vision family implements. `chiasm.models.registry` names the module for each family.
+
+A family's module sets `MODEL_CLASS` to its `VisionModel`. A unit is a part of an image or a video that can be encoded
+independently: a tile, a group of frames, or a whole image.
+"""
 
 import importlib
 from collections.abc import Callable, Sequence
@@ -17,9 +21,9 @@ from chiasm_kernels.reference import Kernels
 
 
 class Slots(NamedTuple):
-    """One unit's place in the prompt. The other fields are those of `PositionGrid`, for M-RoPE."""
+    """The placeholder tokens of one unit in the prompt. The fields after `size` are `PositionGrid`'s, for M-RoPE."""
 
-    size: int
+    size: int  # the number of tokens
     columns: int = 0
     time: int = 0
     shares_origin: bool = False
@@ -27,9 +31,9 @@ class Slots(NamedTuple):
 
 @dataclass(frozen=True)
 class ImageLayout:
-    """The same object gives the slots and the tiles, so they cannot disagree."""
+    """An image's token layout, and the tiles that fill it. They are computed together, so they cannot disagree."""
 
-    segments: list[str | Slots]  # marker text, and each unit in turn
+    segments: list[str | Slots]  # marker text and each unit's placeholder tokens, in prompt order
     tiles: list[TileSpec]  # one for each unit
 
     def cut(self, image: Image.Image) -> list[Image.Image]:
@@ -38,30 +42,41 @@ class ImageLayout:
 
 @dataclass(frozen=True)
 class VideoLayout:
+    """A video's token layout, and the frames that fill it."""
+
     segments: list[str | Slots]
-    groups: list[list[int]]  # each unit's frames
-    frame: TileSpec  # what is done to every frame
+    groups: list[list[int]]  # the frame indices of each unit
+    frame: TileSpec  # how every frame is resized
 
 
 class VideoLimits(NamedTuple):
+    """Upper bounds on a video's token layout."""
+
     frames: int
     tiles: int | None = None  # for each frame
-    unit_slots: int | None = None
-    is_sampled: bool = False  # as in `Scan`
+    unit_slots: int | None = None  # placeholder tokens for each unit
+    is_sampled: bool = False  # the client has already chosen the frames, so all of them are wanted
 
 
 class VisionModel(Protocol):
-    hidden_size: int
-    pixel_bytes: float  # of working memory
+    """A family's token layouts, preprocessing, vision tower and projector."""
 
-    def lay_out(self, width: int, height: int, max_tiles: int | None) -> ImageLayout: ...
+    hidden_size: int  # the language model's
+    pixel_bytes: float  # working memory for each input pixel
 
-    def lay_out_video(self, clip: Clip, limits: VideoLimits) -> VideoLayout: ...
+    def lay_out(self, width: int, height: int, max_tiles: int | None) -> ImageLayout:
+        """Computes an image's token layout and tiles from its size alone."""
 
-    def embed(self, tiles: Sequence[Tile], rebalance: Callable[[], None], depth: int | None = None) -> Sequence[Tensor]:
-        """[slots, hidden_size] for each tile. Calls `rebalance` between operations.
+    def lay_out_video(self, clip: Clip, limits: VideoLimits) -> VideoLayout:
+        """Chooses a video's frames and computes its token layout, without decoding it."""
 
-        `depth` runs only that many blocks, which is enough to warm the kernels.
+    def embed(
+        self, tiles: Sequence[Tile], between_layers: Callable[[], None], depth: int | None = None
+    ) -> Sequence[Tensor]:
+        """Maps each tile, uint8 [frames, height, width, 3], to its embeddings, [tokens, hidden_size].
+
+        `between_layers` is called twice in every block. With `depth`, only that many blocks run, which is enough to
+        warm up the kernels.
         """
 
 
@@ -69,10 +84,11 @@ def load_vision_model(checkpoint: Checkpoint, kernels: Kernels) -> VisionModel:
     if checkpoint.family.vision is None:
         raise StartupError(f"{checkpoint.name} is a text-only model, which needs no encoder.")
     module = importlib.import_module(f"{__name__}.{checkpoint.family.vision.module}")
-    model: VisionModel = module.Model(checkpoint, kernels)
+    model: VisionModel = module.MODEL_CLASS(checkpoint, kernels)
     return model
 
 
-def thinned(frames: Sequence[int], most: int) -> list[int]:
-    """Still spread over the whole clip."""
-    return [frames[index] for index in np.linspace(0, len(frames) - 1, min(most, len(frames))).round().astype(int)]
+def subsample_frames(frames: Sequence[int], limit: int) -> list[int]:
+    """Returns at most `limit` of the frames, evenly spaced from the first to the last."""
+    indices = np.linspace(0, len(frames) - 1, min(limit, len(frames))).round().astype(int)
+    return [frames[index] for index in indices]

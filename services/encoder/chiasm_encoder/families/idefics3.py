@@ -1,4 +1,4 @@
-"""Idefics3 and SmolVLM: a grid of square tiles and then an overview, through SigLIP and a pixel shuffle."""
+"""Idefics3 and SmolVLM. An image becomes a grid of square tiles and then an overview of the whole."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -14,6 +14,7 @@ from chiasm.models.checkpoint import Checkpoint
 from chiasm_encoder.families import ImageLayout, Slots, VideoLayout, VideoLimits, vit
 from chiasm_encoder.media.scan import Clip
 from chiasm_encoder.media.tiles import Tile, TileSpec
+from chiasm_encoder.number_words import spell_number
 from chiasm_kernels.modules import load_layer_norm
 from chiasm_kernels.reference import Kernels
 from chiasm_kernels.weights import Weights
@@ -21,8 +22,8 @@ from chiasm_kernels.weights import Weights
 _MARKER = "<fake_token_around_image>"
 _LONGEST_EDGE_CAP = 4096
 
-# What transformers assumes where a checkpoint is silent.
-_TOWER_DEFAULTS = {
+# transformers' defaults, for the fields that a checkpoint leaves out.
+_VISION_DEFAULTS = {
     "hidden_size": 1152,
     "intermediate_size": 3072,
     "num_hidden_layers": 12,
@@ -43,37 +44,48 @@ _PROCESSOR_DEFAULTS: dict[str, Any] = {
 }
 
 
-class Model:
+class Idefics3VisionModel:
+    """The `VisionModel` of Idefics3 and SmolVLM: SigLIP, a pixel shuffle and a linear projector."""
+
     def __init__(self, checkpoint: Checkpoint, kernels: Kernels) -> None:
-        tower = _TOWER_DEFAULTS | checkpoint.config.get("vision_config", {})
+        vision_config = _VISION_DEFAULTS | checkpoint.config.get("vision_config", {})
         self._processor = _PROCESSOR_DEFAULTS | checkpoint.preprocessing("image")
         self._video = checkpoint.preprocessing("video")
         self._resample = Image.Resampling(self._processor["resample"])
-        self._tile_size, self._patch_size = tower["image_size"], tower["patch_size"]
+        self._tile_size, self._patch_size = vision_config["image_size"], vision_config["patch_size"]
         if self._processor["max_image_size"]["longest_edge"] != self._tile_size:
-            raise StartupError(f"The processor's max_image_size must be the tower's image_size, {self._tile_size}.")
+            raise StartupError(
+                f"The processor's max_image_size must equal vision_config.image_size, {self._tile_size}."
+            )
 
         self.hidden_size: int = checkpoint.text_config.get("hidden_size", 4096)
         self._kernels = kernels
-        self._pixels = vit.Pixels(kernels, self._processor)
+        self._pixels = vit.PixelNormalizer(kernels, self._processor)
         self._side = self._tile_size // self._patch_size
         self._shuffle = checkpoint.config.get("scale_factor", 2)
-        self._slots = Slots((self._side // self._shuffle) ** 2)
-        self._overview: list[str | Slots] = [f"{_MARKER}<global-img>", self._slots, _MARKER]
+        self._tile_tokens = Slots((self._side // self._shuffle) ** 2)
+        self._overview: list[str | Slots] = [f"{_MARKER}<global-img>", self._tile_tokens, _MARKER]
 
-        width, eps, patch = tower["hidden_size"], tower["layer_norm_eps"], self._patch_size
-        shape = vit.BlockShape(
-            *(width, tower["intermediate_size"], tower["num_attention_heads"], eps, tower["hidden_act"]),
+        width, eps, patch = vision_config["hidden_size"], vision_config["layer_norm_eps"], self._patch_size
+        block_config = vit.BlockConfig(
+            width=width,
+            mlp_width=vision_config["intermediate_size"],
+            heads=vision_config["num_attention_heads"],
+            eps=eps,
+            activation=vision_config["hidden_act"],
             norms=("layer_norm1", "layer_norm2"),
             qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
             attention_out="self_attn.out_proj",
         )
         weights, connector = Weights(checkpoint, "model.vision_model."), Weights(checkpoint, "model.connector.")
         self._embed_patches = vit.convolution(kernels, weights / "embeddings.patch_embedding", width, 3, patch, patch)
-        self._positions = kernels.activations(weights.get("embeddings.position_embedding.weight", self._side**2, width))
-        self.pixel_bytes = shape.pixel_bytes(kernels, patch)
+        self._positions = kernels.as_activations(
+            weights.get("embeddings.position_embedding.weight", self._side**2, width)
+        )
+        self.pixel_bytes = block_config.pixel_bytes(kernels, patch)
         self._blocks = [
-            vit.Block(kernels, each, shape) for each in weights.layers("encoder.layers", tower["num_hidden_layers"])
+            vit.Block(kernels, each, block_config)
+            for each in weights.layers("encoder.layers", vision_config["num_hidden_layers"])
         ]
         self._final_norm = load_layer_norm(kernels, weights / "post_layernorm", width, eps)
         self._project = vit.projection(
@@ -84,7 +96,7 @@ class Model:
         processor, tile = self._processor, self._tile_size
         longest = processor["size"]["longest_edge"] if processor["do_resize"] else max(width, height)
         longest = min(longest, _LONGEST_EDGE_CAP)
-        while True:
+        while True:  # shrink the image until its grid and the overview fit in max_tiles
             scaled = _scale_to(width, height, longest, 2) if processor["do_resize"] else (width, height)
             across = math.ceil(longest / tile) if max_tiles != 1 and processor["do_image_splitting"] else 1
             columns, rows = (math.ceil(side / tile) for side in _scale_to(*scaled, across * tile, 1))
@@ -98,27 +110,24 @@ class Model:
         segments: list[str | Slots] = []
         for row in range(1, rows + 1):
             for column in range(1, columns + 1):
-                segments += [f"{_MARKER}<row_{row}_col_{column}>", self._slots]
+                segments += [f"{_MARKER}<row_{row}_col_{column}>", self._tile_tokens]
             segments.append("\n")
         return ImageLayout([*segments, "\n", *self._overview], tiles)
 
     def lay_out_video(self, clip: Clip, limits: VideoLimits) -> VideoLayout:
-        from num2words import num2words  # here, so that a server with no video never loads it
-
-        older = self._video.get("video_sampling", {})
-        rate, most = (
-            older.get("fps", self._video.get("fps", 1)),
-            older.get("max_frames", self._video.get("num_frames", 64)),
-        )
-        longest = older.get("video_size", self._video.get("size", self._processor["size"]))["longest_edge"]
-        margin = clip.rate if clip.seconds - 2 > most * rate else 0  # a long clip's first and last second are left out
+        sampling = self._video.get("video_sampling", {})  # where older checkpoints have these settings
+        rate = sampling.get("fps", self._video.get("fps", 1))
+        max_frames = sampling.get("max_frames", self._video.get("num_frames", 64))
+        longest = sampling.get("video_size", self._video.get("size", self._processor["size"]))["longest_edge"]
+        # A long clip's first and last second are left out.
+        margin = clip.rate if clip.seconds - 2 > max_frames * rate else 0
         ends = int(margin), min(int(clip.frames - margin), clip.frames - 1)
-        count = max(1, min(round(rate * clip.seconds), most, limits.frames))
+        count = max(1, min(round(rate * clip.seconds), max_frames, limits.frames))
         frames = np.unique(np.linspace(*ends, count, dtype=int)).tolist()
 
         length = timedelta(seconds=int(clip.seconds))
         segments: list[str | Slots] = [
-            f"You are provided the following series of {num2words(len(frames))} frames "
+            f"You are provided the following series of {spell_number(len(frames))} frames "
             f"from a {length} [H:MM:SS] video.\n"
         ]
         for minute, second in (divmod(int(frame / clip.rate), 60) for frame in frames):
@@ -126,17 +135,22 @@ class Model:
         [tile] = self._tiles(_scale_to(clip.width, clip.height, min(longest, _LONGEST_EDGE_CAP), 2), 1, 1)
         return VideoLayout([*segments, "\n\n"], [[frame] for frame in frames], tile)
 
-    def embed(self, tiles: Sequence[Tile], rebalance: Callable[[], None], depth: int | None = None) -> Sequence[Tensor]:
+    def embed(
+        self, tiles: Sequence[Tile], between_layers: Callable[[], None], depth: int | None = None
+    ) -> Sequence[Tensor]:
         patches = vit.square_patches(self._pixels(tiles), self._patch_size)
         hidden = self._positions.repeat(len(tiles), 1)
-        self._embed_patches.add_to(hidden, self._kernels.activations(patches))
+        self._embed_patches.add_to(hidden, self._kernels.as_activations(patches))
         for block in self._blocks[:depth]:
-            block.update(hidden, vit.Scope.of_tiles(hidden, len(tiles)), rebalance)
+            block.forward_in_place(hidden, vit.AttentionMetadata.for_equal_tiles(hidden, len(tiles)), between_layers)
         grid = self._final_norm(hidden).view(len(tiles), self._side, self._side, -1)
         return self._project(vit.merge_squares(grid, self._shuffle)).chunk(len(tiles))
 
     def _tiles(self, scaled: tuple[int, int], columns: int, rows: int) -> list[TileSpec]:
-        """The makers resize twice, and the pixels depend on it."""
+        """Returns the grid's tiles and then the overview, or the one tile of a 1 x 1 grid.
+
+        The image is resized in the same stages as in the model authors' code, because the pixel values depend on them.
+        """
         size = self._tile_size
         whole = TileSpec((scaled, (columns * size, rows * size)), self._resample)
         overview = TileSpec((*whole.sizes, (size, size)), self._resample)
@@ -144,7 +158,10 @@ class Model:
 
 
 def _scale_to(width: int, height: int, longest: int, multiple: int) -> tuple[int, int]:
-    """Keep the aspect ratio, rounding the shorter side up to a multiple."""
+    """Scales the longer side to `longest` at the same aspect ratio, and rounds the shorter up to a `multiple`."""
     shorter = int(longest / (width / height)) if width >= height else int(longest * (width / height))
     shorter = max(1, math.ceil(shorter / multiple) * multiple)
     return (longest, shorter) if width >= height else (shorter, longest)
+
+
+MODEL_CLASS = Idefics3VisionModel

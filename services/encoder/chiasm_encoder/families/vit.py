@@ -1,4 +1,4 @@
-"""The transformer block that every vision tower is made of, and what goes before and after it."""
+"""The parts that all vision towers share: the ViT block, pixel normalization, patching and patch merging."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,7 +17,9 @@ from chiasm_kernels.weights import Weights
 
 
 @dataclass(frozen=True)
-class BlockShape:
+class BlockConfig:
+    """The sizes, options and weight names of a vision transformer block."""
+
     width: int
     mlp_width: int
     heads: int
@@ -29,84 +31,91 @@ class BlockShape:
     norms: tuple[str, str] = ("norm1", "norm2")
     qkv: tuple[str, ...] = ("attn.qkv",)
     attention_out: str = "attn.proj"
-    qk_norms: tuple[str, ...] = ()  # over all heads together
-    scales: tuple[str, ...] = ()  # on what attention, and the MLP, add to the residual
+    qk_norms: tuple[str, ...] = ()  # RMSNorms of the queries and of the keys, over all heads together
+    scales: tuple[str, ...] = ()  # LayerScale: factors on the outputs of attention and of the MLP
 
     def pixel_bytes(self, kernels: Kernels, patch_size: int) -> float:
-        """The most working memory for each pixel: a block's activations, and the pixels on their way in."""
+        """Returns a bound on working memory per input pixel: one block's activations, and preprocessing."""
         return (8 * self.width + 3 * self.mlp_width) * kernels.activation_dtype.itemsize / patch_size**2 + 48
 
 
-class Scope(NamedTuple):
-    """Which rows attend to each other, and how they are rotated."""
+class AttentionMetadata(NamedTuple):
+    """Which patches attend to each other, and their RoPE angles."""
 
-    lengths: list[int]
-    cos: Tensor
+    lengths: list[int]  # splits the patches into sequences; attention stays within each
+    cos: Tensor  # [patches, pairs]
     sin: Tensor
 
     @classmethod
-    def of_tiles(cls, hidden: Tensor, tiles: int) -> "Scope":
+    def for_equal_tiles(cls, hidden: Tensor, tiles: int) -> "AttentionMetadata":
+        """Treats `hidden` as `tiles` sequences of equal length, with no RoPE."""
         no_angles = torch.empty(len(hidden), 0, device=hidden.device)
         return cls([len(hidden) // tiles] * tiles, no_angles, no_angles)
 
 
 class Block:
-    def __init__(self, kernels: Kernels, weights: Weights, shape: BlockShape) -> None:
-        width, norm = shape.width, load_rms_norm if shape.uses_rms else load_layer_norm
-        self._kernels = kernels
-        self._heads = shape.heads
-        attention_norm, mlp_norm = [norm(kernels, weights / name, width, shape.eps) for name in shape.norms]
-        self._qkv = load_linear(kernels, weights, shape.qkv, [width] * 3, width, norm=attention_norm)
-        self._qk_norms = [load_rms_norm(kernels, weights / name, width, 1e-6) for name in shape.qk_norms]
-        self._attention_out = projection(kernels, weights, shape.attention_out, width, width)
-        self._scales = [kernels.activations(weights.get(name, width)) for name in shape.scales]
-        if shape.activation == "silu":
-            self._mlp = load_gated_mlp(kernels, weights / "mlp", width, shape.mlp_width, norm=mlp_norm)
-        else:
-            up = projection(kernels, weights, "mlp.fc1", shape.mlp_width, width, mlp_norm, shape.activation)
-            self._mlp = Mlp(up, projection(kernels, weights, "mlp.fc2", width, shape.mlp_width))
+    """A pre-norm transformer block with bidirectional attention."""
 
-    def update(self, hidden: Tensor, scope: Scope, rebalance: Callable[[], None]) -> None:
-        """In place, on [patches, width]."""
-        rebalance()
+    def __init__(self, kernels: Kernels, weights: Weights, block_config: BlockConfig) -> None:
+        width, norm = block_config.width, load_rms_norm if block_config.uses_rms else load_layer_norm
+        self._kernels = kernels
+        self._heads = block_config.heads
+        attention_norm, mlp_norm = [
+            norm(kernels, weights / name, width, block_config.eps) for name in block_config.norms
+        ]
+        self._qkv = load_linear(kernels, weights, block_config.qkv, [width] * 3, width, norm=attention_norm)
+        self._qk_norms = [load_rms_norm(kernels, weights / name, width, 1e-6) for name in block_config.qk_norms]
+        self._attention_out = projection(kernels, weights, block_config.attention_out, width, width)
+        self._scales = [kernels.as_activations(weights.get(name, width)) for name in block_config.scales]
+        if block_config.activation == "silu":
+            self._mlp = load_gated_mlp(kernels, weights / "mlp", width, block_config.mlp_width, norm=mlp_norm)
+        else:
+            up = projection(
+                kernels, weights, "mlp.fc1", block_config.mlp_width, width, mlp_norm, block_config.activation
+            )
+            self._mlp = Mlp(up, projection(kernels, weights, "mlp.fc2", width, block_config.mlp_width))
+
+    def forward_in_place(self, hidden: Tensor, metadata: AttentionMetadata, between_layers: Callable[[], None]) -> None:
+        """Runs the block on `hidden`, [patches, width], in place."""
+        between_layers()
         qkv = self._qkv(hidden).unflatten(1, (3, -1))
         for index, norm in enumerate(self._qk_norms):
-            norm.update(qkv[:, index])
-        self._add(
-            0, hidden, self._attention_out, self._kernels.full_attention(qkv.unflatten(2, (self._heads, -1)), *scope)
-        )
-        rebalance()
-        self._add(1, hidden, self._mlp, hidden)
+            norm.apply_in_place(qkv[:, index])
+        attended = self._kernels.full_attention(qkv.unflatten(2, (self._heads, -1)), *metadata)
+        self._add_branch(0, hidden, self._attention_out, attended)
+        between_layers()
+        self._add_branch(1, hidden, self._mlp, hidden)
 
-    def _add(self, branch: int, hidden: Tensor, operation: Linear | Mlp, x: Tensor) -> None:
+    def _add_branch(self, branch: int, hidden: Tensor, operation: Linear | Mlp, x: Tensor) -> None:
+        """Adds `operation(x)` to `hidden`. `branch` picks the LayerScale: 0 for attention, 1 for the MLP."""
         if self._scales:
             hidden.addcmul_(operation(x), self._scales[branch])
         else:
             operation.add_to(hidden, x)
 
 
-class Pixels:
-    """Scales and normalizes as a checkpoint's processor does."""
+class PixelNormalizer:
+    """Rescales and normalizes pixels as the checkpoint's image processor does."""
 
     def __init__(self, kernels: Kernels, processor: Mapping[str, Any]) -> None:
         self._device = kernels.device
         self._scale = processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 1
         values = (processor["image_mean"], processor["image_std"]) if processor.get("do_normalize", True) else (0, 1)
-        self._mean, self._deviation = (torch.tensor(value, device=kernels.device) for value in values)
+        self._mean, self._std = (torch.tensor(value, device=kernels.device) for value in values)
 
     def __call__(self, tiles: Sequence[Tile]) -> Tensor:
-        """[frames of all tiles, height, width, 3]"""
+        """Returns float32 [frames of all tiles, height, width, 3], on the kernels' device."""
         pixels = upload(torch.from_numpy(np.concatenate(tiles)), self._device).float()
-        return (pixels * self._scale - self._mean) / self._deviation
+        return (pixels * self._scale - self._mean) / self._std
 
 
 def square_patches(pixels: Tensor, size: int) -> Tensor:
-    """[tiles, height, width, 3] to a row for each patch, ordered as a convolution's weight is."""
+    """Cuts [tiles, height, width, 3] into [patches, 3 * size * size], in the order of a convolution's weight."""
     return _split(pixels, size).permute(0, 1, 3, 5, 2, 4).flatten(3).flatten(0, 2)
 
 
 def merge_squares(hidden: Tensor, size: int) -> Tensor:
-    """[tiles, rows, columns, width] to a row for each square of size x size patches."""
+    """Concatenates each square of patches: [tiles, rows, columns, width] to [squares, size * size * width]."""
     return _split(hidden, size).transpose(2, 3).flatten(3).flatten(0, 2)
 
 
@@ -124,12 +133,13 @@ def projection(
     norm: Norm | None = None,
     activation: str = "",
 ) -> Linear:
+    """Loads the linear layer `name`, with an optional norm before it and activation after it."""
     if activation not in ACTIVATIONS:
-        raise StartupError(f"The tower's activation {activation!r} is not supported.")
+        raise StartupError(f"The vision tower's activation {activation!r} is not supported.")
     return load_linear(kernels, weights, [name], [outputs], inputs, norm=norm, activation=activation)
 
 
 def convolution(kernels: Kernels, weights: Weights, outputs: int, *window: int) -> Linear:
-    """One whose stride is its window is a plain product."""
+    """Loads a convolution whose stride equals its kernel size as a linear layer over flattened patches."""
     bias = weights.get("bias", outputs) if "bias" in weights else None
     return kernels.linear(weights.get("weight", outputs, *window).flatten(1), bias)
