@@ -136,15 +136,8 @@ def measure(size: Size, repeats: int) -> Table:
     weights = layers * width * (2 * width + 2 * kv_heads * width // heads + 3 * mlp)
     prefill_flops = 2 * prompt * (weights + layers * prompt * width) / prefill_seconds
     tower_layers, tower_width, _, tower_mlp = size.tower
-    tower_flops = (
-        2
-        * _TILES
-        * _PATCHES
-        * tower_layers
-        * tower_width
-        * (4 * tower_width + 2 * tower_mlp + 2 * _PATCHES)
-        / tower_seconds
-    )
+    operations_per_patch = 2 * tower_layers * tower_width * (4 * tower_width + 2 * tower_mlp + 2 * _PATCHES)
+    tower_flops = _TILES * _PATCHES * operations_per_patch / tower_seconds
     weight_bandwidth = ours[1] * 2 * (weights + vocabulary * width)
     of_peak = f"of {peak_flops / 1e12:.3g} TFLOP/s"
     rows = [
