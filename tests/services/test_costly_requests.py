@@ -285,8 +285,8 @@ def test_a_stream_that_is_not_read_is_ended_at_the_limit(stack):
 
 
 def test_text_and_media_share_one_bound_on_a_decoders_bytes(stack):
-    long_thought = wire.Message(role="assistant", reasoning="x" * 30 * MIB)
-    text = wire.GenerateRequest(chat=wire.Chat(messages=[long_thought, message("user", "Hi")]), n=64)
+    long_reasoning = wire.Message(role="assistant", reasoning="x" * 30 * MIB)
+    text = wire.GenerateRequest(chat=wire.Chat(messages=[long_reasoning, message("user", "Hi")]), n=64)
     text.stopping.ignore_eos = True
     with grpc.insecure_channel(stack.addresses("decoder")[0]) as channel:
         running = DecoderStub(channel).Generate(text)

@@ -169,7 +169,7 @@ def test_a_request_that_fails_in_the_model_fails_alone(fleet, undisturbed):
         assert list(map(read, streams)) == undisturbed
 
 
-def test_a_full_decoder_passes_text_on_then_refuses_it_and_still_takes_a_picture(fleet):
+def test_a_full_decoder_passes_text_on_then_refuses_it_and_still_takes_an_image(fleet):
     endless = QUESTIONS[-1] | {"max_tokens": 4000}
     with fleet.gateway() as gateway, ExitStack() as streams:
         for _ in range(2 * SEATS):
@@ -194,7 +194,7 @@ def test_a_full_decoder_still_takes_the_answers_of_one_that_stops(fleet, undistu
     fleet.decoders[0].process.wait(20)
 
 
-def test_a_picture_is_refused_while_too_many_await_their_first_token(fleet, undisturbed):
+def test_an_image_is_refused_while_too_many_await_their_first_token(fleet, undisturbed):
     with fleet.gateway(decoders=1) as gateway, ThreadPoolExecutor(2) as threads:
         answering = begin(gateway, QUESTIONS[3] | {"max_tokens": 4000, "extra_body": {"ignore_eos": True}})
         fleet.encoder.process.send_signal(signal.SIGSTOP)

@@ -86,7 +86,7 @@ def test_each_log_probability_names_its_part(reciter, cue, options, expected):
         assert len(entries) == whole.usage.completion_tokens
 
 
-def test_reasoning_about_a_picture_is_counted(reciter):
+def test_reasoning_about_an_image_is_counted(reciter):
     assert ask(reciter, image_part(PICTURE), "look")[:2] == ("Blurs.", "Colours.")
     reply = reciter.post(
         "/v1/chat/completions", {"messages": [user(image_part(PICTURE), "look")], "n": 2, "temperature": 0}
@@ -97,9 +97,9 @@ def test_reasoning_about_a_picture_is_counted(reciter):
 @pytest.mark.parametrize(
     ("options", "reasoning"), [({"thinking_token_budget": 4}, "Two"), ({"reasoning_effort": "none"}, None)]
 )
-def test_a_budget_closes_the_thought(reciter, options, reasoning):
-    thought, content, _, _ = ask(reciter, "think", max_tokens=40, **options)
-    assert (thought, bool(content)) == (reasoning, True)
+def test_a_budget_closes_the_reasoning(reciter, options, reasoning):
+    found, content, _, _ = ask(reciter, "think", max_tokens=40, **options)
+    assert (found, bool(content)) == (reasoning, True)
 
 
 def test_each_model_behind_one_gateway_is_read_in_its_own_way(several_models):
@@ -155,8 +155,8 @@ def test_a_tools_result_and_old_reasoning_reach_the_model(reciter, field):
 def test_a_schema_is_enforced_from_where_reasoning_ends(reciter, cue, reasoning):
     schema = CITY | {"additionalProperties": False}
     wanted = {"type": "json_schema", "json_schema": {"name": "city", "schema": schema}}
-    thought, content, _, finish_reason = ask(reciter, cue, response_format=wanted)
-    assert (thought, finish_reason) == (reasoning, "stop")
+    found, content, _, finish_reason = ask(reciter, cue, response_format=wanted)
+    assert (found, finish_reason) == (reasoning, "stop")
     jsonschema.validate(json.loads(content), schema)
 
 

@@ -26,7 +26,7 @@ REQUESTS = {
     "a thinking budget": chat("think", thinking_budget=4),
     "a tool call": chat("call", tools=[wire.Tool(name="weather", parameters=SCHEMA, strict=True)]),
     "a grammar": chat("think", structure=wire.Structure(json_schema=SCHEMA)),
-    "a picture": chat(PICTURE, "look"),
+    "an image": chat(PICTURE, "look"),
     "penalties and a seed of the decoder's": chat("?", sampling=wire.Sampling(temperature=2, frequency_penalty=1)),
 }
 
@@ -74,7 +74,7 @@ def test_what_does_not_fit_the_request_is_refused(generate):
     for request, deltas, words in [
         (chat("think"), [], "the prompt differs"),
         (chat("plain"), whole.choices, "is the whole answer"),
-        (chat("plain"), [wire.ChoiceDelta(token_ids=[65], text="B")], "that its tokens do not give"),
+        (chat("plain"), [wire.ChoiceDelta(token_ids=[65], text="B")], "does not match its token_ids"),
         (chat("plain"), [wire.ChoiceDelta(index=1, token_ids=[65], text="A")], "was not asked for"),
         (chat("plain"), [wire.ChoiceDelta(token_ids=[10**6])], "Each token id in so_far"),
     ]:

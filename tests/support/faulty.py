@@ -1,4 +1,4 @@
-"""The `chiasm` command with faults planted in it. A request's seed sets off a decoder's; an encoder always hangs."""
+"""The `chiasm` command with injected faults. A request's seed selects a decoder's fault; an encoder always hangs."""
 
 import ctypes
 import os
@@ -23,7 +23,9 @@ def _plant_in_decoder():
             raise MemoryError
         if LONG_STEP in seeds:  # longer than the keepalives wait, and with the GIL held
             ctypes.PyDLL(None).sleep(17)
-        time.sleep(1000 if HANGS in seeds else 0.04 * (SLOW in seeds))
+        if HANGS in seeds:
+            time.sleep(1000)
+        time.sleep(0.04 if SLOW in seeds else 0)
         return build_input(chunks, *rest)
 
     engine.build_input = build_or_fail

@@ -1,4 +1,4 @@
-"""A choice under a grammar in the test's own process, and stand-ins for the model."""
+"""Runs a choice under a grammar in the test's own process, with stand-ins for the model."""
 
 import json
 import pickle
@@ -8,77 +8,79 @@ import numpy as np
 
 from chiasm.models.checkpoint import Checkpoint
 from chiasm.output.formats import REASONING_FORMATS, TOOL_SYNTAXES
-from chiasm.output.thought import Phase
+from chiasm.output.reasoning import Phase
 from chiasm.v1.decoder_pb2 import FINISH_REASON_STOP, Chat, Structure, Tool
 from chiasm_decoder.grammars.builder import specify_grammar
-from chiasm_decoder.grammars.constrained_choice import ConstrainedChoice, make_thought_masks, unpack_mask
+from chiasm_decoder.grammars.constrained_output import ConstrainedOutputProcessor, make_reasoning_masks, unpack_mask
 from chiasm_decoder.grammars.matcher import GrammarMatcher
-from chiasm_decoder.output.output_processor import Choice
+from chiasm_decoder.output.output_processor import OutputProcessor
 from chiasm_decoder.request import SamplingParams
-from chiasm_decoder.tokenizer.tokenizer import Vocabulary
+from chiasm_decoder.tokenizer.tokenizer import Tokenizer
 from tests.support import tiny
 from tests.support.outputs import TOOLS
 
 THINK = REASONING_FORMATS["think"]
 
 
-def byte_vocabulary(folder):
-    """Bytes, and a few markers as special tokens."""
+def byte_tokenizer(folder):
+    """Returns a tokenizer with a token for each byte, and a few markers as special tokens."""
     tiny.save_text_model(folder)
     markers = ["<think>", "</think>", "<tool_call>", "<|action_start|>", "<|plugin|>", "<|action_end|>"]
     tiny.save_tokenizer(folder, special_tokens=tiny.SPECIAL_TOKENS + markers)
-    return Vocabulary(Checkpoint.open(str(folder)), tiny.VOCABULARY)
+    return Tokenizer(Checkpoint.open(str(folder)), tiny.VOCABULARY)
 
 
 def options(**changes):
     return SamplingParams(**{"max_tokens": 2000, "stop_token_ids": frozenset([tiny.END])} | changes)
 
 
-class InProcess(ConstrainedChoice):
+class InProcess(ConstrainedOutputProcessor):
     """Asks its matcher at once, where a decoder would ask a worker process."""
 
-    def add(self, token_id):
-        progress = super().add(token_id)
-        if not progress.needs_grammar:
-            return progress
-        return self.settle(progress, self.matcher.advance({0: self.take_input(progress)})[0])
+    def add_token(self, token_id):
+        output = super().add_token(token_id)
+        if not output.needs_grammar:
+            return output
+        return self.apply_matcher_state(output, self.matcher.advance({0: self.take_matcher_input(output)})[0])
 
 
-def constrained(vocabulary, syntax="hermes", phase=Phase.UNDECIDED, tools=(), strict=False, end=tiny.END, **structure):
+def constrained(tokenizer, syntax="hermes", phase=Phase.UNDECIDED, tools=(), strict=False, end=tiny.END, **structure):
+    """Returns the output processor of a choice that is constrained by these tools and this `Structure`."""
     chat = Chat(tools=[Tool(name=name, parameters=json.dumps(TOOLS[name]), strict=strict) for name in tools])
     spec = specify_grammar(Structure(**structure), chat, TOOL_SYNTAXES[syntax], THINK, phase is Phase.UNDECIDED)
-    matcher = GrammarMatcher(pickle.dumps(vocabulary), frozenset([end]))
+    matcher = GrammarMatcher(pickle.dumps(tokenizer), frozenset([end]))
     choice = InProcess(
-        Choice(options(thinking_budget=20), vocabulary, THINK, phase),
-        unpack_mask(matcher.compile(spec), len(vocabulary.pieces)),
-        make_thought_masks(vocabulary, frozenset([end]), THINK.end),
+        OutputProcessor(options(thinking_budget=20), tokenizer, THINK, phase),
+        unpack_mask(matcher.compile(spec), len(tokenizer.pieces)),
+        make_reasoning_masks(tokenizer, frozenset([end]), THINK.end),
     )
     choice.matcher = matcher
     return choice
 
 
 def wander(choice, seed):
-    """As a model that knows nothing but is quick to close what it opened."""
+    """Generates text by picking allowed tokens at random, with a bias towards those that close a value."""
     chance, text, end_tag = random.Random(seed), "", []
     for step in range(1, 2001):
-        allowed = np.flatnonzero(choice.allowed).tolist()
+        allowed = np.flatnonzero(choice.token_mask).tolist()
         closing = [token for token in allowed if token in (*b'"}]<', tiny.END)]
         token = chance.choice(closing if closing and chance.random() < 0.4 else allowed)
         if step % 100 == 0:  # which chance would never spell
             end_tag = list(b"</arg_value>")
         if end_tag and end_tag[0] in allowed:
             token = end_tag.pop(0)
-        progress = choice.add(token)
-        text += progress.text
-        if progress.finish_reason:
-            assert progress.finish_reason == FINISH_REASON_STOP
+        output = choice.add_token(token)
+        text += output.text
+        if output.finish_reason:
+            assert output.finish_reason == FINISH_REASON_STOP
             return text
     raise AssertionError("The choice outlasted its max_tokens")
 
 
-def accepts(choice, vocabulary, text):
-    tokens = vocabulary.encode(text)
-    while tokens and choice.allowed[tokens[0]]:
-        if choice.add(tokens.pop(0)).finish_reason:
+def accepts(choice, tokenizer, text):
+    """Returns whether the grammar allows this text as the whole output."""
+    tokens = tokenizer.encode(text)
+    while tokens and choice.token_mask[tokens[0]]:
+        if choice.add_token(tokens.pop(0)).finish_reason:
             return not tokens
-    return not tokens and bool(choice.allowed[tiny.END])
+    return not tokens and bool(choice.token_mask[tiny.END])

@@ -11,13 +11,13 @@ from chiasm.errors import InvalidRequestError
 from chiasm.models.checkpoint import Checkpoint
 from chiasm.output.calls import write_calls
 from chiasm.output.formats import TOOL_SYNTAXES
-from chiasm.output.thought import Phase
+from chiasm.output.reasoning import Phase
 from chiasm.v1.decoder_pb2 import Chat, Structure, Tool
 from chiasm_decoder.grammars.builder import specify_grammar, write_grammar
-from chiasm_decoder.output.output_processor import Choice
-from chiasm_decoder.tokenizer.tokenizer import Vocabulary
+from chiasm_decoder.output.output_processor import OutputProcessor
+from chiasm_decoder.tokenizer.tokenizer import Tokenizer
 from tests.support import tiny
-from tests.support.grammars import THINK, accepts, byte_vocabulary, constrained, options, wander
+from tests.support.grammars import THINK, accepts, byte_tokenizer, constrained, options, wander
 from tests.support.outputs import TOOLS, parsed
 
 SYNTAXES = sorted({syntax.name for syntax in TOOL_SYNTAXES.values()})
@@ -25,27 +25,29 @@ LETTERS = "abé🙂"
 
 
 @pytest.fixture(scope="module")
-def vocabulary(tmp_path_factory):
-    return byte_vocabulary(tmp_path_factory.mktemp("bytes"))
+def tokenizer(tmp_path_factory):
+    return byte_tokenizer(tmp_path_factory.mktemp("bytes"))
 
 
 def write(choice, token_ids):
-    """The text and the last progress. Where a wanted token is not allowed, the first allowed one goes before it."""
+    """Returns the text and the last output. If a wanted token is masked, the first allowed one goes before it."""
     text, wanted = "", [*token_ids, tiny.END]
     while True:
-        is_allowed = choice.allowed is None or choice.allowed[wanted[0]]
-        progress = choice.add(wanted.pop(0) if is_allowed else int(choice.allowed.argmax()))
-        text += progress.text
-        if progress.finish_reason:
-            return text, progress
+        is_allowed = choice.token_mask is None or choice.token_mask[wanted[0]]
+        output = choice.add_token(wanted.pop(0) if is_allowed else int(choice.token_mask.argmax()))
+        text += output.text
+        if output.finish_reason:
+            return text, output
 
 
 @given(st.text(LETTERS), st.lists(st.text(LETTERS, min_size=1, max_size=4), max_size=3))
-def test_bytes_come_out_as_whole_characters_up_to_the_first_stop_string(vocabulary, text, stops):
+def test_bytes_come_out_as_whole_characters_up_to_the_first_stop_string(tokenizer, text, stops):
     ends = [end for end in range(len(text) + 1) if text[:end].endswith(tuple(stops))]
     stop = max((stop for stop in stops if text[: ends[0]].endswith(stop)), key=len) if ends else None
-    said, progress = write(Choice(options(stop_strings=tuple(stops)), vocabulary, None, Phase.ANSWER), text.encode())
-    assert (said, progress.stop_reason) == ((text[: ends[0] - len(stop)], stop) if stop else (text, tiny.END))
+    said, output = write(
+        OutputProcessor(options(stop_strings=tuple(stops)), tokenizer, None, Phase.ANSWER), text.encode()
+    )
+    assert (said, output.stop_reason) == ((text[: ends[0] - len(stop)], stop) if stop else (text, tiny.END))
 
 
 @pytest.mark.parametrize(
@@ -62,30 +64,30 @@ def test_bytes_come_out_as_whole_characters_up_to_the_first_stop_string(vocabula
         ({"thinking_budget": 50}, "a</think>" + "b" * 60, "a</think>" + "b" * 60),
     ],
 )
-def test_stopping_and_budgets(vocabulary, changes, text, expected):
-    assert write(Choice(options(**changes), vocabulary, THINK, Phase.OPENED), text.encode())[0] == expected
+def test_stopping_and_budgets(tokenizer, changes, text, expected):
+    assert write(OutputProcessor(options(**changes), tokenizer, THINK, Phase.OPENED), text.encode())[0] == expected
 
 
 @pytest.mark.parametrize("spell", ["bytes", "special tokens"])
-def test_reasoning_tokens_leave_out_the_markers(vocabulary, spell):
+def test_reasoning_tokens_leave_out_the_markers(tokenizer, spell):
     text = "<think>four</think>answer"
-    token_ids = text.encode() if spell == "bytes" else vocabulary.encode(text + "<image>")
-    said, progress = write(Choice(options(), vocabulary, THINK, Phase.UNDECIDED), token_ids)
-    assert (said, progress.reasoning_tokens) == (text, 4)
+    token_ids = text.encode() if spell == "bytes" else tokenizer.encode(text + "<image>")
+    said, output = write(OutputProcessor(options(), tokenizer, THINK, Phase.UNDECIDED), token_ids)
+    assert (said, output.reasoning_tokens) == (text, 4)
 
 
 @pytest.mark.parametrize("phase", [Phase.UNDECIDED, Phase.OPENED, Phase.CLOSED])
-def test_whatever_the_model_picks_the_answer_fits_the_schema(vocabulary, phase):
+def test_whatever_the_model_picks_the_answer_fits_the_schema(tokenizer, phase):
     for seed in range(20):
-        text = wander(constrained(vocabulary, phase=phase, json_schema=json.dumps(TOOLS["weather"])), seed)
+        text = wander(constrained(tokenizer, phase=phase, json_schema=json.dumps(TOOLS["weather"])), seed)
         jsonschema.validate(json.loads(parsed([text], THINK, phase, None)[1]), TOOLS["weather"])
 
 
 @pytest.mark.parametrize("syntax", SYNTAXES)
 @pytest.mark.parametrize("structure", [{"must_call": True}, {"tool_name": "weather"}], ids=["required", "named"])
-def test_whatever_the_model_picks_a_forced_call_parses_and_fits(vocabulary, syntax, structure):
+def test_whatever_the_model_picks_a_forced_call_parses_and_fits(tokenizer, syntax, structure):
     for seed in range(15):
-        text = wander(constrained(vocabulary, syntax, tools=TOOLS, **structure), seed)
+        text = wander(constrained(tokenizer, syntax, tools=TOOLS, **structure), seed)
         _, content, calls = parsed([text], THINK, Phase.UNDECIDED, TOOL_SYNTAXES[syntax])
         assert calls and not content, text
         assert "tool_name" not in structure or [name for name, _ in calls] == ["weather"]
@@ -94,9 +96,9 @@ def test_whatever_the_model_picks_a_forced_call_parses_and_fits(vocabulary, synt
 
 
 @pytest.mark.parametrize("syntax", SYNTAXES)
-def test_a_free_model_may_talk_but_its_calls_are_held_to_what_was_asked(vocabulary, syntax):
+def test_a_free_model_may_talk_but_its_calls_are_held_to_what_was_asked(tokenizer, syntax):
     def is_possible(text, **wishes):
-        return accepts(constrained(vocabulary, syntax, tools=TOOLS, **wishes), vocabulary, text)
+        return accepts(constrained(tokenizer, syntax, tools=TOOLS, **wishes), tokenizer, text)
 
     good, bad = ("weather", {"city": "Oslo", "days": 3}), ("weather", {"city": "Oslo", "days": 30})
     one, two, wrong = (write_calls(TOOL_SYNTAXES[syntax], calls) for calls in ([good], [good, good], [bad]))
@@ -114,8 +116,8 @@ def test_a_free_model_may_talk_but_its_calls_are_held_to_what_was_asked(vocabula
         ("glm4", 'now \n{"a": 1}'),
     ],
 )
-def test_no_other_spelling_of_a_call_escapes_a_strict_tool(vocabulary, syntax, text):
-    assert not accepts(constrained(vocabulary, syntax, tools=TOOLS, strict=True), vocabulary, text)
+def test_no_other_spelling_of_a_call_escapes_a_strict_tool(tokenizer, syntax, text):
+    assert not accepts(constrained(tokenizer, syntax, tools=TOOLS, strict=True), tokenizer, text)
 
 
 @pytest.mark.parametrize("syntax", ["hermes", "glm45"])
@@ -155,10 +157,10 @@ def test_no_other_spelling_of_a_call_escapes_a_strict_tool(vocabulary, syntax, t
         ({"properties": {f"p{n}": {"type": "boolean"} for n in range(600)}}, {"p7": True}),
     ],
 )
-def test_schemas_as_people_write_them(vocabulary, monkeypatch, syntax, schema, arguments):
+def test_schemas_as_people_write_them(tokenizer, monkeypatch, syntax, schema, arguments):
     monkeypatch.setitem(TOOLS, "odd", schema)
-    choice = constrained(vocabulary, syntax, tools=["odd"], tool_name="odd")
-    assert accepts(choice, vocabulary, write_calls(TOOL_SYNTAXES[syntax], [("odd", arguments)]))
+    choice = constrained(tokenizer, syntax, tools=["odd"], tool_name="odd")
+    assert accepts(choice, tokenizer, write_calls(TOOL_SYNTAXES[syntax], [("odd", arguments)]))
 
 
 @pytest.mark.parametrize("is_shared", [False, True])
@@ -178,19 +180,19 @@ def test_a_tools_grammar_grows_no_faster_than_its_schema(is_shared):
     assert size(800) < 11 * size(80)
 
 
-def test_whitespace_cannot_run_away(vocabulary):
+def test_whitespace_cannot_run_away(tokenizer):
     texts = ['{\n  "a": [\n    1\n  ]\n}', "{" + " " * 30 + "}", "{\n\n\n}", "\n" * 9 + "{}"]
-    assert [accepts(constrained(vocabulary, json_schema="{}"), vocabulary, text) for text in texts] == [True] + [
+    assert [accepts(constrained(tokenizer, json_schema="{}"), tokenizer, text) for text in texts] == [True] + [
         False
     ] * 3
 
 
-def test_no_token_runs_past_the_end_of_a_thought_into_a_constrained_answer(smolvlm_folder):
-    vocabulary = Vocabulary(Checkpoint.open(str(smolvlm_folder)), 49280)
-    choice = constrained(vocabulary, phase=Phase.OPENED, end=49279, json_schema="{}")
-    for token in vocabulary.encode("Hm</think"):
-        choice.add(token)
-    assert [choice.allowed[vocabulary.pieces.index(piece)] for piece in (b">", b"></", b"<end_of_utterance>")] == [
+def test_no_token_runs_past_the_end_of_the_reasoning_into_a_constrained_answer(smolvlm_folder):
+    tokenizer = Tokenizer(Checkpoint.open(str(smolvlm_folder)), 49280)
+    choice = constrained(tokenizer, phase=Phase.OPENED, end=49279, json_schema="{}")
+    for token in tokenizer.encode("Hm</think"):
+        choice.add_token(token)
+    assert [choice.token_mask[tokenizer.pieces.index(piece)] for piece in (b">", b"></", b"<end_of_utterance>")] == [
         1,
         0,
         0,
@@ -201,6 +203,6 @@ def test_no_token_runs_past_the_end_of_a_thought_into_a_constrained_answer(smolv
     ("schema", "cause"),
     [({"uniqueItems": True}, "uniqueItems"), ({"type": "dog"}, "dog"), ({"$ref": "#/nowhere"}, "nowhere")],
 )
-def test_a_schema_that_cannot_be_enforced_is_refused(vocabulary, schema, cause):
+def test_a_schema_that_cannot_be_enforced_is_refused(tokenizer, schema, cause):
     with pytest.raises(InvalidRequestError, match=f"response_format(?=.* cannot be enforced).*{cause}"):
-        constrained(vocabulary, json_schema=json.dumps(schema))
+        constrained(tokenizer, json_schema=json.dumps(schema))

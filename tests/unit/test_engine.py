@@ -1,4 +1,4 @@
-"""The engine as it runs on a GPU, a step ahead and on padded static buffers, against the plain loop."""
+"""The engine as it runs on a GPU, with overlap scheduling and CUDA graph padding, against the CPU's simpler loop."""
 
 import asyncio
 import random
@@ -17,7 +17,7 @@ from tests.support import tiny
 EXTRAS = [{}, {"n": 3}, {"structure": wire.Structure(json_schema='{"type": "array", "items": {"type": "boolean"}}')}]
 
 
-def deal(dice):
+def random_request(dice):
     start = dice.choice([[], [7] * 20])
     return wire.GenerateRequest(
         token_ids=wire.TokenIds(ids=start + dice.choices(range(256), k=dice.randint(1, 30))),
@@ -59,21 +59,21 @@ async def answers(folder, requests, **settings):
 
 
 @pytest.mark.parametrize(("seed", "failure_rate", "is_eager"), [(0, 0, False), (1, 0.1, False), (2, 0, True)])
-async def test_running_ahead_changes_no_answer(tmp_path, monkeypatch, seed, failure_rate, is_eager):
+async def test_overlap_scheduling_changes_no_answer(tmp_path, monkeypatch, seed, failure_rate, is_eager):
     folder, dice = tiny.save_text_model(tmp_path), random.Random(seed)
-    requests = [deal(dice) for _ in range(30)]
+    requests = [random_request(dice) for _ in range(30)]
     monkeypatch.setattr(tensor_parallel, "ModelRunner", lambda *given, on_gpu: ModelRunner(*given, on_gpu=False))
     expected = await answers(folder, requests)
 
     static_sizes, late_steps, run, forward = set(), [], CudaGraphRunner.run, ModelRunner.forward
     build_input = engine.build_input
 
-    def fail_in_company(chunks, *rest):
+    def fail_in_a_shared_batch(chunks, *rest):
         if len({chunk.sequence.request for chunk in chunks}) > 1 and dice.random() < failure_rate:
             raise MemoryError
         return build_input(chunks, *rest)
 
-    monkeypatch.setattr(engine, "build_input", fail_in_company)
+    monkeypatch.setattr(engine, "build_input", fail_in_a_shared_batch)
     monkeypatch.setattr(tensor_parallel, "ModelRunner", lambda *given, on_gpu: ModelRunner(*given, on_gpu=True))
     monkeypatch.setattr(
         CudaGraphRunner, "run", lambda self, step: static_sizes.add(len(step.token_ids)) or run(self, step)

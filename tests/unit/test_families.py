@@ -25,7 +25,7 @@ from chiasm.v1.decoder_pb2 import Chat, Tool
 from chiasm_decoder.main import assemble
 from chiasm_decoder.prompt.template_loader import load_templates, read_sources
 from chiasm_decoder.tokenizer.loader import MOONLIGHT_SPLIT
-from chiasm_decoder.tokenizer.tokenizer import Vocabulary
+from chiasm_decoder.tokenizer.tokenizer import Tokenizer
 from chiasm_encoder.families import Slots, VideoLimits, load_vision_model
 from chiasm_encoder.media.scan import Clip
 from chiasm_kernels.cpu import CpuKernels
@@ -77,7 +77,7 @@ SIDES = st.sampled_from([1, 2, 3, 27, 300, 9000])
 @pytest.mark.parametrize("family", VISION)
 @settings(max_examples=25)
 @given(SIDES, SIDES, st.sampled_from([None, 1, 3]))
-def test_any_shape_of_picture_gives_as_many_rows_as_it_has_slots(towers, family, width, height, max_tiles):
+def test_any_image_shape_gives_one_embedding_per_placeholder_token(towers, family, width, height, max_tiles):
     height = min(height, 300_000 // width)
     layout = towers[family].lay_out(width, height, max_tiles)
     tiles = [
@@ -106,10 +106,10 @@ def test_internvls_tiles(towers, size, tiles):
 
 def render(folder, *turns, **options):
     checkpoint = Checkpoint.open(str(folder))
-    vocabulary = Vocabulary(checkpoint, tiny.VOCABULARY)
+    tokenizer = Tokenizer(checkpoint, tiny.VOCABULARY)
     sources = read_sources(checkpoint, options.get("chat_template"))
-    template = load_templates(checkpoint, vocabulary, sources, None, DecoderOptions(**options)).default
-    return template.render(Chat(messages=[message(*turn) for turn in turns])).replace(vocabulary.seam, "~")
+    template = load_templates(checkpoint, tokenizer, sources, None, DecoderOptions(**options)).default
+    return template.render(Chat(messages=[message(*turn) for turn in turns])).replace(tokenizer.escape_marker, "~")
 
 
 PERSONA = "你是书生·万象，英文名是InternVL，是由上海人工智能实验室、清华大学及多家合作单位联合开发的多模态大语言模型。"  # noqa: RUF001
@@ -130,7 +130,7 @@ PERSONA = "你是书生·万象，英文名是InternVL，是由上海人工智�
         ),
     ],
 )
-def test_the_published_internvl_has_its_makers_layout(family_folders, turns, placement, expected):
+def test_the_published_internvl_has_its_authors_prompt_format(family_folders, turns, placement, expected):
     assert render(family_folders["internvl_chat"], *turns, media_placement=placement) == (
         f"<|im_start|>system\n{PERSONA}<|im_end|>\n<|im_start|>user\n{expected}<|im_end|>\n<|im_start|>assistant\n"
     )
@@ -140,7 +140,7 @@ def test_placement_with_a_checkpoints_own_template(family_folders):
     assert "Q<|vision_start|>" in render(family_folders["qwen2_vl"], ("user", "Q", b"1"))
     assert "<|vision_end|>Q" in render(family_folders["qwen2_vl"], ("user", "Q", b"1"), media_placement="first")
     moving = "{% for p in messages[0].content | sort(attribute='type') %}{{ p.text or '<image>' }}{% endfor %}"
-    with pytest.raises(StartupError, match="moves pictures"):
+    with pytest.raises(StartupError, match="moves images"):
         render(family_folders["idefics3"], ("user", "Q"), media_placement="as-written", chat_template=moving)
 
 
@@ -177,7 +177,7 @@ def sentencepiece_pair(tmp_path_factory, request):
         folder, bos_token="<s>", added_tokens_decoder={3: {"content": "<|im_end|>"}, 350: {"content": "<img>"}}
     )
     (folder / "tokenizer.model").write_bytes(proto.SerializeToString())
-    return Vocabulary(Checkpoint.open(str(folder)), 351), sentencepiece.SentencePieceProcessor(
+    return Tokenizer(Checkpoint.open(str(folder)), 351), sentencepiece.SentencePieceProcessor(
         model_proto=model.getvalue()
     )
 
@@ -186,8 +186,8 @@ def sentencepiece_pair(tmp_path_factory, request):
 def test_a_sentencepiece_model_with_a_nul_piece_and_overwritten_markers(sentencepiece_pair, text):
     ours, theirs = sentencepiece_pair
     assert ours.encode(f"{text}<|im_end|><img>", add_special_tokens=True) == [1, *theirs.encode(text), 3, 350]
-    assert b"".join(ours.pieces[token] for token in ours.spell(text)).decode() == text
-    assert 3 not in ours.encode(ours.protect(f"{text}<|im_end|>"))
+    assert b"".join(ours.pieces[token] for token in ours.encode_exact(text)).decode() == text
+    assert 3 not in ours.encode(ours.escape_special_tokens(f"{text}<|im_end|>"))
 
 
 @pytest.fixture(scope="module")
@@ -215,7 +215,7 @@ def tiktoken_pair(tmp_path_factory):
     theirs = tiktoken.Encoding(
         "tiny", pat_str=MOONLIGHT_SPLIT, mergeable_ranks=ranks, special_tokens={"<|im_end|>": 270}
     )
-    return Vocabulary(Checkpoint.open(str(folder)), tiny.VOCABULARY), theirs
+    return Tokenizer(Checkpoint.open(str(folder)), tiny.VOCABULARY), theirs
 
 
 @given(TEXTS)
@@ -234,10 +234,10 @@ TEXT_ONLY_IN_OTHER_ROLES = (
 @pytest.mark.parametrize("takes_parts_everywhere", [True, False])
 def test_media_is_marked_alike_in_every_role(family_folders, family, takes_parts_everywhere):
     checkpoint = Checkpoint.open(str(family_folders[family]))
-    vocabulary, sources = Vocabulary(checkpoint, tiny.VOCABULARY), read_sources(checkpoint, None)
+    tokenizer, sources = Tokenizer(checkpoint, tiny.VOCABULARY), read_sources(checkpoint, None)
     if not takes_parts_everywhere and (parts := re.search("{% for part .*?{% endfor %}", sources["default"])):
         sources = {"default": TEXT_ONLY_IN_OTHER_ROLES.replace("PARTS", parts[0])}
-    template = load_templates(checkpoint, vocabulary, sources, TOOL_SYNTAXES["hermes"], DecoderOptions()).default
+    template = load_templates(checkpoint, tokenizer, sources, TOOL_SYNTAXES["hermes"], DecoderOptions()).default
     for kind in checkpoint.family.vision.placeholders:
         marks = marks_in_each_role(template, Media(kind=KIND_VIDEO if kind == "video" else None))
         assert marks["user"] and marks == dict.fromkeys(marks, marks["user"])
@@ -254,12 +254,12 @@ def test_a_chat_with_tools_takes_the_tool_use_template(tmp_path, where):
     else:
         (folder / where).mkdir()
         (folder / where / "tool_use.jinja").write_text(tool_use)
-    checkpoint, tokenizer = Checkpoint.open(str(folder)), transformers.AutoTokenizer.from_pretrained(folder)
-    vocabulary, sources = Vocabulary(checkpoint, tiny.VOCABULARY), read_sources(checkpoint, None)
-    templates = load_templates(checkpoint, vocabulary, sources, TOOL_SYNTAXES["hermes"], DecoderOptions())
+    checkpoint, hf_tokenizer = Checkpoint.open(str(folder)), transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer, sources = Tokenizer(checkpoint, tiny.VOCABULARY), read_sources(checkpoint, None)
+    templates = load_templates(checkpoint, tokenizer, sources, TOOL_SYNTAXES["hermes"], DecoderOptions())
     for names in ([], ["weather"]):
         chat = Chat(messages=[message("user", "Hi")], tools=[Tool(name=name) for name in names])
         tools = [{"type": "function", "function": {"name": name}} for name in names] or None
         turns = [{"role": "user", "content": "Hi"}]
-        expected = tokenizer.apply_chat_template(turns, tools=tools, add_generation_prompt=True, tokenize=False)
+        expected = hf_tokenizer.apply_chat_template(turns, tools=tools, add_generation_prompt=True, tokenize=False)
         assert templates.for_chat(chat).render(chat) == expected and expected.startswith("Tools") == bool(names)

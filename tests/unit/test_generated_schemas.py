@@ -18,9 +18,9 @@ from hypothesis import strategies as st
 
 from chiasm.errors import InvalidRequestError
 from chiasm.output.formats import TOOL_SYNTAXES
-from chiasm.output.thought import Phase
+from chiasm.output.reasoning import Phase
 from chiasm_decoder.grammars.simplify import WITHOUT_LOOK_AHEAD
-from tests.support.grammars import accepts, byte_vocabulary, constrained, wander
+from tests.support.grammars import accepts, byte_tokenizer, constrained, wander
 from tests.support.outputs import TOOLS, parsed
 
 TEXT, NUMBER = {"type": "string"}, {"type": "number"}
@@ -79,15 +79,15 @@ REFUSED = {
 
 
 @pytest.fixture(scope="module")
-def vocabulary(tmp_path_factory):
-    return byte_vocabulary(tmp_path_factory.mktemp("bytes"))
+def tokenizer(tmp_path_factory):
+    return byte_tokenizer(tmp_path_factory.mktemp("bytes"))
 
 
 @pytest.fixture
-def calling(vocabulary, monkeypatch):
+def calling(tokenizer, monkeypatch):
     def call(schema, syntax, seed):
         monkeypatch.setitem(TOOLS, "made", schema)
-        text = wander(constrained(vocabulary, syntax, Phase.CLOSED, tools=["made"], tool_name="made"), seed)
+        text = wander(constrained(tokenizer, syntax, Phase.CLOSED, tools=["made"], tool_name="made"), seed)
         return json.loads(parsed([text], None, Phase.ANSWER, TOOL_SYNTAXES[syntax])[2][0][1])
 
     return call
@@ -100,7 +100,7 @@ def test_whatever_the_model_picks_fits(calling, name, syntax):
     try:
         calls = [calling(schema, syntax, seed) for seed in range(3)]
     except InvalidRequestError as error:
-        assert re.fullmatch(r"This model writes strings bare, .* in made at #/properties/value cannot .*", str(error))
+        assert re.fullmatch(r".* has unquoted strings, .* in made at #/properties/value cannot .*", str(error))
         assert syntax == "glm45" and {"pattern", "format"} & schema["properties"]["value"].keys()
     else:
         for arguments in calls:
@@ -114,14 +114,14 @@ def test_a_refusal_names_the_tool_the_path_and_the_keyword(calling, name):
 
 
 @pytest.mark.parametrize("syntax", ["hermes", "llama3", "glm45"])
-def test_the_refusal_finds_the_one_tool_and_keyword_among_many(vocabulary, monkeypatch, syntax):
+def test_the_refusal_finds_the_one_tool_and_keyword_among_many(tokenizer, monkeypatch, syntax):
     handle = {"type": "string", "maxLength": 8, "pattern": "^(?!-)[a-z-]+$"}
     listed = {"type": "array", "items": {"anyOf": [{"not": {}}, {"pattern": "^a$"}, {"$ref": "#/$defs/a~1b"}]}}
     monkeypatch.setitem(TOOLS, "invite", {"properties": {"to": listed}, "$defs": {"a/b": handle}})
     with pytest.raises(
         InvalidRequestError, match=r"tool invite has 'pattern' at #/\$defs/a~1b, .*look-ahead"
     ) as raised:
-        constrained(vocabulary, syntax, tools=TOOLS, must_call=True, json_schema="{}")
+        constrained(tokenizer, syntax, tools=TOOLS, must_call=True, json_schema="{}")
     assert raised.value.param == "tools"
 
 
@@ -154,9 +154,9 @@ def test_the_refusal_finds_the_one_tool_and_keyword_among_many(vocabulary, monke
         ({"propertyNames": {"minLength": 2, "maxLength": 3}}, {"abc": 1, "de": 2}, {"a": 1}),
     ],
 )
-def test_what_constrains_nothing_is_dropped_and_the_rest_is_kept(vocabulary, schema, fits, does_not_fit):
+def test_what_constrains_nothing_is_dropped_and_the_rest_is_kept(tokenizer, schema, fits, does_not_fit):
     def is_possible(value):
-        return accepts(constrained(vocabulary, json_schema=json.dumps(schema)), vocabulary, json.dumps(value))
+        return accepts(constrained(tokenizer, json_schema=json.dumps(schema)), tokenizer, json.dumps(value))
 
     assert (is_possible(fits), is_possible(does_not_fit)) == (True, False)
 

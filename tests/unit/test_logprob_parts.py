@@ -1,4 +1,4 @@
-"""From tokens through the decoder's Choice to the gateway's `logprobs.content`, with tokens that end anywhere."""
+"""From tokens through the decoder's OutputProcessor to the gateway's `logprobs.content`, however text is split."""
 
 import json
 from itertools import groupby, pairwise
@@ -13,9 +13,9 @@ from chiasm.net.admission import BufferLimit, MemoryAccount, ReplyBuffer
 from chiasm.output.calls import Content, write_calls
 from chiasm.output.formats import REASONING_FORMATS, TOOL_SYNTAXES
 from chiasm.output.parser import OutputParser
-from chiasm.output.thought import Phase
+from chiasm.output.reasoning import Phase
 from chiasm.v1 import decoder_pb2 as wire
-from chiasm_decoder.output.output_processor import Choice
+from chiasm_decoder.output.output_processor import OutputProcessor
 from chiasm_decoder.request import SamplingParams
 from chiasm_gateway.openai.logprobs import LogprobsByPart
 from tests.support.outputs import TOOLS
@@ -29,9 +29,11 @@ def run(pieces, markers="think", syntax="hermes", drop_first_space=False, **opti
     """The content, and the entries. A piece of None is a special token."""
     markers, syntax = REASONING_FORMATS[markers], TOOL_SYNTAXES[syntax]
     all_pieces = [*BYTES, b"<|end|>", b"<|pad|>", *filter(None, pieces)]
-    vocabulary = SimpleNamespace(pieces=all_pieces, hidden_ids={END, HIDDEN}, spell=lambda text: list(text.encode()))
+    tokenizer = SimpleNamespace(
+        pieces=all_pieces, hidden_ids={END, HIDDEN}, encode_exact=lambda text: list(text.encode())
+    )
     options = SamplingParams(**{"max_tokens": 999, "stop_token_ids": frozenset([END])} | options)
-    choice = Choice(options, vocabulary, markers, Phase.UNDECIDED, drop_first_space=drop_first_space)
+    choice = OutputProcessor(options, tokenizer, markers, Phase.UNDECIDED, drop_first_space=drop_first_space)
     account = MemoryAccount(BufferLimit("gateway", 64))
     parser, labeller = (
         OutputParser(markers, Phase.UNDECIDED, syntax, TOOLS),
@@ -40,19 +42,19 @@ def run(pieces, markers="think", syntax="hermes", drop_first_space=False, **opti
 
     wanted, chosen, content, entries = [all_pieces.index(piece) if piece else HIDDEN for piece in pieces], [], "", []
     while True:
-        token = int(choice.allowed.argmax()) if choice.allowed is not None else wanted.pop(0) if wanted else END
-        progress = choice.add(token)
+        token = int(choice.token_mask.argmax()) if choice.token_mask is not None else wanted.pop(0) if wanted else END
+        output = choice.add_token(token)
         chosen.append(all_pieces[token].decode(errors="backslashreplace"))
-        delta = wire.ChoiceDelta(finish_reason=progress.finish_reason)
+        delta = wire.ChoiceDelta(finish_reason=output.finish_reason)
         delta.logprobs.add(
             chosen=wire.Token(piece=all_pieces[token]),
-            hidden_bytes=progress.hidden_bytes,
-            drops_partial_character=progress.drops_partial_character,
+            hidden_bytes=output.hidden_bytes,
+            drops_partial_character=output.drops_partial_character,
         )
-        events = parser.feed(progress.text, last=bool(progress.finish_reason))
+        events = parser.feed(output.text, last=bool(output.finish_reason))
         content += "".join(event.text for event in events if isinstance(event, Content))
         entries += json.loads(orjson.dumps(labeller.add(delta, parser.spans)))
-        if progress.finish_reason:
+        if output.finish_reason:
             assert [entry.get("whole_token", entry["token"]) for entry in entries] == chosen
             return content, entries
 

@@ -1,3 +1,5 @@
+"""What the decoder's encoder client does when its only encoder dies."""
+
 import asyncio
 
 import grpc
@@ -10,14 +12,14 @@ from chiasm.settings import ModelOptions
 from chiasm.v1 import encoder_pb2
 from chiasm.v1.common_pb2 import Media, Origin
 from chiasm.v1.encoder_pb2_grpc import EncoderServicer, add_EncoderServicer_to_server
-from chiasm_decoder.encoder_client import Caller, Encoders
+from chiasm_decoder.encoder_client import EncoderRouter, RequestContext
 from tests.support.mock_server import serving
 from tests.support.processes import wait_until
 
 
 @pytest.mark.parametrize("sends_its_unit", [True, False])
 async def test_an_only_encoder_that_is_lost(tiny_vlm_folder, sends_its_unit):
-    """After its last unit that harms nobody. A file that it is lost with again and again is refused."""
+    """Dying after its last unit fails no request. A file that it keeps dying on is quarantined."""
 
     class Dying(EncoderServicer):
         def Describe(self, request, context):
@@ -34,13 +36,15 @@ async def test_an_only_encoder_that_is_lost(tiny_vlm_folder, sends_its_unit):
 
     calls, outcomes, fingerprints = [], [], Fingerprints(Checkpoint.open(str(tiny_vlm_folder)), ModelOptions())
     with serving(add_EncoderServicer_to_server, Dying()) as address:
-        encoders, caller = Encoders([address], fingerprints, None), Caller(Origin(), None, None)
+        encoders, request_context = EncoderRouter([address], fingerprints, None), RequestContext(Origin(), None, None)
         async with encoders.pool:
             for _ in range(4):
                 await asyncio.to_thread(wait_until, lambda: not encoders.problem())
                 try:
-                    [item] = await encoders.plan({"here": Media(data=b"file")}, caller)
-                    await encoders.encode(item, item.slots, lambda *_: outcomes.append("delivered"), caller)
+                    [item] = await encoders.plan({"here": Media(data=b"file")}, request_context)
+                    await encoders.encode(
+                        item, item.tokens_by_unit, lambda *_: outcomes.append("delivered"), request_context
+                    )
                 except ChiasmError as error:
                     outcomes.append(error.code)
     expected = ["delivered"] * 4 if sends_its_unit else [None, None, "too_many_tries", "too_many_tries"]

@@ -1,4 +1,4 @@
-"""The makers' own configs, weight indexes, templates and vocabularies, from the test data."""
+"""The model authors' own configs, weight indexes, templates and vocabularies, from the test data."""
 
 import json
 import shutil
@@ -17,9 +17,9 @@ from chiasm.v1.common_pb2 import KIND_VIDEO, Media
 from chiasm.v1.decoder_pb2 import Chat, Tool
 from chiasm_decoder.model.config import read_config
 from chiasm_decoder.model.language_model import LanguageModel
-from chiasm_decoder.output.format_detection import choose_syntax
+from chiasm_decoder.output.format_detection import choose_tool_syntax
 from chiasm_decoder.prompt.template_loader import load_templates, read_sources
-from chiasm_decoder.tokenizer.tokenizer import Vocabulary
+from chiasm_decoder.tokenizer.tokenizer import Tokenizer
 from chiasm_encoder.families import Slots, VideoLimits, load_vision_model
 from chiasm_encoder.media.scan import Clip
 from chiasm_kernels.cpu import CpuKernels
@@ -131,15 +131,15 @@ def test_every_name_in_an_index_is_read_and_no_other(real, monkeypatch, name, ch
 
 
 def template_of(checkpoint):
-    """With a stand-in vocabulary, because most folders have no real one."""
+    """With a stand-in tokenizer, because most folders have no real one."""
     for name in ("vocab.json", "tokenizer.model", "tokenizer.json"):
         (checkpoint.folder / name).unlink(missing_ok=True)
-    vocabulary, sources = Vocabulary(checkpoint, 300), read_sources(checkpoint, None)
+    tokenizer, sources = Tokenizer(checkpoint, 300), read_sources(checkpoint, None)
     config = checkpoint.read_json("tokenizer_config.json")
     named = {key: config[key] for key in ("bos_token", "eos_token") if config.get(key)}
-    vocabulary.named_tokens = {key: it if isinstance(it, str) else it["content"] for key, it in named.items()}
-    syntax = choose_syntax(DecoderOptions(), sources["default"], checkpoint.config["model_type"])
-    return load_templates(checkpoint, vocabulary, sources, syntax, DecoderOptions()).default, vocabulary
+    tokenizer.named_tokens = {key: it if isinstance(it, str) else it["content"] for key, it in named.items()}
+    syntax = choose_tool_syntax(DecoderOptions(), sources["default"], checkpoint.config["model_type"])
+    return load_templates(checkpoint, tokenizer, sources, syntax, DecoderOptions()).default, tokenizer
 
 
 @pytest.mark.parametrize(
@@ -157,7 +157,7 @@ def template_of(checkpoint):
     ],
 )
 def test_a_template_renders_as_in_transformers(real, name, can):
-    template, vocabulary = template_of(real(name))
+    template, tokenizer = template_of(real(name))
     turns = [("system", "Be brief."), ("user", TEXT), ("assistant", "Two."), ("user", "Why?")]
     chat = Chat(messages=[message(*turn) for turn in turns])
     theirs, tools = [{"role": role, "content": text} for role, text in turns], None
@@ -167,9 +167,9 @@ def test_a_template_renders_as_in_transformers(real, name, can):
     if can == "media":
         chat.messages[-1].CopyFrom(message("user", Media(), Media(kind=KIND_VIDEO), "Why?"))
         theirs[-1]["content"] = [{"type": "image"}, {"type": "video"}, {"type": "text", "text": "Why?"}]
-    variables = {"tools": tools, "add_generation_prompt": True, **vocabulary.named_tokens}
+    variables = {"tools": tools, "add_generation_prompt": True, **tokenizer.named_tokens}
     [expected], _ = render_jinja_template([theirs], chat_template=template.source, **variables)
-    assert template.render(chat).replace(vocabulary.seam, "") == expected
+    assert template.render(chat).replace(tokenizer.escape_marker, "") == expected
 
     for kind in (None, KIND_VIDEO) if can == "media" else ():
         marks = marks_in_each_role(template, Media(kind=kind))
@@ -177,10 +177,10 @@ def test_a_template_renders_as_in_transformers(real, name, can):
 
 
 @pytest.mark.parametrize("name", ["deepseek-coder", "QwQ-32B", "InternVL2-1B", "InternVL2-2B", "glm-4-9b-chat"])
-def test_a_vocabulary_keeps_every_space_and_byte(real, name):
-    vocabulary = Vocabulary(real(name), 152064)
-    token_ids = vocabulary.encode(TEXT)
-    assert b"".join(vocabulary.pieces[i] for i in token_ids).decode().removeprefix(" ") == TEXT
+def test_a_tokenizer_keeps_every_space_and_byte(real, name):
+    tokenizer = Tokenizer(real(name), 152064)
+    token_ids = tokenizer.encode(TEXT)
+    assert b"".join(tokenizer.pieces[i] for i in token_ids).decode().removeprefix(" ") == TEXT
     assert len(token_ids) < len(TEXT) * 0.7
 
 
@@ -188,11 +188,11 @@ def test_a_tokenizer_that_loses_spaces_is_refused_at_start(tmp_path):
     folder = tiny.save_text_model(tmp_path)
     tiny.edit_json(folder / "tokenizer.json", pre_tokenizer={"type": "Whitespace"})
     with pytest.raises(StartupError, match="changes text"):
-        Vocabulary(Checkpoint.open(str(folder)), tiny.VOCABULARY)
+        Tokenizer(Checkpoint.open(str(folder)), tiny.VOCABULARY)
 
 
 @pytest.mark.parametrize("saved_again", [False, True])
-def test_half_a_minute_of_1080p_takes_no_more_tokens_than_qwens_makers_give_it(real, saved_again):
+def test_half_a_minute_of_1080p_takes_no_more_tokens_than_qwens_authors_give_it(real, saved_again):
     checkpoint = real("Qwen2.5-VL-3B-Instruct", vision_config={"depth": 1})
     if saved_again:
         shutil.copy(

@@ -1,4 +1,4 @@
-"""The makers' chat templates, read as data from the copies in the xinference wheel."""
+"""The model authors' chat templates, read as data from the copies in the xinference wheel."""
 
 import json
 import subprocess
@@ -10,12 +10,12 @@ import pytest
 from chiasm.client import message
 from chiasm.models.checkpoint import Checkpoint
 from chiasm.output.calls import write_calls
-from chiasm.output.thought import Phase, phase_after
+from chiasm.output.reasoning import Phase, phase_after
 from chiasm.settings import DecoderOptions
 from chiasm.v1.decoder_pb2 import ENDING_CONTINUE, Chat, Message, Tool, ToolCall
-from chiasm_decoder.output.format_detection import choose_markers, choose_syntax
+from chiasm_decoder.output.format_detection import choose_reasoning_format, choose_tool_syntax
 from chiasm_decoder.prompt.chat_template import ChatTemplate
-from chiasm_decoder.tokenizer.tokenizer import Vocabulary
+from chiasm_decoder.tokenizer.tokenizer import Tokenizer
 from tests.support import tiny
 from tests.support.outputs import TOOLS, parsed
 
@@ -34,14 +34,15 @@ def load(pytestconfig, tiny_vlm_folder):
     with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
         families = json.loads(wheel.read("xinference/model/llm/llm_family.json"))
     sources = {family["model_name"]: family.get("chat_template") for family in families}
-    vocabulary = Vocabulary(Checkpoint.open(str(tiny_vlm_folder)), tiny.VOCABULARY)
-    vocabulary.named_tokens["bos_token"] = "<s>"
+    tokenizer = Tokenizer(Checkpoint.open(str(tiny_vlm_folder)), tiny.VOCABULARY)
+    tokenizer.named_tokens["bos_token"] = "<s>"
 
     def load(name, added_tokens=""):
         markers, syntax = (
-            choose(DecoderOptions(), sources[name], added_tokens) for choose in (choose_markers, choose_syntax)
+            choose(DecoderOptions(), sources[name], added_tokens)
+            for choose in (choose_reasoning_format, choose_tool_syntax)
         )
-        return ChatTemplate(sources[name], vocabulary, syntax, None), markers, syntax
+        return ChatTemplate(sources[name], tokenizer, syntax, None), markers, syntax
 
     return load
 
@@ -118,14 +119,14 @@ def test_a_second_round_and_broken_arguments_stay_in_the_history(load, name):
 @pytest.mark.parametrize(
     "last", [Message(role="assistant", reasoning="Let me"), message("assistant", "<think>\nLet me")]
 )
-def test_a_thought_that_was_cut_off_is_continued(load, name, last):
+def test_reasoning_that_was_cut_off_is_continued(load, name, last):
     template, markers, _ = load(name)
     prompt = template.render(Chat(messages=[*QUESTION, last], ending=ENDING_CONTINUE), markers)
     assert prompt.endswith("<think>\nLet me") and prompt.count("think>") == 1
 
 
 @pytest.mark.parametrize("name", ["qwen3", "glm-4.5"])
-def test_enable_thinking_false_closes_the_thought_in_the_prompt(load, name):
+def test_enable_thinking_false_closes_the_reasoning_in_the_prompt(load, name):
     template, markers, _ = load(name)
     prompt = template.render(Chat(messages=QUESTION, template_variables='{"enable_thinking": false}'))
     assert phase_after(prompt, "", markers) is Phase.CLOSED

@@ -8,18 +8,18 @@ import pytest
 
 from chiasm_decoder.engine.block_pool import BlockPool
 from chiasm_decoder.engine.scheduler import Scheduler
-from chiasm_decoder.request import Prompt, Request, SamplingParams, Span, Unit
+from chiasm_decoder.request import PlaceholderSpan, Prompt, Request, SamplingParams, Unit
 
-SLOT = 9
+IMAGE_TOKEN = 9
 
 
 def prompt(*parts):
-    """A list is text, and a (name, slots) pair is a unit."""
+    """A list is text, and a (name, token count) pair is a unit."""
     tokens, spans = [], []
     for part in parts:
         if isinstance(part, tuple):
-            spans.append(Span(len(tokens), len(tokens) + part[1], Unit(part[0], 0, 0)))
-        tokens += [SLOT] * part[1] if isinstance(part, tuple) else part
+            spans.append(PlaceholderSpan(len(tokens), len(tokens) + part[1], Unit(part[0], 0, 0)))
+        tokens += [IMAGE_TOKEN] * part[1] if isinstance(part, tuple) else part
     return Prompt(tokens, spans)
 
 
@@ -33,6 +33,8 @@ def meanings(sequence):
 
 
 class Simulation:
+    """Drives a scheduler as the engine and the encoders would, and checks its invariants after each step."""
+
     def __init__(self, blocks=16, block_size=4, max_sequences=8, max_tokens=32, max_rows=1000):
         self.scheduler = Scheduler(blocks, block_size, max_sequences, max_tokens, max_rows)
         self.limits = (max_sequences, max_tokens)
@@ -55,7 +57,7 @@ class Simulation:
         self.scheduler.remove(sequence)
 
     def deliver(self, index=0):
-        self.scheduler.supply(*self.asked.pop(index), object())
+        self.scheduler.supply_embedding(*self.asked.pop(index), object())
 
     def held_rows(self):
         """By request, counting what has been asked of the encoders."""
@@ -65,10 +67,10 @@ class Simulation:
 
     def step(self, prefill=1000, fails=False, late_masks=lambda: False):
         step = self.scheduler.schedule(prefill)
-        assert step.wanted.keys() <= {sequence.request for sequence in self.live}
-        assert not any(chunk.sequence.is_held for chunk in step.chunks)
+        assert step.units_to_fetch.keys() <= {sequence.request for sequence in self.live}
+        assert not any(chunk.sequence.awaits_mask for chunk in step.chunks)
         assert sum(self.held_rows()) == self.scheduler.embeddings.bytes
-        self.asked += [(request, unit) for request, units in step.wanted.items() for unit in units]
+        self.asked += [(request, unit) for request, units in step.units_to_fetch.items() for unit in units]
         assert len({chunk.sequence for chunk in step.chunks}) == len(step.chunks) <= self.limits[0]
         assert sum(chunk.end - chunk.start for chunk in step.chunks) == step.tokens <= self.limits[1]
         written = set()
@@ -87,16 +89,16 @@ class Simulation:
             self._finish(step, late_masks)
         held = Counter(block for sequence in self.live for block in sequence.blocks)
         pool = self.scheduler.pool
-        assert pool.holders == [held[block] for block in range(pool.size)]
-        assert pool.free == pool.size - len(held)
+        assert pool.ref_counts == [held[block] for block in range(pool.num_blocks)]
+        assert pool.num_free_blocks == pool.num_blocks - len(held)
         return step
 
-    def release_held(self):
+    def deliver_masks(self):
         for sequence in self.live:
-            sequence.is_held = False
+            sequence.awaits_mask = False
 
     def drain(self):
-        self.release_held()
+        self.deliver_masks()
         for _ in range(10_000):
             if not self.live:
                 return
@@ -110,7 +112,7 @@ class Simulation:
             assert [self.memory[self._slot(sequence, i)] for i in range(end)] == meanings(sequence)[:end]
         for sequence in [chunk.sequence for chunk in step.chunks if chunk.samples]:
             if sequence.generated and late_masks():
-                self.scheduler.hold(sequence)
+                self.scheduler.pause_for_mask(sequence)
                 continue
             sequence.tokens.append((sum(sequence.tokens) // 3 + sequence.choice) % 2)
             if sequence.generated == sequence.request.options.max_tokens:
@@ -127,8 +129,8 @@ def test_random_arrivals_cancellations_and_pressure_keep_the_cache_right_and_end
     blocks = -(-48 // block_size) + chance.choice([0, 1, 5, 40])
     max_rows = chance.choice([1, 12, 30, 1000])
     simulation = Simulation(blocks, block_size, chance.choice([1, 3, 16]), chance.choice([1, 7, 64]), max_rows)
-    # Few parts, so that prompts often share a start, or differ only in a picture.
-    parts = [[1, 0, 1], [0] * 8, [SLOT] * 5, ("cat", 5), ("dog", 5), ("wide", 9)]
+    # Few parts, so that prompts often share a start, or differ only in an image.
+    parts = [[1, 0, 1], [0] * 8, [IMAGE_TOKEN] * 5, ("cat", 5), ("dog", 5), ("wide", 9)]
     for _ in range(80):
         if chance.random() < 0.3:
             content = prompt(*chance.choices(parts, k=chance.randint(1, 4)))
@@ -139,19 +141,19 @@ def test_random_arrivals_cancellations_and_pressure_keep_the_cache_right_and_end
         if simulation.asked and chance.random() < 0.4:
             simulation.deliver(chance.randrange(len(simulation.asked)))
         if chance.random() < 0.3:
-            simulation.release_held()
+            simulation.deliver_masks()
         simulation.step(chance.randint(1, 20), chance.random() < 0.01, lambda: chance.random() < 0.1)
         assert sum(sorted(simulation.held_rows())[:-1]) <= max_rows  # one request may overdraw
     simulation.drain()
     scheduler = simulation.scheduler
-    assert (scheduler.pool.free, scheduler.embeddings.bytes) == (blocks, 0)
+    assert (scheduler.pool.num_free_blocks, scheduler.embeddings.bytes) == (blocks, 0)
     assert (scheduler.running, scheduler.waiting_counts()) == ([], {})
 
 
 def test_a_request_that_leaves_before_its_first_step_asks_for_nothing():
     simulation = Simulation()
     simulation.end(simulation.add(prompt(("a", 6))))
-    assert simulation.step().wanted == {}
+    assert simulation.step().units_to_fetch == {}
 
 
 def test_embeddings_are_granted_by_priority_then_to_the_oldest_and_the_smallest_in_turn():
@@ -214,7 +216,8 @@ def test_the_work_of_a_step_and_of_a_cancellation_does_not_grow_with_the_queue(p
 
         def step():
             for chunk in scheduler.schedule(12).chunks:
-                chunk.sequence.tokens.extend([0] * chunk.samples)
+                if chunk.samples:
+                    chunk.sequence.tokens.append(0)
 
         for _ in range(60):
             step()
@@ -232,7 +235,7 @@ def test_tiles_are_prefilled_as_they_arrive():
     progress = []
     for _ in range(2):
         simulation.step()
-        progress.append(sequence.computed)
+        progress.append(sequence.num_computed_tokens)
         simulation.deliver()
     assert progress == [2, 9]
     assert simulation.step().chunks[0].samples
@@ -292,7 +295,7 @@ def test_a_short_prompt_does_not_wait_for_all_of_a_long_one():
     short = simulation.add(prompt([2] * 16))
     for _ in range(4):
         simulation.step()
-    assert (short.generated, long.computed) == (1, 24)
+    assert (short.generated, long.num_computed_tokens) == (1, 24)
 
 
 @pytest.mark.parametrize("blocks", [20, 200])
@@ -347,10 +350,10 @@ def test_requests_with_many_choices_do_not_keep_an_ordinary_one_out():
 
 def test_the_pool_evicts_the_stalest_prefix_from_its_tail():
     pool = BlockPool(3)
-    blocks = [pool.take() for _ in range(3)]
+    blocks = [pool.allocate() for _ in range(3)]
     for block, name in zip(blocks, [b"head", b"tail", b"recent"], strict=True):
-        pool.publish(block, name)
+        pool.cache_block(block, name)
     pool.release(blocks[:2])
     pool.release(blocks[2:])
-    assert pool.take() == blocks[1]
-    assert pool.find([b"head", b"tail", b"recent"]) == blocks[:1]
+    assert pool.allocate() == blocks[1]
+    assert pool.find_cached_prefix([b"head", b"tail", b"recent"]) == blocks[:1]

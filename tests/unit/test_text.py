@@ -1,4 +1,4 @@
-"""The vocabulary and the chat template."""
+"""The tokenizer and the chat template."""
 
 import pytest
 import transformers
@@ -12,63 +12,63 @@ from chiasm.v1.decoder_pb2 import Chat, GenerateRequest, Sampling
 from chiasm_decoder.prompt.chat_template import ChatTemplate
 from chiasm_decoder.prompt.template_loader import read_sources
 from chiasm_decoder.request import Prompt
-from chiasm_decoder.server.sampling_params import OptionReader
-from chiasm_decoder.tokenizer.tokenizer import Vocabulary
+from chiasm_decoder.server.sampling_params import SamplingParamsReader
+from chiasm_decoder.tokenizer.tokenizer import Tokenizer
 from tests.support import tiny
 
 FRAGMENTS = ["<image>", "<end_of_utterance>", "<|im_", "end|>", "<row_1_col_1>", "<", "image>", " ", "\n", "é🙂", "7"]
 
 
 @pytest.fixture(scope="module")
-def vocabulary(smolvlm_folder):
-    return Vocabulary(Checkpoint.open(str(smolvlm_folder)), 49280)
+def tokenizer(smolvlm_folder):
+    return Tokenizer(Checkpoint.open(str(smolvlm_folder)), 49280)
 
 
 @given(st.lists(st.lists(st.sampled_from(FRAGMENTS)).map("".join), max_size=3))
-def test_users_text_stays_text_even_across_parts(vocabulary, parts):
-    token_ids = vocabulary.encode("".join(map(vocabulary.protect, parts)))
+def test_users_text_stays_text_even_across_parts(tokenizer, parts):
+    token_ids = tokenizer.encode("".join(map(tokenizer.escape_special_tokens, parts)))
     assert max(token_ids, default=0) < 49152  # where the added tokens begin
-    assert vocabulary.special_ids.isdisjoint(token_ids)
-    assert b"".join(vocabulary.pieces[i] for i in token_ids).decode() == "".join(parts)
+    assert tokenizer.special_ids.isdisjoint(token_ids)
+    assert b"".join(tokenizer.pieces[i] for i in token_ids).decode() == "".join(parts)
 
 
 @given(st.integers(4070, 4100), st.sampled_from(["<image>", "<end_of_utterance>", "<image><image>"]))
-def test_a_special_token_stays_text_wherever_it_falls_in_a_long_text(vocabulary, offset, typed):
-    protected = vocabulary.protect("x" * offset + typed + "!")
-    assert protected == "x" * offset + typed.replace("<", "<" + vocabulary.seam) + "!"
+def test_a_special_token_stays_text_wherever_it_falls_in_a_long_text(tokenizer, offset, typed):
+    escaped = tokenizer.escape_special_tokens("x" * offset + typed + "!")
+    assert escaped == "x" * offset + typed.replace("<", "<" + tokenizer.escape_marker) + "!"
 
 
-def test_protection_changes_no_token_of_ordinary_text(vocabulary, smolvlm_folder):
+def test_escaping_changes_no_token_of_ordinary_text(tokenizer, smolvlm_folder):
     text = "if a <b> 12345 then 日本語 <"
     theirs = transformers.AutoTokenizer.from_pretrained(smolvlm_folder)(text + "\n", add_special_tokens=False)
-    assert vocabulary.encode(vocabulary.protect(text) + "\n") == theirs["input_ids"]
+    assert tokenizer.encode(tokenizer.escape_special_tokens(text) + "\n") == theirs["input_ids"]
 
 
 def test_sentencepiece_style_pieces(tmp_path):
     pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "▁a"]
-    tokenizer = transformers.LlamaTokenizer(vocab={piece: i for i, piece in enumerate(pieces)}, merges=[("▁", "a")])
-    tokenizer.save_pretrained(tiny.save_text_model(tmp_path))
-    vocabulary = Vocabulary(Checkpoint.open(str(tmp_path)), len(pieces))
-    token_ids = vocabulary.encode(vocabulary.protect("a é</s>"))
-    assert vocabulary.drops_first_space
-    assert b"".join(vocabulary.pieces[i] for i in vocabulary.spell("a a")) == b"a a"
-    assert b"".join(vocabulary.pieces[i] for i in token_ids).decode() == " a é</s>"
-    assert vocabulary.special_ids.isdisjoint(token_ids)
+    hf_tokenizer = transformers.LlamaTokenizer(vocab={piece: i for i, piece in enumerate(pieces)}, merges=[("▁", "a")])
+    hf_tokenizer.save_pretrained(tiny.save_text_model(tmp_path))
+    tokenizer = Tokenizer(Checkpoint.open(str(tmp_path)), len(pieces))
+    token_ids = tokenizer.encode(tokenizer.escape_special_tokens("a é</s>"))
+    assert tokenizer.drops_first_space
+    assert b"".join(tokenizer.pieces[i] for i in tokenizer.encode_exact("a a")) == b"a a"
+    assert b"".join(tokenizer.pieces[i] for i in token_ids).decode() == " a é</s>"
+    assert tokenizer.special_ids.isdisjoint(token_ids)
 
 
 def test_a_role_token_that_is_not_flagged_as_special_stays_text_too(tmp_path):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny.save_text_model(tmp_path))
-    tokenizer.add_tokens(["<｜User｜>", "<think>"])
-    tokenizer.save_pretrained(tmp_path)
-    vocabulary = Vocabulary(Checkpoint.open(str(tmp_path)), tiny.VOCABULARY)
-    assert vocabulary.encode(vocabulary.protect("<｜User｜><think>")) == [*"<｜User｜>".encode(), 263]
-    assert vocabulary.encode("a<｜User｜>") == [ord("a"), 262]
+    hf_tokenizer = transformers.AutoTokenizer.from_pretrained(tiny.save_text_model(tmp_path))
+    hf_tokenizer.add_tokens(["<｜User｜>", "<think>"])
+    hf_tokenizer.save_pretrained(tmp_path)
+    tokenizer = Tokenizer(Checkpoint.open(str(tmp_path)), tiny.VOCABULARY)
+    assert tokenizer.encode(tokenizer.escape_special_tokens("<｜User｜><think>")) == [*"<｜User｜>".encode(), 263]
+    assert tokenizer.encode("a<｜User｜>") == [ord("a"), 262]
 
 
 def template(folder, source=None):
     checkpoint = Checkpoint.open(str(folder))
-    vocabulary = Vocabulary(checkpoint, tiny.VOCABULARY)
-    return ChatTemplate(read_sources(checkpoint, source)["default"], vocabulary, None, checkpoint.family.vision)
+    tokenizer = Tokenizer(checkpoint, tiny.VOCABULARY)
+    return ChatTemplate(read_sources(checkpoint, source)["default"], tokenizer, None, checkpoint.family.vision)
 
 
 @pytest.mark.parametrize("expression", ["m.content", "'' + m.content", "m.content | trim"])
@@ -108,7 +108,9 @@ def test_defaults_and_stop_tokens_come_from_the_checkpoint(tmp_path):
     tiny.edit_json(
         tiny.save_text_model(tmp_path) / "generation_config.json", temperature=0.6, top_k=20, eos_token_id=[5]
     )
-    reader = OptionReader(Checkpoint.open(str(tmp_path)), [template(tmp_path).end_of_turn()], tiny.VOCABULARY, 100)
+    reader = SamplingParamsReader(
+        Checkpoint.open(str(tmp_path)), [template(tmp_path).end_of_turn()], tiny.VOCABULARY, 100
+    )
     options = reader.read(GenerateRequest(sampling=Sampling(top_k=-1)), Prompt([1, 2]))
     assert (options.temperature, options.top_k, options.top_p, options.max_tokens) == (0.6, 0, 1, 98)
     assert options.stop_token_ids == {5, tiny.END_OF_TURN}

@@ -1,10 +1,13 @@
-"""The decoder's side of the encoders: which one gets which unit, and what happens when one fails."""
+"""Calls the encoders: routes each unit of a media item to a replica, and retries on another when one fails.
 
+It runs on the event loop.
+"""
+
+import math
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import grpc
@@ -22,17 +25,21 @@ from chiasm.tasks import gather_or_cancel
 from chiasm.v1 import encoder_pb2 as wire
 from chiasm.v1.common_pb2 import Fingerprint, Media, Origin
 from chiasm.v1.encoder_pb2_grpc import EncoderStub
-from chiasm_decoder.request import Embedding, Unit
+from chiasm_decoder.request import Embedding, MediaItem, Unit
 
 _ATTEMPTS = 3
-_MAX_LOSSES = 2  # of encoders at work on one file, before it is encoded once; it must not go on to kill them all
+# A file is quarantined once this many encoders have died while working on it, with no successful encoding in between.
+# Otherwise a file that crashes encoders would take down all of them.
+_MAX_LOSSES = 2
 
 _Encoder: TypeAlias = Peer[Any, wire.EncoderDescribeResponse]
 _Result = TypeVar("_Result")
 Deliver: TypeAlias = Callable[[Unit, Embedding], None]
 
 
-class Caller(NamedTuple):
+class RequestContext(NamedTuple):
+    """What one gRPC call carries through the decoder: its identity for encoders, deadline and memory account."""
+
     origin: Origin
     deadline: float | None  # on the `time.monotonic` clock
     account: MemoryAccount  # for the memory that the request holds
@@ -41,85 +48,88 @@ class Caller(NamedTuple):
         return None if self.deadline is None else self.deadline - time.monotonic()
 
 
-@dataclass(frozen=True)
-class Item:
-    """A picture or a video of a request, with its layout."""
+class EncoderRouter:
+    """A client for all encoder replicas. It routes by rendezvous hash, so that a repeated file hits a cache."""
 
-    place: str  # in the request, for errors
-    media: Media
-    data: bytes  # the file, so that any encoder can be asked until the request ends
-    plan: wire.PlanResponse
-    row_bytes: int  # of one slot's embedding
-
-    @cached_property
-    def slots(self) -> dict[Unit, int]:
-        counts = [segment.slots for segment in self.plan.layout if segment.slots]
-        variant = by_digest(self.media).SerializeToString()
-        return {Unit(self.plan.digest, variant, number): count for number, count in enumerate(counts)}
-
-
-class Encoders:
     def __init__(self, addresses: list[str], fingerprints: Fingerprints, tls_dir: str | None) -> None:
         self._fingerprints = fingerprints
         self._quarantine = Quarantine()
-        self.uploads = Uploads()  # the files that callers have sent apart from their requests
+        self.uploads = Uploads()  # the files that clients have sent with Upload, separately from their requests
         self.pool = PeerPool("encoder", addresses, EncoderStub, self._probe, tls_dir)
 
     def problem(self) -> str:
+        """Returns why no encoder can be used now, or an empty string if one can."""
         try:
             self.pool.ready()
         except ChiasmError as error:
             return str(error)
         return ""
 
-    async def plan(self, media: Mapping[str, Media], caller: Caller, *, decode_frames: bool = False) -> list[Item]:
-        """`media` is keyed by place in the request. An older encoder plans without `decode_frames`."""
-        return await gather_or_cancel(self._plan(place, file, caller, decode_frames) for place, file in media.items())
+    async def plan(
+        self, media: Mapping[str, Media], request_context: RequestContext, *, decode_frames: bool = False
+    ) -> list[MediaItem]:
+        """Asks the encoders for the token layout of each item. `media` is keyed by its path in the request.
 
-    async def encode(self, item: Item, units: Iterable[Unit], deliver: Deliver, caller: Caller) -> None:
-        """Delivers each unit as it arrives."""
-        await self._encode(item, list(units), deliver, caller, _ATTEMPTS)
-        self._quarantine.clear(_file_key(item.media, caller))
+        With `decode_frames`, a video's frames are decoded too, so that its plan lists all corrections. An older encoder
+        that lacks this feature plans without it.
+        """
+        return await gather_or_cancel(
+            self._plan(param, file, request_context, decode_frames) for param, file in media.items()
+        )
+
+    async def encode(
+        self, item: MediaItem, units: Iterable[Unit], deliver: Deliver, request_context: RequestContext
+    ) -> None:
+        """Fetches the embeddings of these units, and calls `deliver` for each unit as it arrives."""
+        await self._encode(item, list(units), deliver, request_context, _ATTEMPTS)
+        self._quarantine.clear(_file_key(item.media, request_context))
 
     async def _probe(self, stub: Any) -> wire.EncoderDescribeResponse:
+        """Describes an encoder, and raises unless its fingerprint matches this decoder's."""
         request = wire.EncoderDescribeRequest(sampled_weights=True)
         description: wire.EncoderDescribeResponse = await stub.Describe(request, timeout=PROBE_TIMEOUT)
         require_match(await self._fingerprints.comparable_to(description.fingerprint), description.fingerprint)
         return description
 
-    async def _plan(self, place: str, media: Media, caller: Caller, decode_frames: bool) -> Item:
+    async def _plan(self, param: str, media: Media, request_context: RequestContext, decode_frames: bool) -> MediaItem:
         if data := media.data:  # each read of the field copies the file
             media.digest = await digest_of(data, media.digest)
-        elif not (data := self.uploads.get(caller.origin.cache_salt, media.digest)):
+        elif not (data := self.uploads.get(request_context.origin.cache_salt, media.digest)):
             problem = "has no bytes, and no open Upload has its digest" if media.digest else "is empty"
-            raise InvalidRequestError(f"The {kind_of(media)} {problem}.", param=place)
+            raise InvalidRequestError(f"The {kind_of(media)} {problem}.", param=param)
 
         async def ask(stub: Any, fingerprint: Fingerprint, sent: Media) -> wire.PlanResponse:
-            request = wire.PlanRequest(media=sent, fingerprint=fingerprint, origin=caller.origin)
+            request = wire.PlanRequest(media=sent, fingerprint=fingerprint, origin=request_context.origin)
             request.decode_frames = decode_frames and "PlanRequest.decode_frames" in _description(encoder).features
-            plan: wire.PlanResponse = await stub.Plan(request, timeout=caller.seconds_left())
+            plan: wire.PlanResponse = await stub.Plan(request, timeout=request_context.seconds_left())
             return plan
 
-        attempts = _ATTEMPTS
+        attempts_left = _ATTEMPTS
         while True:
             encoder = by_affinity(_key(media.digest, 0), self.pool.ready())[0]
             try:
-                return Item(
-                    place, media, data, await self._call(encoder, place, media, data, ask, caller), _row_bytes(encoder)
-                )
+                plan = await self._call(encoder, param, media, data, ask, request_context)
+                return MediaItem(param, media, data, plan, _row_bytes(encoder))
             except (UnavailableError, MismatchError):
-                if not (attempts := attempts - 1):
+                attempts_left -= 1
+                if not attempts_left:
                     raise
 
-    async def _encode(self, item: Item, units: list[Unit], deliver: Deliver, caller: Caller, attempts: int) -> None:
+    async def _encode(
+        self, item: MediaItem, units: list[Unit], deliver: Deliver, request_context: RequestContext, attempts: int
+    ) -> None:
+        """Streams from all the units' encoders at once. The units of one that fails are assigned again."""
+
         async def ask(missing: dict[int, Unit], stub: Any, fingerprint: Fingerprint, sent: Media) -> None:
-            request = wire.EncodeRequest(media=sent, fingerprint=fingerprint, units=list(missing), origin=caller.origin)
-            call = stub.Encode(request, timeout=caller.seconds_left())
+            request = wire.EncodeRequest(
+                media=sent, fingerprint=fingerprint, units=list(missing), origin=request_context.origin
+            )
+            call = stub.Encode(request, timeout=request_context.seconds_left())
             try:
                 data = bytearray()
                 async for chunk in call:
                     data += chunk.data
-                    if chunk.first_row + chunk.rows == item.slots[missing[chunk.unit]]:
+                    if chunk.first_row + chunk.rows == item.tokens_by_unit[missing[chunk.unit]]:
                         deliver(missing.pop(chunk.unit), Embedding(chunk.dtype, data))
                         data = bytearray()
             finally:
@@ -130,15 +140,15 @@ class Encoders:
         async def pull(encoder: _Encoder, share: list[Unit]) -> None:
             missing = {unit.number: unit for unit in share}
             try:
-                await self._call(encoder, item.place, item.media, item.data, partial(ask, missing), caller)
+                await self._call(encoder, item.param, item.media, item.data, partial(ask, missing), request_context)
             except (UnavailableError, MismatchError):
-                if not missing:  # it was lost after its last unit
+                if not missing:  # the encoder failed only after sending its last unit
                     return
                 if attempts == 1:
                     raise
-                await self._encode(item, list(missing.values()), deliver, caller, attempts - 1)
+                await self._encode(item, list(missing.values()), deliver, request_context, attempts - 1)
 
-        owners = _spread(item, self.pool.ready())
+        owners = _assign_units(item, self.pool.ready())
         shares: dict[_Encoder, list[Unit]] = {}
         for unit in units:
             shares.setdefault(owners[unit], []).append(unit)
@@ -147,22 +157,25 @@ class Encoders:
     async def _call(
         self,
         encoder: _Encoder,
-        place: str,
+        param: str,
         media: Media,
         data: bytes,
         ask: Callable[[Any, Fingerprint, Media], Awaitable[_Result]],
-        caller: Caller,
+        request_context: RequestContext,
     ) -> _Result:
-        """Names the file by its digest, and sends its bytes only if the encoder lacks them."""
-        named, key = by_digest(media), _file_key(media, caller)
+        """Runs one RPC (`ask`) on an encoder, and translates its failure into the decoder's own error.
+
+        The file is first named by its digest alone. Its bytes are sent only if the encoder does not have them.
+        """
+        named, key = by_digest(media), _file_key(media, request_context)
         missing = features.ENCODER.missing_from(_description(encoder).features)
         features.ENCODER.require_supported(named, missing)
         crashes = self._quarantine.get(key, time.monotonic())
         if crashes.losses >= _MAX_LOSSES:
             raise ChiasmError(
-                f"{place}: {crashes.losses} encoders in a row were lost while they worked on this file. It may be the "
+                f"{param}: {crashes.losses} encoders in a row were lost while they worked on this file. It may be the "
                 f"cause, and is refused for {QUARANTINE_SECONDS // 60} minutes.",
-                param=place,
+                param=param,
                 code=TOO_MANY_TRIES,
             )
         fingerprint = await self._fingerprints.comparable_to(_description(encoder).fingerprint)
@@ -175,7 +188,7 @@ class Encoders:
                 if not isinstance(error_from_status(status), NotFoundError):
                     raise
             if is_large(data) and can_upload(missing):
-                async with uploaded(encoder.stub, data, caller.origin.cache_salt):
+                async with uploaded(encoder.stub, data, request_context.origin.cache_salt):
                     return await ask(encoder.stub, fingerprint, named)
             named.data = data
             return await ask(encoder.stub, fingerprint, named)
@@ -183,16 +196,16 @@ class Encoders:
             error = error_from_status(status, "encoder")
         finally:
             encoder.in_flight -= 1
-        if isinstance(error, NotFoundError):  # it was restarted after the upload
+        if isinstance(error, NotFoundError):  # the encoder restarted after the upload
             raise UnavailableError(str(error))
         if error.code == UNREACHABLE or isinstance(error, MismatchError):
             self.pool.set_problem(encoder, error)
         if error.code == UNREACHABLE:
             if was_connected and not encoder.is_silent:
                 self._quarantine.put(key, Crashes(crashes.losses + 1), time.monotonic())
-            raise UnavailableError(str(error))  # with that code, the gateway would take this decoder for lost
+            raise UnavailableError(str(error))  # without the code, or the gateway would think this decoder is down
         if isinstance(error, InvalidRequestError) and error.code != features.UNSUPPORTED:
-            raise InvalidRequestError(f"{place}: {error}", param=place, code=f"invalid_{kind_of(media)}")
+            raise InvalidRequestError(f"{param}: {error}", param=param, code=f"invalid_{kind_of(media)}")
         raise error
 
 
@@ -205,19 +218,22 @@ def _row_bytes(encoder: _Encoder) -> int:
     return description.hidden_size * (4 if description.dtype == "float32" else 2)
 
 
-def _file_key(media: Media, caller: Caller) -> tuple[str, str]:
-    return caller.origin.cache_salt, media.digest
+def _file_key(media: Media, request_context: RequestContext) -> tuple[str, str]:
+    return request_context.origin.cache_salt, media.digest
 
 
-def _spread(item: Item, encoders: list[_Encoder]) -> dict[Unit, _Encoder]:
-    """Even shares by rendezvous hash. All units count, wanted or not, so that a repeat finds each cache."""
-    most = -(-len(item.slots) // len(encoders))
+def _assign_units(item: MediaItem, encoders: list[_Encoder]) -> dict[Unit, _Encoder]:
+    """Assigns an item's units to encoders in even shares, by rendezvous hash.
+
+    All units are assigned, even those that are not needed now, so that a repeated request finds each unit in the same
+    encoder's cache.
+    """
+    most = math.ceil(len(item.tokens_by_unit) / len(encoders))
     given: Counter[_Encoder] = Counter()
     owners = {}
-    for unit in item.slots:
-        owners[unit] = next(
-            each for each in by_affinity(_key(unit.digest, unit.number), encoders) if given[each] < most
-        )
+    for unit in item.tokens_by_unit:
+        ranked = by_affinity(_key(unit.digest, unit.number), encoders)
+        owners[unit] = next(encoder for encoder in ranked if given[encoder] < most)
         given[owners[unit]] += 1
     return owners
 

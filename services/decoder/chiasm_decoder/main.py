@@ -1,4 +1,4 @@
-"""Puts a decoder together."""
+"""Starts a decoder: loads the model, wires the parts together, and runs the engine thread beside the gRPC server."""
 
 import asyncio
 import logging
@@ -25,38 +25,40 @@ from chiasm.system.watchdog import Watchdog
 from chiasm.v1.decoder_pb2 import DecoderDescribeResponse
 from chiasm.v1.decoder_pb2_grpc import add_DecoderServicer_to_server
 from chiasm_decoder import metrics
-from chiasm_decoder.encoder_client import Encoders
+from chiasm_decoder.encoder_client import EncoderRouter
 from chiasm_decoder.engine.engine import Engine
 from chiasm_decoder.engine.kv_cache_size import KvCacheSize, choose_context, plan_budget
 from chiasm_decoder.engine.model_runner import ModelRunner
 from chiasm_decoder.engine.scheduler import Scheduler
 from chiasm_decoder.engine.tensor_parallel import TPWorkers
-from chiasm_decoder.grammars.constrained_choice import make_thought_masks
+from chiasm_decoder.grammars.constrained_output import ReasoningMasks, make_reasoning_masks
 from chiasm_decoder.grammars.pool import GrammarPool
 from chiasm_decoder.model.config import ModelConfig, read_config, require_divisible
 from chiasm_decoder.model.language_model import LanguageModel
-from chiasm_decoder.output.format_detection import choose_markers, choose_syntax
+from chiasm_decoder.output.format_detection import choose_reasoning_format, choose_tool_syntax
 from chiasm_decoder.prompt.builder import PromptBuilder
 from chiasm_decoder.prompt.template_loader import load_templates, read_sources
-from chiasm_decoder.server.preprocessor import Jobs
-from chiasm_decoder.server.sampling_params import OptionReader
+from chiasm_decoder.server.preprocessor import Preprocessor
+from chiasm_decoder.server.sampling_params import SamplingParamsReader
 from chiasm_decoder.server.service import DecoderService
-from chiasm_decoder.tokenizer.tokenizer import Vocabulary
+from chiasm_decoder.tokenizer.tokenizer import Tokenizer
 from chiasm_kernels.select import free_memory, prepare_kernels
 from chiasm_kernels.shard import Shard
 
 log = logging.getLogger(__name__)
 
-# A step wins the GIL back some 150 times, and Python's default would let each wait 5 ms for a busy event loop.
+# The engine thread reacquires the GIL some 150 times in a step. With Python's default switch interval, it could wait
+# 5 ms for a busy event loop each time.
 _SWITCH_INTERVAL = 0.0002
 
 
 @asynccontextmanager
 async def running(settings: DecoderSettings) -> AsyncIterator[None]:
+    """Runs a decoder for the duration of the block. The server starts listening once the kernels are warm."""
     service = assemble(settings)
     sys.setswitchinterval(_SWITCH_INTERVAL)
     thread = ThreadPoolExecutor(1, "engine")
-    log.info("Warming the kernels")
+    log.info("Warming up the kernels")
     await asyncio.wrap_future(thread.submit(service.engine.warm_up))
 
     register = partial(add_DecoderServicer_to_server, service)
@@ -68,64 +70,74 @@ async def running(settings: DecoderSettings) -> AsyncIterator[None]:
         async with service.encoders.pool, server:
             yield
     finally:
-        service.jobs.grammars.close()
+        service.preprocessor.grammars.close()
         service.engine.stop()
         await asyncio.wrap_future(engine)  # its last step still reports to the event loop
 
 
 def _exit_if_failed(engine: Future[None]) -> None:
-    """A decoder with no engine would accept requests and never answer them."""
+    """Ends the process if the engine thread crashed, or it would accept requests and never answer them."""
     if error := engine.exception():
         log.critical("The engine failed", exc_info=error)
         os._exit(1)
 
 
 def assemble(settings: DecoderSettings) -> DecoderService:
+    """Loads the checkpoint and builds the service. It needs a running event loop, and starts no engine thread."""
     checkpoint = Checkpoint.open(settings.model, settings.revision, settings.load_format)
     config = read_config(checkpoint)
     require_divisible(config, settings.tensor_parallel_size)
-    vocabulary = Vocabulary(
+    tokenizer = Tokenizer(
         checkpoint, config.vocabulary, filter(None, [settings.reasoning_start, settings.reasoning_end])
     )
     sources = read_sources(checkpoint, settings.chat_template)
-    clues = " ".join([checkpoint.config["model_type"], *vocabulary.added.values()])
-    markers = choose_markers(settings, "".join(sources.values()), clues)
-    syntax = choose_syntax(settings, sources.get("tool_use", sources["default"]), clues)
-    log.info("Reasoning format: %s. Tool syntax: %s", *(each.name if each else "none" for each in (markers, syntax)))
-    templates = load_templates(checkpoint, vocabulary, sources, syntax, settings)
-    context = choose_context(settings, config.context, config.context_reason)
-    runner, (context, blocks), step_tokens = _load_model(settings, checkpoint, config, context)
+    clues = " ".join([checkpoint.config["model_type"], *tokenizer.added.values()])
+    reasoning_format = choose_reasoning_format(settings, "".join(sources.values()), clues)
+    syntax = choose_tool_syntax(settings, sources.get("tool_use", sources["default"]), clues)
+    log.info(
+        "Reasoning format: %s. Tool-call format: %s",
+        reasoning_format.name if reasoning_format else "none",
+        syntax.name if syntax else "none",
+    )
+    templates = load_templates(checkpoint, tokenizer, sources, syntax, settings)
+    max_model_len = choose_context(settings, config.context, config.context_reason)
+    runner, (max_model_len, blocks), token_budget = _load_model(settings, checkpoint, config, max_model_len)
     kernels, block_size = runner.kernels, settings.block_size
 
     media_limits = settings.media_limits(checkpoint.family)
-    for kind in sorted({kind for kind, count in settings.limit_mm_per_prompt.items() if count} - media_limits.keys()):
-        log.warning("This model takes no %s, whatever --limit-mm-per-prompt allows", kind)
+    allowed_kinds = {kind for kind, count in settings.limit_mm_per_prompt.items() if count}
+    for kind in sorted(allowed_kinds - media_limits.keys()):
+        log.warning("--limit-mm-per-prompt allows %s input, but this model does not support it", kind)
     fingerprints = Fingerprints(checkpoint, settings)
-    encoders = Encoders(settings.encoder_address if media_limits else [], fingerprints, settings.tls_dir)
-    prompts = PromptBuilder(vocabulary, templates, encoders, media_limits, context, markers)
-    end_tokens = [vocabulary.eos_token_id, *(template.end_of_turn() for template in templates.all)]
-    options = OptionReader(checkpoint, end_tokens, config.vocabulary, context)
-    grammars = GrammarPool(vocabulary, options.end_tokens, settings)
-    thought_masks = make_thought_masks(vocabulary, options.end_tokens, markers.end) if markers else {}
-    output_format = format_to_wire(markers, syntax)
+    encoders = EncoderRouter(settings.encoder_address if media_limits else [], fingerprints, settings.tls_dir)
+    prompts = PromptBuilder(tokenizer, templates, encoders, media_limits, max_model_len, reasoning_format)
+    end_tokens = [tokenizer.eos_token_id, *(template.end_of_turn() for template in templates.all)]
+    params_reader = SamplingParamsReader(checkpoint, end_tokens, config.vocabulary, max_model_len)
+    grammars = GrammarPool(tokenizer, params_reader.end_tokens, settings)
+    reasoning_masks: ReasoningMasks = {}
+    if reasoning_format:
+        reasoning_masks = make_reasoning_masks(tokenizer, params_reader.end_tokens, reasoning_format.end)
+    output_format = format_to_wire(reasoning_format, syntax)
+    # Everything that can change an answer goes into the system fingerprint.
     what_decides_answers = [
         dict(fingerprints.current.parts),
         sample_digest(checkpoint.tensors),
         checkpoint.read_json("generation_config.json"),
-        vocabulary.digest,
+        tokenizer.digest,
         [template.source for template in templates.all],
         settings.media_placement,
         str(output_format),
         kernels.dtype_name,
         version("chiasm"),
     ]
-    scheduler = Scheduler(blocks, block_size, settings.max_num_seqs, step_tokens, settings.max_embedding_mib * MIB)
-    requests, flags = settings.max_num_seqs + settings.max_queued_requests, "--max-num-seqs, --max-queued-requests"
+    scheduler = Scheduler(blocks, block_size, settings.max_num_seqs, token_budget, settings.max_embedding_mib * MIB)
+    requests = settings.max_num_seqs + settings.max_queued_requests
+    flags = "--max-num-seqs, --max-queued-requests"
     return DecoderService(
         description=DecoderDescribeResponse(
             served_names=settings.served_model_name or [settings.model],
             fingerprint=fingerprints.current,
-            max_model_len=context,
+            max_model_len=max_model_len,
             media_limits=media_limits,
             dtype=kernels.dtype_name,
             device=str(kernels.device),
@@ -134,8 +146,10 @@ def assemble(settings: DecoderSettings) -> DecoderService:
             features=features.DECODER.names,
             system_fingerprint=f"fp_{short_digest(what_decides_answers)}",
         ),
-        vocabulary=vocabulary,
-        jobs=Jobs(vocabulary, prompts, options, grammars, thought_masks, markers, syntax),
+        tokenizer=tokenizer,
+        preprocessor=Preprocessor(
+            tokenizer, prompts, params_reader, grammars, reasoning_masks, reasoning_format, syntax
+        ),
         encoders=encoders,
         engine=Engine(runner, scheduler, block_size, Watchdog(settings.stuck_timeout)),
         text_requests=RequestLimit("decoder", requests, flags),
@@ -148,22 +162,31 @@ def assemble(settings: DecoderSettings) -> DecoderService:
 
 
 def _load_model(
-    settings: DecoderSettings, checkpoint: Checkpoint, config: ModelConfig, context: int
+    settings: DecoderSettings, checkpoint: Checkpoint, config: ModelConfig, max_model_len: int
 ) -> tuple[ModelRunner, KvCacheSize, int]:
-    """Also returns the most tokens in a step."""
+    """Loads the weights on every rank and sizes the KV cache from the memory that is left.
+
+    Returns the model runner, the KV cache's size and the token budget of a step.
+    """
     shard = Shard(0, settings.tensor_parallel_size)
     kernels = prepare_kernels(checkpoint, settings, language=True, shard=shard)
     log.info("Loading the language model at %s on %s", kernels.dtype_name, kernels.device)
-    followers = TPWorkers(settings, checkpoint)
+    workers = TPWorkers(settings, checkpoint)
     model = LanguageModel(checkpoint, config, kernels, shard)
 
     on_gpu = kernels.device.type == "cuda"
-    step_tokens = settings.max_num_batched_tokens or (8192 if on_gpu else 256)
-    free = min([*followers.wait_until_loaded(), free_memory(kernels.device)])
-    free = max(0, free - model.working_bytes(step_tokens, settings.max_num_seqs)) if on_gpu else free // shard.size
-    gpu_total = torch.cuda.mem_get_info(kernels.device)[1] if on_gpu else None
-    budget = plan_budget(settings, context, model.block_bytes(settings.block_size), free, gpu_total)
+    token_budget = settings.max_num_batched_tokens or (8192 if on_gpu else 256)
+    free = min([*workers.wait_until_loaded(), free_memory(kernels.device)])
+    if on_gpu:
+        free = max(0, free - model.working_bytes(token_budget, settings.max_num_seqs))
+        gpu_total = torch.cuda.mem_get_info(kernels.device)[1]
+    else:
+        free //= shard.size  # all ranks share the host's memory
+        gpu_total = None
+    cache_size = plan_budget(settings, max_model_len, model.block_bytes(settings.block_size), free, gpu_total)
     log.info(
-        "The KV cache holds %d tokens, and a request up to %d", budget.blocks * settings.block_size, budget.context
+        "The KV cache holds %d tokens. The maximum context length is %d tokens",
+        cache_size.blocks * settings.block_size,
+        cache_size.context,
     )
-    return followers.begin(model, settings, budget), budget, step_tokens
+    return workers.begin(model, settings, cache_size), cache_size, token_budget

@@ -1,22 +1,32 @@
-"""A request as every stage of the decoder knows it: its prompt, its media and its sampling parameters."""
+"""The types that every stage of the decoder shares: a request, its prompt, its media and its sampling parameters.
 
+The event loop builds them. Once a `Request` has been added to the engine, only the engine thread changes it.
+"""
+
+import hashlib
+import sys
 from array import array
 from bisect import bisect_right
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
+
+from chiasm.media import by_digest
+from chiasm.v1.common_pb2 import Media
+from chiasm.v1.encoder_pb2 import PlanResponse
 
 
 class Unit(NamedTuple):
-    """A part of a picture or a video that is encoded on its own."""
+    """Identifies a part of a media item that is encoded independently: a tile, a frame group or a whole image."""
 
-    digest: str
-    variant: Hashable  # whatever else decides how the file is cut
-    number: int
+    digest: str  # of the file
+    variant: Hashable  # the request's other options that decide how the file is split into units
+    number: int  # its index within the item
 
 
-class Span(NamedTuple):
-    """The positions that one unit's rows fill."""
+class PlaceholderSpan(NamedTuple):
+    """The range of prompt positions whose placeholder tokens are replaced by one unit's embeddings."""
 
     start: int
     end: int
@@ -24,20 +34,57 @@ class Span(NamedTuple):
 
 
 class Embedding(NamedTuple):
+    """One unit's embeddings as raw tensor bytes, with one row for each placeholder token."""
+
     dtype: str
-    data: bytearray  # [slots, hidden_size]
+    data: bytearray  # [tokens, hidden_size]
+
+
+@dataclass(frozen=True)
+class MediaItem:
+    """An image or a video of a request, with the token layout that an encoder planned for it."""
+
+    param: str  # where it is in the request, such as messages[0].content[1]
+    media: Media
+    data: bytes  # the file, kept until the request ends so that any encoder can be asked for it
+    plan: PlanResponse
+    row_bytes: int  # the size of one placeholder token's embedding
+
+    @cached_property
+    def tokens_by_unit(self) -> dict[Unit, int]:
+        """The number of placeholder tokens of each unit, in prompt order."""
+        counts = [segment.slots for segment in self.plan.layout if segment.slots]
+        variant = by_digest(self.media).SerializeToString()
+        return {Unit(self.plan.digest, variant, number): count for number, count in enumerate(counts)}
 
 
 @dataclass(frozen=True)
 class Prompt:
-    token_ids: "list[int] | array[int]"
-    spans: list[Span] = field(default_factory=list)  # in order
-    # With M-RoPE: time, row and column for each token, and what the answer's positions are ahead of its indices.
-    positions: "array[int] | None" = None
-    position_shift: int = 0
-    row_bytes: int = 1  # of one position's embedding
+    """The tokens that the model sees, with the media whose embeddings replace the placeholder tokens."""
 
-    def spans_within(self, start: int, end: int) -> Iterator[Span]:
+    token_ids: "list[int] | array[int]"
+    spans: list[PlaceholderSpan] = field(default_factory=list)  # in order
+    positions: "array[int] | None" = None  # for M-RoPE: the time, row and column of each token, flattened
+    position_shift: int = 0  # for M-RoPE: a generated token's position minus its index in the sequence
+    row_bytes: int = 1  # the size of one placeholder token's embedding
+    text: str | None = None  # for display, with runs of placeholder tokens collapsed; None if it came as token ids
+    items: list[MediaItem] = field(default_factory=list)
+
+    @property
+    def memory_bytes(self) -> int:
+        """The memory that the prompt holds, counting one queued sequence's copy of the tokens."""
+        return 8 * len(self.token_ids) + 4 * len(self.positions or ()) + sys.getsizeof(self.text)
+
+    def fingerprint(self) -> str:
+        """Hashes the tokens and the media's plans, to tell whether two decoders built the same prompt."""
+        hashed = hashlib.sha256(array("i", self.token_ids))
+        for item in self.items:
+            plan = item.plan
+            hashed.update(f"{plan.digest} {plan.width}x{plan.height} {len(item.tokens_by_unit)} {plan.frames}".encode())
+        return hashed.hexdigest()[:32]
+
+    def spans_within(self, start: int, end: int) -> Iterator[PlaceholderSpan]:
+        """Yields the spans that overlap the positions from `start` up to `end`."""
         for index in range(bisect_right(self.spans, start, key=lambda span: span.end), len(self.spans)):
             if self.spans[index].start >= end:
                 return
@@ -46,13 +93,13 @@ class Prompt:
 
 @dataclass(frozen=True)
 class SamplingParams:
-    """How to schedule, sample and stop, with every default filled in."""
+    """A request's parameters for sampling, stopping and scheduling, with every default filled in."""
 
     max_tokens: int
     min_tokens: int = 0
     stop_token_ids: frozenset[int] = frozenset()
     stop_strings: tuple[str, ...] = ()
-    call_opener: str = ""  # if tools are offered
+    call_opener: str = ""  # the text that opens a tool call, if tools are offered; no stop string applies after it
     temperature: float = 1
     top_k: int = 0
     top_p: float = 1
@@ -64,23 +111,26 @@ class SamplingParams:
     seed: int = 0
     top_logprobs: int | None = None
     thinking_budget: int | None = None
-    priority: int = 0
+    priority: int = 0  # lower goes first
     cache_salt: str = ""
 
 
 class Request:
+    """What the engine schedules. Each of its choices becomes one `Sequence`."""
+
     def __init__(self, prompt: Prompt, options: SamplingParams, choices: Mapping[int, list[int]] | None = None) -> None:
-        """`choices` are those to write, each with the tokens that it has already. The default is one new one."""
+        """`choices` maps each choice to generate to the tokens that it already has. The default is one new choice."""
         self.prompt = prompt
         self.options = options
         self.choices = choices or {0: []}
-        self.arrival = 0  # counts up in the scheduler
-        self.prompt_hashes: list[bytes] = []  # of the blocks that all choices have in common
-        # The embedding store changes these three.
+        self.arrival = 0  # its number in the order of arrival, which the scheduler sets
+        self.prompt_hashes: list[bytes] = []  # the block hashes that all choices have in common
+        # Only `EmbeddingStore` changes these three. A grant is a reservation of memory for a unit's embeddings.
         self.awaits_grant = False
         self.granted_units: set[Unit] = set()
         self.embeddings: dict[Unit, Embedding] = {}
 
     @property
     def awaits_media(self) -> bool:
+        """Whether it is waiting for embedding memory, or for embeddings from an encoder."""
         return self.awaits_grant or len(self.embeddings) < len(self.granted_units)

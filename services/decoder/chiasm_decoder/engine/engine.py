@@ -1,7 +1,12 @@
-"""The step loop. It has a thread of its own, and never waits for gRPC, Jinja or a prompt's tokenizing.
+"""The step loop, and the line between the event loop and the engine thread.
 
-On a GPU the loop runs one step ahead. It queues a step's layers, with the last tokens taken from the device, before it
-reads those tokens itself. So text, grammars and scheduling are worked out while the device is busy.
+The event loop puts commands in a queue, and the engine thread runs them between steps. The engine thread collects
+events for each request's `RequestListener`, and sends them to the event loop in batches. It never waits for gRPC, Jinja
+or the tokenization of a prompt.
+
+On a GPU, scheduling overlaps with the model. The loop queues a step's layers, with the previous step's tokens taken
+from the device, before it reads those tokens itself. So detokenizing, grammars and scheduling run while the device is
+busy.
 """
 
 import asyncio
@@ -20,7 +25,7 @@ from torch import Tensor
 from chiasm.system.cpu_share import CoreShare
 from chiasm.system.watchdog import Watchdog
 from chiasm_decoder.engine.input_builder import build_input
-from chiasm_decoder.engine.interfaces import Progress, TokenMask, Writer
+from chiasm_decoder.engine.interfaces import TokenMask, TokenOutput, TokenProcessor
 from chiasm_decoder.engine.model_runner import FutureTokens, ModelRunner
 from chiasm_decoder.engine.sampler import PendingSample, Sampled
 from chiasm_decoder.engine.scheduler import Chunk, Scheduler, Step
@@ -30,42 +35,53 @@ from chiasm_kernels.transfers import require_working
 
 log = logging.getLogger(__name__)
 
-# What prompts may add to a step while other streams are decoding, and so to the pause between their tokens.
+# The time that prefill may add to a step while other sequences are decoding, and so to their inter-token latency.
 _PREFILL_SECONDS = 0.045
 _MIN_PREFILL_TOKENS = 12
 # A grammar's masks are computed in another process while the layers run. A step then waits this long for late ones.
 _MASK_SECONDS = 0.005
-_COMMAND_SECONDS = 0.01  # between two steps, so that a burst of arrivals or cancellations pauses no stream
+# The most time spent on commands between two steps, so that a burst of arrivals or cancellations pauses no stream.
+_COMMAND_SECONDS = 0.01
 
 
-class Listener(Protocol):
-    """A request's other half. It is called on the event loop."""
+class RequestListener(Protocol):
+    """Receives one request's events from the engine. Every method is called on the event loop."""
 
-    def fetch(self, units: list[Unit]) -> None: ...
+    def on_embeddings_needed(self, units: list[Unit]) -> None:
+        """Memory is reserved for these units. The listener fetches them, and calls `Engine.supply_embedding`."""
 
-    def prefilled(self, tokens: int, started_ns: int, ended_ns: int) -> None: ...
+    def on_prefill(self, tokens: int, started_ns: int, ended_ns: int) -> None:
+        """A step has computed a chunk of the prompt."""
 
-    def receive(self, choice: int, sampled: Sampled, progress: Progress, cached_tokens: int) -> None: ...
+    def on_token(self, choice: int, sampled: Sampled, output: TokenOutput, cached_tokens: int) -> None:
+        """A choice has a new token. If `output.needs_grammar`, it gets no more until `Engine.grammar_ready`."""
 
-    def fail(self, error: Exception) -> None: ...
+    def on_error(self, error: Exception) -> None:
+        """The request has failed, and its sequences are no longer scheduled."""
 
 
-class _Entry(NamedTuple):
-    listener: Listener
-    choices: Mapping[int, Writer]
+class _RequestState(NamedTuple):
+    """What the engine thread keeps for a request, from `add_request` until `remove_request`."""
+
+    listener: RequestListener
+    processors: Mapping[int, TokenProcessor]  # by choice
     sequences: dict[int, Sequence]  # by choice
 
 
-class _Flight(NamedTuple):
-    """A step whose tokens have not been read."""
+class _PendingStep(NamedTuple):
+    """A step that has been launched, and whose sampled tokens have not been read yet."""
 
     step: Step
     started_ns: int
-    sampling: PendingSample | None
+    sample: PendingSample | None
 
 
 class Engine:
-    """`run` is the thread's body. The other public methods are for the event loop, and act between steps."""
+    """Runs the model over all requests, one batch a step.
+
+    `warm_up`, `run` and every private method run on the engine thread. The other public methods are for the event loop:
+    they only queue a command, and return at once.
+    """
 
     def __init__(self, runner: ModelRunner, scheduler: Scheduler, block_size: int, watchdog: Watchdog) -> None:
         self.scheduler = scheduler
@@ -76,46 +92,55 @@ class Engine:
         self._loop = asyncio.get_running_loop()
         self._cores = CoreShare.join(torch.set_num_threads)
         self._commands: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
-        self._settled: queue.SimpleQueue[tuple[Request, Mapping[int, Progress]]] = queue.SimpleQueue()
-        self._unsettled: set[Sequence] = set()  # their grammar has yet to see their last token
+        self._grammar_results: queue.SimpleQueue[tuple[Request, Mapping[int, TokenOutput]]] = queue.SimpleQueue()
+        self._awaiting_grammar: set[Sequence] = set()  # their grammar has not seen their last token yet
         self._events: list[Callable[[], None]] = []
-        self._requests: dict[Request, _Entry] = {}
-        self._prefill_budget = _MIN_PREFILL_TOKENS
+        self._requests: dict[Request, _RequestState] = {}
+        self._prefill_budget = _MIN_PREFILL_TOKENS  # the prompt tokens that a step may compute beside decoding
         self._is_stopping = False
-        self._flight: _Flight | None = None
-        self._landed_ns = 0
+        self._pending: _PendingStep | None = None
+        self._last_step_end_ns = 0
 
-    def add(self, request: Request, choices: Mapping[int, Writer], listener: Listener) -> None:
+    def add_request(
+        self, request: Request, processors: Mapping[int, TokenProcessor], listener: RequestListener
+    ) -> None:
+        """Starts generating. `processors` has one entry for each choice."""
+
         def add() -> None:
             sequences = {sequence.choice: sequence for sequence in self.scheduler.add(request)}
-            self._requests[request] = _Entry(listener, choices, sequences)
+            self._requests[request] = _RequestState(listener, processors, sequences)
 
         self._commands.put(add)
 
-    def supply(self, request: Request, unit: Unit, embedding: Embedding) -> None:
-        self._commands.put(partial(self.scheduler.supply, request, unit, embedding))
+    def supply_embedding(self, request: Request, unit: Unit, embedding: Embedding) -> None:
+        """Hands over a unit's embeddings, which `RequestListener.on_embeddings_needed` asked for."""
+        self._commands.put(partial(self.scheduler.supply_embedding, request, unit, embedding))
 
-    def resume(self, request: Request, settled: Mapping[int, Progress]) -> None:
-        """Gives the final progress of choices whose last token needed the grammar. A step may be waiting for it."""
-        self._settled.put((request, settled))
-        self._commands.put(self._take_settled)
+    def grammar_ready(self, request: Request, outputs: Mapping[int, TokenOutput]) -> None:
+        """Hands over the final outputs of choices whose last token needed the grammar. Their masks are now up to date.
 
-    def remove(self, request: Request) -> None:
-        """Must be called for every request that was added, and may be at any time. Later calls for it do nothing."""
+        The results have a queue of their own, because a step may be waiting for them.
+        """
+        self._grammar_results.put((request, outputs))
+        self._commands.put(self._apply_grammar_results)
+
+    def remove_request(self, request: Request) -> None:
+        """Frees a request, whether it has finished or not. Every added request needs it; a second call does nothing."""
 
         def remove() -> None:
-            if entry := self._requests.pop(request, None):
-                self.scheduler.remove(*entry.sequences.values())
-                self._unsettled.difference_update(entry.sequences.values())
+            if state := self._requests.pop(request, None):
+                self.scheduler.remove(*state.sequences.values())
+                self._awaiting_grammar.difference_update(state.sequences.values())
 
         self._commands.put(remove)
 
     def stop(self) -> None:
+        """Makes `run` return after the current step."""
         self._commands.put(partial(setattr, self, "_is_stopping", True))
 
     @torch.inference_mode()
     def warm_up(self) -> None:
-        """Run every kernel once. Call it on the thread that will `run`, before the scheduler gives out blocks."""
+        """Runs every kernel once. Call it on the thread that will `run`, before the scheduler allocates blocks."""
         sequence = Sequence(Request(Prompt([0]), SamplingParams(max_tokens=1, top_logprobs=1)), 0, self._block_size)
         sequence.blocks = [0]
         with self.watchdog.working():
@@ -125,41 +150,53 @@ class Engine:
 
     @torch.inference_mode()
     def run(self) -> None:
+        """The engine thread's body: sleeps until a command arrives, then steps until there is nothing to compute."""
         while not self._is_stopping:
-            self._commands.get()()
+            self._run_next_command()
             with self._cores.working(), self.watchdog.working():
-                while not self._is_stopping and self._take_step():
+                while not self._is_stopping and self._step():
                     pass
 
-    def _take_step(self) -> bool:
+    def _run_next_command(self) -> None:
+        """Runs the oldest command, and first waits for one if none is queued."""
+        command = self._commands.get()
+        command()
+
+    def _step(self) -> bool:
+        """Runs the queued commands and one step. Returns False if there was nothing to do."""
         deadline = time.monotonic() + _COMMAND_SECONDS
         while not self._commands.empty() and time.monotonic() < deadline:
-            self._commands.get()()
+            self._run_next_command()
         step = self.scheduler.schedule(self._prefill_budget)
-        for request, units in step.wanted.items():
-            self._events.append(partial(self._requests[request].listener.fetch, units))
-        self._hand_over()
+        for request, units in step.units_to_fetch.items():
+            self._events.append(partial(self._requests[request].listener.on_embeddings_needed, units))
+        self._flush_events()
         if not step.chunks:
-            return self._land()
+            return self._process_outputs()
         started_ns = time.time_ns()
-        if not self._try_together(step, started_ns):
-            self._try_apart(step, started_ns)
+        if not self._run_batch(step, started_ns):
+            self._retry_per_request(step, started_ns)
         elif not self._runner.runs_ahead:
-            self._land()
+            self._process_outputs()
         return True
 
-    def _try_together(self, step: Step, started_ns: int) -> bool:
+    def _run_batch(self, step: Step, started_ns: int) -> bool:
+        """Launches the whole step as one batch. Returns False if that failed and the device still works."""
         try:
             self._launch(step, started_ns)
         except Exception as error:
             require_working(self._runner.kernels.device)
-            log.warning("A step failed with %s, and is tried a request at a time", type(error).__name__)
+            log.warning("A batch failed with %s; retrying its requests one at a time", type(error).__name__)
             return False
         return True
 
-    def _try_apart(self, step: Step, started_ns: int) -> None:
-        """In the step's order, because a chunk may read blocks that an earlier one writes."""
-        self._land()
+    def _retry_per_request(self, step: Step, started_ns: int) -> None:
+        """Runs a failed step again one request at a time, so that only the request that causes the failure gets it.
+
+        It keeps the step's order, because a chunk may read blocks that an earlier one writes. If it has to stop early,
+        the remaining blocks are in the prefix cache but were never written, so the whole cache is discarded.
+        """
+        self._process_outputs()
         for request, own in groupby(step.chunks, lambda chunk: chunk.sequence.request):
             chunks = list(own)
             if not all(chunk.sequence in self.scheduler for chunk in chunks):  # one has ended since it was scheduled
@@ -171,115 +208,143 @@ class Engine:
                 self._fail(request, error)
                 self.scheduler.discard_cache()
                 return
-            self._land()
+            self._process_outputs()
 
     def _launch(self, step: Step, started_ns: int) -> None:
+        """Queues the forward pass and the sampling of a step, which becomes the pending step."""
         logits = self._forward(step.chunks)
-        self._land()  # penalties and grammars need the last tokens
-        late = self._await_masks(_sampling(step.chunks))
+        self._process_outputs()  # penalties and grammars need the previous step's tokens
+        late = self._await_masks(_sampled_sequences(step.chunks))
         if late:
-            logits = logits[[row for row, each in enumerate(_sampling(step.chunks)) if each not in late]]
+            logits = logits[[row for row, each in enumerate(_sampled_sequences(step.chunks)) if each not in late]]
             chunks = [chunk._replace(samples=False) if chunk.sequence in late else chunk for chunk in step.chunks]
             step = replace(step, chunks=chunks)
-        sequences = _sampling(step.chunks)
-        sampling = PendingSample(self._runner.kernels, logits, sequences, self._masks(sequences)) if sequences else None
-        self._flight = _Flight(step, started_ns, sampling)
+        sequences = _sampled_sequences(step.chunks)
+        sample = None
+        if sequences:
+            sample = PendingSample(self._runner.kernels, logits, sequences, self._token_masks(sequences))
+        self._pending = _PendingStep(step, started_ns, sample)
         for sequence in late:
-            self.scheduler.hold(sequence)
+            self.scheduler.pause_for_mask(sequence)
         for sequence in sequences:
-            sequence.tokens.append(0)
-            sequence.awaits_token = True
+            sequence.tokens.append(0)  # a stand-in, until `_process_outputs` reads the real token
+            sequence.has_future_token = True
 
     def _await_masks(self, sequences: list[Sequence]) -> set[Sequence]:
-        """Returns the sequences whose masks have not come in time. The step goes on without them."""
+        """Waits briefly for grammars. Returns the sequences whose masks are late, which the step does not sample."""
         deadline = time.monotonic() + _MASK_SECONDS
-        self._take_settled()
-        while self._unsettled and not self._unsettled.isdisjoint(sequences):
+        self._apply_grammar_results()
+        while self._awaiting_grammar and not self._awaiting_grammar.isdisjoint(sequences):
             try:
-                self._settle(*self._settled.get(timeout=max(0, deadline - time.monotonic())))
+                self._apply_grammar_result(*self._grammar_results.get(timeout=max(0, deadline - time.monotonic())))
             except queue.Empty:
-                return self._unsettled.intersection(sequences)
+                return self._awaiting_grammar.intersection(sequences)
         return set()
 
-    def _take_settled(self) -> None:
-        while not self._settled.empty():
-            self._settle(*self._settled.get())
+    def _apply_grammar_results(self) -> None:
+        while not self._grammar_results.empty():
+            self._apply_grammar_result(*self._grammar_results.get())
 
-    def _settle(self, request: Request, settled: Mapping[int, Progress]) -> None:
-        for choice, progress in settled.items() if request in self._requests else ():
+    def _apply_grammar_result(self, request: Request, outputs: Mapping[int, TokenOutput]) -> None:
+        """Lets these choices be sampled again, or ends those that their grammar has completed."""
+        if request not in self._requests:
+            return
+        for choice, output in outputs.items():
             sequence = self._requests[request].sequences[choice]
-            sequence.is_held = False
-            self._unsettled.discard(sequence)
-            if progress.finish_reason:
+            sequence.awaits_mask = False
+            self._awaiting_grammar.discard(sequence)
+            if output.finish_reason:
                 self.scheduler.remove(sequence)
 
     def _forward(self, chunks: list[Chunk]) -> Tensor:
-        step, late = build_input(chunks, self._block_size), None
-        if self._flight and self._flight.sampling:
-            sources = {sequence: index for index, sequence in enumerate(_sampling(self._flight.step.chunks))}
-            rows = zip(step.sampled_rows.tolist(), _sampling(chunks), strict=True)
-            if places := [(row, sources[sequence]) for row, sequence in rows if sequence.awaits_token]:
-                late = FutureTokens(self._flight.sampling.tokens, torch.tensor(places))
-        return self._runner.forward(step, late, self._between_layers)
+        """Queues the forward pass, and returns the logits. Tokens of the pending step are copied on the device."""
+        model_input = build_input(chunks, self._block_size)
+        future_tokens = None
+        if self._pending and self._pending.sample:
+            sources = {sequence: index for index, sequence in enumerate(_sampled_sequences(self._pending.step.chunks))}
+            rows = zip(model_input.sampled_rows.tolist(), _sampled_sequences(chunks), strict=True)
+            copies = [(row, sources[sequence]) for row, sequence in rows if sequence.has_future_token]
+            if copies:
+                future_tokens = FutureTokens(self._pending.sample.tokens, torch.tensor(copies))
+        return self._runner.forward(model_input, future_tokens, self._between_layers)
 
-    def _land(self) -> bool:
-        """Reads the tokens of the step in flight, if there is one. Those of sequences that have ended are dropped."""
-        if not self._flight:
+    def _process_outputs(self) -> bool:
+        """Waits for the pending step's tokens, processes them and sends the events. Returns False if none is pending.
+
+        The tokens of sequences that have ended meanwhile are dropped.
+        """
+        if not self._pending:
             return False
-        (step, started_ns, sampling), self._flight = self._flight, None
-        results = sampling.wait() if sampling else []
-        started_ns, self._landed_ns = max(started_ns, self._landed_ns), time.time_ns()
-        self._pace(step, max(1, self._landed_ns - started_ns) / 1e9)
-        for sequence, start, end, _ in step.chunks if step.prefill_tokens else ():
-            if start < sequence.prompt_length and sequence in self.scheduler:
-                listener = self._requests[sequence.request].listener
-                self._events.append(partial(listener.prefilled, end - start, started_ns, self._landed_ns))
-        for sequence, sampled in zip(_sampling(step.chunks), results, strict=True):
-            sequence.tokens[-1], sequence.awaits_token = sampled.token_id, False
+        step, started_ns, sample = self._pending
+        self._pending = None
+        results = sample.wait() if sample else []
+        started_ns = max(started_ns, self._last_step_end_ns)  # an overlapped step starts when the one before it ends
+        self._last_step_end_ns = time.time_ns()
+        self._update_prefill_budget(step, max(1, self._last_step_end_ns - started_ns) / 1e9)
+        if step.prefill_tokens:
+            for sequence, start, end, _ in step.chunks:
+                if start < sequence.prompt_length and sequence in self.scheduler:
+                    listener = self._requests[sequence.request].listener
+                    self._events.append(partial(listener.on_prefill, end - start, started_ns, self._last_step_end_ns))
+        for sequence, sampled in zip(_sampled_sequences(step.chunks), results, strict=True):
+            sequence.tokens[-1] = sampled.token_id
+            sequence.has_future_token = False
             if sequence in self.scheduler:
-                self._advance(sequence, sampled)
-        self._hand_over()
+                self._process_token(sequence, sampled)
+        self._flush_events()
         return True
 
-    def _masks(self, sequences: list[Sequence]) -> dict[int, TokenMask]:
-        masks = (
-            self._requests[each.request].choices[each.choice].allowed if each in self.scheduler else None
-            for each in sequences
-        )
-        return {row: mask for row, mask in enumerate(masks) if mask is not None}
+    def _token_masks(self, sequences: list[Sequence]) -> dict[int, TokenMask]:
+        """Returns the masks of the sequences that have one, by row."""
+        masks = {}
+        for row, sequence in enumerate(sequences):
+            if sequence in self.scheduler:
+                mask = self._requests[sequence.request].processors[sequence.choice].token_mask
+                if mask is not None:
+                    masks[row] = mask
+        return masks
 
     def _between_layers(self) -> None:
         self.watchdog.heartbeat()
         self._cores.rebalance()
 
-    def _pace(self, step: Step, seconds: float) -> None:
+    def _update_prefill_budget(self, step: Step, seconds: float) -> None:
+        """Sets the prefill budget to the number of tokens that take `_PREFILL_SECONDS` at this step's rate."""
         # A smaller step is bound by reading the weights, and says nothing of the cost of one more token.
         if step.tokens >= _MIN_PREFILL_TOKENS:
             self._prefill_budget = max(_MIN_PREFILL_TOKENS, int(step.tokens * _PREFILL_SECONDS / seconds))
 
-    def _advance(self, sequence: Sequence, sampled: Sampled) -> None:
+    def _process_token(self, sequence: Sequence, sampled: Sampled) -> None:
+        """Gives a sampled token to its choice's processor, and queues the result for the listener."""
         self.generated_tokens += 1
-        listener, choices, _ = self._requests[sequence.request]
+        listener, processors, _ = self._requests[sequence.request]
         try:
-            progress = choices[sequence.choice].add(sampled.token_id)
+            output = processors[sequence.choice].add_token(sampled.token_id)
         except Exception as error:
             self._fail(sequence.request, error)
             return
-        self._events.append(partial(listener.receive, sequence.choice, sampled, progress, sequence.cached_tokens))
-        if progress.finish_reason:
+        self._events.append(partial(listener.on_token, sequence.choice, sampled, output, sequence.cached_tokens))
+        if output.finish_reason:
             self.scheduler.remove(sequence)
-        elif progress.needs_grammar:
-            self._unsettled.add(sequence)
+        elif output.needs_grammar:
+            self._awaiting_grammar.add(sequence)
 
     def _fail(self, request: Request, error: Exception) -> None:
-        self._events.append(partial(self._requests[request].listener.fail, error))
+        self._events.append(partial(self._requests[request].listener.on_error, error))
         self.scheduler.remove(*self._requests[request].sequences.values())
 
-    def _hand_over(self) -> None:
+    def _flush_events(self) -> None:
+        """Sends the collected events to the event loop, with one wake-up for all of them."""
         events, self._events = self._events, []
         if events:
-            self._loop.call_soon_threadsafe(lambda: [event() for event in events])
+            self._loop.call_soon_threadsafe(_call_all, events)
 
 
-def _sampling(chunks: list[Chunk]) -> list[Sequence]:
+def _call_all(events: list[Callable[[], None]]) -> None:
+    for event in events:
+        event()
+
+
+def _sampled_sequences(chunks: list[Chunk]) -> list[Sequence]:
+    """Returns the sequences that get a new token from these chunks, in the order of the logits' rows."""
     return [chunk.sequence for chunk in chunks if chunk.samples]

@@ -1,4 +1,4 @@
-"""What the engine needs from the code that turns a sequence's tokens into text."""
+"""The interface between the engine and the code that turns a choice's tokens into text (`output`, `grammars`)."""
 
 from typing import NamedTuple, Protocol, TypeAlias
 
@@ -7,21 +7,26 @@ from numpy.typing import NDArray
 
 from chiasm.v1.decoder_pb2 import FINISH_REASON_UNSPECIFIED, FinishReason
 
-TokenMask: TypeAlias = NDArray[np.bool_]  # [vocabulary]
+TokenMask: TypeAlias = NDArray[np.bool_]  # [vocab_size], true for the tokens that may be sampled
 
 
-class Progress(NamedTuple):
-    text: str  # new, in whole characters
-    reasoning_tokens: int  # so far
+class TokenOutput(NamedTuple):
+    """What one sampled token adds to its choice."""
+
+    text: str  # the new text, in whole characters
+    reasoning_tokens: int  # the choice's total so far
     finish_reason: FinishReason.ValueType = FINISH_REASON_UNSPECIFIED
-    stop_reason: int | str | None = None
-    needs_grammar: bool = False  # it is not final until a grammar has seen the token, and may yet end the choice
-    hidden_bytes: int = 0  # these two as in decoder.proto's Logprobs
+    stop_reason: int | str | None = None  # the stop token or stop string that ended the choice
+    needs_grammar: bool = False  # the output is not final until the grammar has seen the token, which may end it
+    hidden_bytes: int = 0  # this field and the next are explained in decoder.proto's Logprobs
     drops_partial_character: bool = False
 
 
-class Writer(Protocol):
-    @property
-    def allowed(self) -> TokenMask | None: ...
+class TokenProcessor(Protocol):
+    """Consumes one choice's tokens, and restricts its next one. The engine thread calls it between steps."""
 
-    def add(self, token_id: int) -> Progress: ...
+    @property
+    def token_mask(self) -> TokenMask | None:
+        """The tokens that may come next. None allows all."""
+
+    def add_token(self, token_id: int) -> TokenOutput: ...

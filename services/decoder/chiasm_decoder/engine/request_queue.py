@@ -6,7 +6,7 @@ from chiasm_decoder.request import Request
 
 
 class RequestQueue:
-    """Priority comes first in both orders."""
+    """Keeps requests sorted both by arrival and by size. Priority comes first in both orders."""
 
     def __init__(self) -> None:
         self._sizes: dict[Request, int] = {}
@@ -17,7 +17,7 @@ class RequestQueue:
         return request in self._sizes
 
     def add(self, request: Request, size: int) -> None:
-        """A request that is here already keeps its place."""
+        """Adds a request. One that is already queued keeps its place and its size."""
         if request not in self._sizes:
             self._sizes[request] = size
             insort(self._by_age, request, key=_age)
@@ -30,6 +30,7 @@ class RequestQueue:
             del self._sizes[request]
 
     def first(self, *, by_size: bool) -> Request | None:
+        """Returns the smallest or the oldest request of the best priority, and leaves it in the queue."""
         order = self._by_size if by_size else self._by_age
         return order[0] if order else None
 

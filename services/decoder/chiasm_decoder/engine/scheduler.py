@@ -1,13 +1,16 @@
-"""Decides which tokens each step computes, and who gives way when blocks run out. It holds no tensors.
+"""Decides which tokens each step computes (continuous batching with chunked prefill), and which sequences to preempt.
 
-Decoding goes first, then chunks of prompts by priority. Within one priority, steps take the oldest prompt first and
-the shortest first in turn, so neither long nor short ones starve. A sequence is admitted with blocks for all its
-tokens so far, so only decoding can run out of them. A sequence that waits for embeddings holds up no other:
-its request leaves the queue until the next unit arrives, and it is the first to lose its blocks.
+It runs on the engine thread, and holds no tensors.
+
+Decoding goes first, then chunks of prompts by priority. Within one priority, steps alternate between the oldest prompt
+first and the shortest first, so neither long nor short ones starve. A sequence is admitted with blocks for all its
+tokens so far, so only decoding can run out of them. A sequence that waits for embeddings blocks no other: its request
+leaves the queue until the next unit arrives, and it is the first to be preempted.
 
 A step looks only at the running sequences and at the head of the queue, so its cost does not grow with the queue.
 """
 
+import math
 from bisect import insort
 from collections import Counter, deque
 from collections.abc import Iterator
@@ -19,28 +22,32 @@ from chiasm_decoder.engine.block_pool import BlockPool
 from chiasm_decoder.engine.embedding_store import EmbeddingStore
 from chiasm_decoder.engine.request_queue import RequestQueue
 from chiasm_decoder.engine.sequence import Sequence
-from chiasm_decoder.request import Embedding, Request, Span, Unit
+from chiasm_decoder.request import Embedding, PlaceholderSpan, Request, Unit
 
-_UNRATIONED_CHOICES = 4
+_UNTHROTTLED_CHOICES = 4  # this many choices of a request decode in every step; see `_throttled_choices`
 
 
 class Chunk(NamedTuple):
+    """The tokens from `start` up to `end` that a step computes for one sequence. In decoding, it is one token."""
+
     sequence: Sequence
     start: int
     end: int
-    samples: bool  # it reaches the last token, so the step gives a new one
+    samples: bool  # it includes the sequence's last token, so the step samples a new one
 
 
 @dataclass
 class Step:
+    """The scheduler's output: one batch for the model, and the embeddings to request."""
+
     chunks: list[Chunk] = field(default_factory=list)
     tokens: int = 0
     prefill_tokens: int = 0
-    wanted: dict[Request, list[Unit]] = field(default_factory=dict)  # to ask of the encoders now
+    units_to_fetch: dict[Request, list[Unit]] = field(default_factory=dict)  # to request from the encoders now
 
 
 @dataclass
-class _Group:
+class _SequenceGroup:
     """The unfinished sequences of one request."""
 
     sequences: set[Sequence]
@@ -49,47 +56,56 @@ class _Group:
 
 
 class Scheduler:
-    """Every request must fit in the pool alone: the first in rank can then always go on."""
+    """Owns the waiting queue, the running sequences, the KV cache's blocks and the embedding memory.
+
+    Sequences are ordered by priority, then arrival, then choice. Every request must fit in the KV cache alone, so that
+    the first sequence in that order can always continue.
+    """
 
     def __init__(
-        self, blocks: int, block_size: int, max_sequences: int, max_tokens: int, max_embedding_bytes: int
+        self, blocks: int, block_size: int, max_sequences: int, max_batched_tokens: int, max_embedding_bytes: int
     ) -> None:
         self.pool = BlockPool(blocks)
         self.embeddings = EmbeddingStore(max_embedding_bytes)
-        self.running: list[Sequence] = []  # in order of rank
+        self.running: list[Sequence] = []  # sorted by `_by_arrival`
         self.preemptions = 0
         self._block_size = block_size
         self._max_sequences = max_sequences
-        self._max_tokens = max_tokens
-        self._groups: dict[Request, _Group] = {}
+        self._max_batched_tokens = max_batched_tokens
+        self._groups: dict[Request, _SequenceGroup] = {}
         self._queue = RequestQueue()  # requests with a waiting sequence, unless that waits for an embedding
-        self._few_choices_queue = RequestQueue()  # those of them whose choices never sit out a step
+        self._few_choices_queue = RequestQueue()  # those of them with too few choices ever to be throttled
         self._arrivals = count()
-        self._step = Step()
+        self._step = Step()  # the step that is being scheduled
         self._is_turn_of_shortest = False
 
     def __contains__(self, sequence: Sequence) -> bool:
         return sequence.request in self._groups and sequence in self._groups[sequence.request].sequences
 
     def waiting_counts(self) -> dict[Request, int]:
-        """How many sequences of each request have no blocks. Any thread may call it."""
+        """Returns the number of waiting sequences of each request. Any thread may call it."""
         return {request: len(group.waiting) for request, group in self._groups.copy().items()}
 
     def add(self, request: Request) -> list[Sequence]:
+        """Queues a request, and returns a new sequence for each of its choices."""
         request.arrival = next(self._arrivals)
         sequences = [Sequence(request, choice, self._block_size) for choice in sorted(request.choices)]
-        self._groups[request] = _Group(set(sequences), deque(sequences), set(sequences))
-        # Asked for now, so that encoding overlaps the wait for blocks.
+        self._groups[request] = _SequenceGroup(set(sequences), deque(sequences), set(sequences))
+        # Embeddings are requested now, so that encoding overlaps the wait for blocks. A request that needs a grant
+        # for them joins the queue once it has that.
         if not (request.prompt.spans and self.embeddings.enqueue(request, self._needed_spans(request))):
             self._enqueue(request)
         return sequences
 
     def remove(self, *sequences: Sequence) -> None:
-        """For sequences that have finished or are cancelled. A second call does nothing."""
+        """Frees sequences that have finished or are cancelled. A second call does nothing."""
         for sequence in filter(self.__contains__, sequences):
             request, group = sequence.request, self._groups[sequence.request]
             group.sequences.remove(sequence)
-            (self.running if sequence.blocks else group.waiting).remove(sequence)
+            if sequence.blocks:
+                self.running.remove(sequence)
+            else:
+                group.waiting.remove(sequence)
             self._release(sequence)
             self._mark_prefilled(sequence)
             if not group.waiting:
@@ -98,34 +114,44 @@ class Scheduler:
                 self.embeddings.release(request)
                 del self._groups[request]
 
-    def supply(self, request: Request, unit: Unit, embedding: Embedding) -> None:
+    def supply_embedding(self, request: Request, unit: Unit, embedding: Embedding) -> None:
+        """Stores a unit's embeddings, and puts its request back in the queue."""
         if request in self._groups:
             self.embeddings.put(request, unit, embedding)
             self._enqueue(request)
 
-    def hold(self, sequence: Sequence) -> None:
-        """For a sequence whose token mask came too late to sample. Its last token is computed again with the mask."""
-        sequence.is_held = True
-        sequence.computed = min(sequence.computed, len(sequence.tokens) - 1)
+    def pause_for_mask(self, sequence: Sequence) -> None:
+        """Pauses a sequence whose token mask came too late. Its last token is computed again once the mask is there."""
+        sequence.awaits_mask = True
+        sequence.num_computed_tokens = min(sequence.num_computed_tokens, len(sequence.tokens) - 1)
 
     def discard_cache(self) -> None:
-        """After a step that failed, whose blocks were published but perhaps never written."""
+        """Preempts every sequence and empties the prefix cache.
+
+        Call it after a failed step, whose blocks are in the prefix cache but perhaps were never written.
+        """
         for sequence in list(self.running):
             self._preempt(sequence)
-        self.pool.forget_prefixes()
+        self.pool.reset_prefix_cache()
 
-    def schedule(self, prefill_beside_decoding: int) -> Step:
-        """The caller must run the steps in order, and append each sampled token, or a stand-in, before the next."""
+    def schedule(self, prefill_budget: int) -> Step:
+        """Returns the next step. If it decodes, it prefills at most `prefill_budget` tokens beside that.
+
+        The caller must run the steps in order, and append each sampled token, or a stand-in, before scheduling the
+        next.
+        """
         step = self._step
         self._grant_embeddings()
-        decoding = [each for each in self.running if each.is_decoding and not each.is_held]
-        resting = _resting_choices(decoding, prefill_beside_decoding)
+        decoding = [each for each in self.running if each.is_decoding and not each.awaits_mask]
+        throttled = _throttled_choices(decoding, prefill_budget)
         for sequence in decoding:
-            if sequence.blocks and sequence not in resting and self._has_room(self._max_tokens):
-                self._decode(sequence)
-        limit = min(self._max_tokens, step.tokens + prefill_beside_decoding) if step.chunks else self._max_tokens
-        self._take_prompts(limit, resting)
-        if not step.chunks:  # the engine is about to rest, and a request may just have lost its cached prefix
+            if sequence.blocks and sequence not in throttled and self._has_room(self._max_batched_tokens):
+                self._schedule_decode(sequence)
+        token_budget = self._max_batched_tokens
+        if step.chunks:
+            token_budget = min(token_budget, step.tokens + prefill_budget)
+        self._schedule_prefills(token_budget, throttled)
+        if not step.chunks:  # the engine is about to sleep, and a request may just have lost its cached prefix
             self._grant_embeddings()
         self._step = Step()
         return step
@@ -133,11 +159,11 @@ class Scheduler:
     def _grant_embeddings(self) -> None:
         for request, units in self.embeddings.grant(self._needed_spans):
             if units:
-                self._step.wanted.setdefault(request, []).extend(units)
+                self._step.units_to_fetch.setdefault(request, []).extend(units)
             self._enqueue(request)
 
-    def _needed_spans(self, request: Request) -> Iterator[Span]:
-        """Those that the prefix cache does not cover for the request's next sequence."""
+    def _needed_spans(self, request: Request) -> Iterator[PlaceholderSpan]:
+        """Returns the spans that the prefix cache does not cover for the request's next waiting sequence."""
         waiting, end = self._groups[request].waiting, len(request.prompt.token_ids)
         start = len(self._cached_blocks(waiting[0])) * self._block_size if waiting else end
         return request.prompt.spans_within(start, end)
@@ -145,180 +171,217 @@ class Scheduler:
     def _enqueue(self, request: Request) -> None:
         if self._groups[request].waiting:
             self._queue.add(request, len(request.prompt.token_ids))
-            if len(request.choices) <= _UNRATIONED_CHOICES:
+            if len(request.choices) <= _UNTHROTTLED_CHOICES:
                 self._few_choices_queue.add(request, len(request.prompt.token_ids))
 
     def _dequeue(self, request: Request) -> None:
         self._queue.discard(request)
         self._few_choices_queue.discard(request)
 
-    def _take_prompts(self, limit: int, resting: set[Sequence]) -> None:
-        """Merges the running sequences that have tokens left with the queue, in the order whose turn it is."""
+    def _schedule_prefills(self, token_budget: int, throttled: set[Sequence]) -> None:
+        """Fills the step with prefill chunks, up to `token_budget` tokens in all.
+
+        It merges the running sequences that have tokens left with the waiting queue, in this step's order: the oldest
+        first or the shortest first.
+        """
         by_length = self._is_turn_of_shortest
-        order = _by_length if by_length else _by_rank
-        served = {chunk.sequence for chunk in self._step.chunks} | resting
-        running = deque(sorted((each for each in self.running if each not in served), key=order))
-        places = self._max_sequences - sum(each.is_held for each in running)
+        order = _by_length if by_length else _by_arrival
+        scheduled = {chunk.sequence for chunk in self._step.chunks} | throttled
+        running = deque(sorted((each for each in self.running if each not in scheduled), key=order))
+        max_chunks = self._max_sequences - len([each for each in running if each.awaits_mask])
         is_admitting = True
-        while self._has_room(limit):
-            # The places of resting choices go to ordinary requests, or two with n=128 would keep all others out.
-            queue = self._queue if len(self._step.chunks) < places - len(resting) else self._few_choices_queue
-            head = queue.first(by_size=by_length) if is_admitting and len(self._step.chunks) < places else None
+        while self._has_room(token_budget):
+            # The places of throttled choices in the batch go only to requests with few choices. Otherwise two requests
+            # with n=128 would keep all others out.
+            queue = self._queue if len(self._step.chunks) < max_chunks - len(throttled) else self._few_choices_queue
+            head = None
+            if is_admitting and len(self._step.chunks) < max_chunks:
+                head = queue.first(by_size=by_length)
             if head and not (running and order(running[0]) < order(self._groups[head].waiting[0])):
                 sequence = self._groups[head].waiting[0]
-                is_admitting = self._offer_blocks(sequence)
+                is_admitting = self._try_admit(sequence)
             elif running:
                 sequence = running.popleft()
             else:
                 break
-            if sequence.blocks and not sequence.is_held and sequence not in served:
-                served.add(sequence)
-                self._prefill(sequence, limit)
+            if sequence.blocks and not sequence.awaits_mask and sequence not in scheduled:
+                scheduled.add(sequence)
+                self._schedule_prefill(sequence, token_budget)
         # While an older sequence waits for blocks, shorter ones must not take each that comes free.
         if by_length or self._step.prefill_tokens:
             self._is_turn_of_shortest = not by_length and is_admitting
-        if by_length and not self._step.prefill_tokens:  # an empty step would let the engine rest
-            self._take_prompts(limit, resting)
+        if by_length and not self._step.prefill_tokens:
+            # Try the other order, because an empty step would let the engine sleep.
+            self._schedule_prefills(token_budget, throttled)
 
-    def _has_room(self, limit: int) -> bool:
-        return self._step.tokens < limit and len(self._step.chunks) < self._max_sequences
+    def _has_room(self, token_budget: int) -> bool:
+        return self._step.tokens < token_budget and len(self._step.chunks) < self._max_sequences
 
     def _cached_blocks(self, sequence: Sequence) -> list[int]:
-        """What the cache has beyond `computed`. The last token is always computed, for its logits."""
-        indices = range(sequence.computed // self._block_size, (len(sequence.tokens) - 1) // self._block_size)
-        return self.pool.find(map(sequence.block_hash, indices))
+        """Returns the prefix cache's hits beyond the computed tokens. The last token is left out, for its logits."""
+        first = sequence.num_computed_tokens // self._block_size
+        end = (len(sequence.tokens) - 1) // self._block_size
+        return self.pool.find_cached_prefix(map(sequence.block_hash, range(first, end)))
 
-    def _offer_blocks(self, sequence: Sequence) -> bool:
-        """Admits a sequence, or takes its request out of the queue until an embedding arrives.
+    def _try_admit(self, sequence: Sequence) -> bool:
+        """Admits a waiting sequence, or takes its request out of the queue until an embedding arrives.
 
-        Returns False if it lacks only blocks. Nobody behind it may then be admitted, or it could starve.
+        Returns False if the sequence lacks only blocks. No sequence behind it may then be admitted, or it could starve.
         """
         request, group = sequence.request, self._groups[sequence.request]
         cached = self._cached_blocks(sequence)
         start = len(cached) * self._block_size
         end = sequence.ready_until(start)
         if end == len(sequence.tokens):
-            return self._admit(sequence, cached, may_evict=True)
+            return self._allocate_blocks(sequence, cached, may_preempt=True)
         lacks_grant = self.embeddings.enqueue(request, request.prompt.spans_within(start, len(sequence.tokens)))
-        # One choice prefills what has arrived, and the others find that in the cache.
+        # One choice prefills the units that have arrived, and the others find its blocks in the prefix cache later.
         may_begin = end > start and len(group.waiting) == len(group.sequences) and not lacks_grant
         if may_begin and len(self.running) < self._max_sequences:
-            self._admit(sequence, cached, may_evict=False)
+            self._allocate_blocks(sequence, cached, may_preempt=False)
         self._dequeue(request)
         return True
 
-    def _admit(self, sequence: Sequence, cached: list[int], may_evict: bool) -> bool:
-        fresh = -(-len(sequence.tokens) // self._block_size) - len(cached)
+    def _allocate_blocks(self, sequence: Sequence, cached: list[int], may_preempt: bool) -> bool:
+        """Gives a sequence blocks for all its tokens and makes it run. Returns False if there are too few.
+
+        With `may_preempt`, it takes blocks from sequences that are waiting for embeddings.
+        """
+        fresh = math.ceil(len(sequence.tokens) / self._block_size) - len(cached)
 
         def missing() -> int:
-            return fresh + sum(not self.pool.holders[block] for block in cached) - self.pool.free
+            unreferenced = [block for block in cached if not self.pool.ref_counts[block]]  # they count as free now
+            return fresh + len(unreferenced) - self.pool.num_free_blocks
 
-        stalled = self._stalled() if may_evict and missing() > 0 else []
-        holds = Counter(block for each in stalled for block in each.blocks)
-        # Nobody is evicted in vain, or stalled sequences would take turns to come back, and never all be away.
-        if missing() > len({block for block in holds if holds[block] == self.pool.holders[block]}.difference(cached)):
+        stalled = self._stalled() if may_preempt and missing() > 0 else []
+        stalled_refs = Counter(block for each in stalled for block in each.blocks)
+        reclaimable = {block for block, refs in stalled_refs.items() if refs == self.pool.ref_counts[block]}
+        reclaimable.difference_update(cached)
+        # Preempt only if that frees enough blocks. Otherwise it livelocks: the stalled sequences would be admitted
+        # again in turn, and never all be out at once.
+        if missing() > len(reclaimable):
             return False
         while missing() > 0:
             self._preempt(stalled.pop())
         sequence.blocks = [self.pool.share(block) for block in cached]
-        sequence.blocks += [self.pool.take() for _ in range(fresh)]
+        sequence.blocks += [self.pool.allocate() for _ in range(fresh)]
         self._skip_to(sequence, len(cached) * self._block_size)
         waiting = self._groups[sequence.request].waiting
         waiting.remove(sequence)
         if not waiting:
             self._dequeue(sequence.request)
-        insort(self.running, sequence, key=_by_rank)
+        insort(self.running, sequence, key=_by_arrival)
         return True
 
-    def _prefill(self, sequence: Sequence, limit: int) -> None:
-        # Another choice, or a request with the same start, may have got further meanwhile.
-        for index, block in enumerate(self._cached_blocks(sequence), sequence.computed // self._block_size):
+    def _schedule_prefill(self, sequence: Sequence, token_budget: int) -> None:
+        """Schedules the next chunk of a running sequence's prompt, as far as the token budget and its embeddings go."""
+        # Another choice, or a request with the same prefix, may have cached more blocks meanwhile. Swap those in.
+        for index, block in enumerate(self._cached_blocks(sequence), sequence.num_computed_tokens // self._block_size):
             own, sequence.blocks[index] = sequence.blocks[index], self.pool.share(block)
             self.pool.release([own])
             self._skip_to(sequence, (index + 1) * self._block_size)
-        end = min(sequence.ready_until(sequence.computed), sequence.computed + limit - self._step.tokens)
-        if end > sequence.computed:
-            self._step.prefill_tokens += end - sequence.computed
-            self._compute(sequence, end)
+        start = sequence.num_computed_tokens
+        end = min(sequence.ready_until(start), start + token_budget - self._step.tokens)
+        if end > start:
+            self._step.prefill_tokens += end - start
+            self._add_chunk(sequence, end)
             if end >= sequence.prompt_length:
                 self._mark_prefilled(sequence)
 
     def _mark_prefilled(self, sequence: Sequence) -> None:
-        """Embeddings are evicted only as a step is scheduled, so the one that is being scheduled can still use them."""
+        """Notes that a sequence needs its embeddings no more, and unpins them if no other choice does.
+
+        The step that is being scheduled can still use them, because embeddings are evicted only before a step's chunks
+        are chosen, or when it has none.
+        """
         unprefilled = self._groups[sequence.request].unprefilled
         unprefilled.discard(sequence)
         if not unprefilled:
             self.embeddings.unpin(sequence.request)
 
     def _skip_to(self, sequence: Sequence, position: int) -> None:
-        if not sequence.generated:  # its own work, found again after a preemption, is no hit
-            sequence.cached_tokens += max(0, position - max(sequence.computed, sequence.furthest))
-        sequence.computed = position
+        """Counts the tokens up to `position` as computed, because the prefix cache has supplied them."""
+        if not sequence.generated:  # its own blocks, found again after a preemption, do not count as cache hits
+            sequence.cached_tokens += max(0, position - max(sequence.num_computed_tokens, sequence.preempted_at))
+        sequence.num_computed_tokens = position
         if position >= sequence.prompt_length:
             self._mark_prefilled(sequence)
 
-    def _compute(self, sequence: Sequence, end: int) -> None:
-        start, sequence.computed = sequence.computed, end
+    def _add_chunk(self, sequence: Sequence, end: int) -> None:
+        """Adds a chunk that ends at `end` to the step, and adds the blocks that it fills to the prefix cache."""
+        start, sequence.num_computed_tokens = sequence.num_computed_tokens, end
         self._step.chunks.append(Chunk(sequence, start, end, end == len(sequence.tokens)))
         self._step.tokens += end - start
-        # Published at once: a layer stores all rows before any attends, so this very step may share them.
-        # A block that ends in a stand-in has no name yet, and waits for the next step.
-        known = min(end, len(sequence.tokens) - sequence.awaits_token)
+        # Blocks are cached before they are computed. A layer writes all its keys and values before any attention, so
+        # even this step may share them. A block that ends in a stand-in token has no hash yet, and waits a step.
+        known = min(end, len(sequence.tokens) - 1) if sequence.has_future_token else end
         for index in range(max(0, start - 1) // self._block_size, known // self._block_size):
-            self.pool.publish(sequence.blocks[index], sequence.block_hash(index))
+            self.pool.cache_block(sequence.blocks[index], sequence.block_hash(index))
 
-    def _decode(self, sequence: Sequence) -> None:
-        """Finds a block for the next token and schedules it, unless the sequence itself has to give way."""
+    def _schedule_decode(self, sequence: Sequence) -> None:
+        """Schedules a sequence's next token, and preempts for a block if none is free.
+
+        A sequence that is waiting for embeddings is preempted first, and else the last running one, which may be this
+        one.
+        """
         while len(sequence.tokens) > len(sequence.blocks) * self._block_size:
-            if self.pool.free:
-                sequence.blocks.append(self.pool.take())
+            if self.pool.num_free_blocks:
+                sequence.blocks.append(self.pool.allocate())
             else:
-                self._preempt((self._stalled() or self.running)[-1])
+                candidates = self._stalled() or self.running
+                self._preempt(candidates[-1])
                 if not sequence.blocks:
                     return
-        self._compute(sequence, sequence.computed + 1)
+        self._add_chunk(sequence, sequence.num_computed_tokens + 1)
 
     def _stalled(self) -> list[Sequence]:
+        """Returns the running sequences that are not in this step and cannot continue until an embedding arrives."""
         computing = {chunk.sequence for chunk in self._step.chunks}
         return [
-            each for each in self.running if each not in computing and each.ready_until(each.computed) == each.computed
+            each
+            for each in self.running
+            if each not in computing and each.ready_until(each.num_computed_tokens) == each.num_computed_tokens
         ]
 
     def _preempt(self, sequence: Sequence) -> None:
+        """Frees a running sequence's blocks and puts it back in the queue, to be recomputed."""
         self.preemptions += 1
         self.running.remove(sequence)
         group = self._groups[sequence.request]
-        insort(group.waiting, sequence, key=_by_rank)
+        insort(group.waiting, sequence, key=_by_arrival)
         group.unprefilled.add(sequence)
         self.embeddings.pin(sequence.request)
         self._enqueue(sequence.request)
-        sequence.furthest = max(sequence.furthest, sequence.computed)
+        sequence.preempted_at = max(sequence.preempted_at, sequence.num_computed_tokens)
         self._release(sequence)
 
     def _release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.blocks)
-        sequence.blocks, sequence.computed = [], 0
+        sequence.blocks, sequence.num_computed_tokens = [], 0
 
 
-def _resting_choices(decoding: list[Sequence], budget: int) -> set[Sequence]:
-    """Those that sit out a step, so that a request with many choices does not slow the streams beside it.
+def _throttled_choices(decoding: list[Sequence], budget: int) -> set[Sequence]:
+    """Returns the sequences that skip this step, so that a request with many choices does not slow other requests.
 
-    Each request decodes its first few choices. The others share `budget` rows, and those furthest behind go first.
+    Each request decodes `_UNTHROTTLED_CHOICES` choices. All further choices share `budget` tokens, and those with the
+    fewest generated tokens go first. A request that decodes alone is not throttled.
     """
-    if len(decoding) <= _UNRATIONED_CHOICES + budget or decoding[0].request is decoding[-1].request:
+    if len(decoding) <= _UNTHROTTLED_CHOICES + budget or decoding[0].request is decoding[-1].request:
         return set()
-    taken, rationed = Counter[Request](), []
+    taken, extra_choices = Counter[Request](), []
     for sequence in sorted(decoding, key=lambda each: each.generated):
         taken[sequence.request] += 1
-        if taken[sequence.request] > _UNRATIONED_CHOICES:
-            rationed.append(sequence)
-    return set(rationed[budget:])
+        if taken[sequence.request] > _UNTHROTTLED_CHOICES:
+            extra_choices.append(sequence)
+    return set(extra_choices[budget:])
 
 
-def _by_rank(sequence: Sequence) -> tuple[int, ...]:
+def _by_arrival(sequence: Sequence) -> tuple[int, ...]:
+    """The sort key for oldest first. Priority comes before age."""
     return sequence.request.options.priority, sequence.request.arrival, sequence.choice
 
 
 def _by_length(sequence: Sequence) -> tuple[int, ...]:
-    priority, *age = _by_rank(sequence)
-    return priority, len(sequence.tokens) - sequence.computed, *age
+    """The sort key for fewest remaining tokens first. Priority comes before length."""
+    priority, *age = _by_arrival(sequence)
+    return priority, len(sequence.tokens) - sequence.num_computed_tokens, *age

@@ -8,53 +8,71 @@ from chiasm_decoder.request import Request
 
 
 class Sequence:
-    """`tokens[:computed]` are in the KV cache. `blocks` is empty while it waits, and else covers `computed`."""
+    """One choice of a request, as the scheduler sees it.
+
+    The first `num_computed_tokens` of `tokens` are in the KV cache. `blocks` is its block table: empty while the
+    sequence waits, and otherwise large enough for the computed tokens.
+    """
 
     def __init__(self, request: Request, choice: int, block_size: int) -> None:
         self.request = request
         self.choice = choice
         self.prompt_length = len(request.prompt.token_ids)
         self.blocks: list[int] = []
-        self.computed = 0
-        self.awaits_token = False  # the last of `tokens` stands in for one that is still being sampled
-        self.is_held = False  # it is not scheduled until its token mask has come
-        self.furthest = 0  # how far it had got when it was last preempted
-        self.cached_tokens = 0  # of the prompt, on the way to the first token
+        self.num_computed_tokens = 0
+        self.has_future_token = False  # the last of `tokens` stands in for one that is still being sampled
+        self.awaits_mask = False  # it is not scheduled until its grammar's token mask has arrived
+        self.preempted_at = 0  # the most tokens that it had computed when it was preempted
+        self.cached_tokens = 0  # the prompt tokens that the prefix cache supplied before the first generated token
         self._block_size = block_size
         self._own_hashes: list[bytes] = []  # of the blocks after the request's `prompt_hashes`
 
     @cached_property
     def tokens(self) -> "array[int]":
-        """Made at first use, so that the choices of a queued request do not each hold a copy of its prompt."""
+        """The prompt and the generated tokens. It is lazy, so that queued choices do not each copy the prompt."""
         tokens = array("i", self.request.prompt.token_ids)
         tokens.extend(self.request.choices[self.choice])
         return tokens
 
     @property
     def generated(self) -> int:
+        """The number of generated tokens."""
         return len(self.tokens) - self.prompt_length
 
     @property
     def is_decoding(self) -> bool:
-        return self.generated > 0 and self.computed == len(self.tokens) - 1
+        """Whether prefill is over, so that only the last generated token is left to compute."""
+        return self.generated > 0 and self.num_computed_tokens == len(self.tokens) - 1
 
     def ready_until(self, start: int) -> int:
-        """How far it can be computed from `start` with the embeddings that have arrived."""
+        """Returns how far it can be computed from `start`: up to the first unit whose embeddings are missing."""
         for span in self.request.prompt.spans_within(start, len(self.tokens)):
             if span.unit not in self.request.embeddings:
                 return max(start, span.start)
         return len(self.tokens)
 
     def block_hash(self, index: int) -> bytes:
-        """Names everything up to the end of a full block: the tokens, and the units behind the slots."""
+        """Returns the prefix cache's key for a full block.
+
+        The hashes form a chain that starts at the cache salt. So each covers all tokens up to the end of its block, and
+        the media behind the placeholder tokens.
+        """
         common, own = self.request.prompt_hashes, self._own_hashes
         while (known := len(common) + len(own)) <= index:
             start = known * self._block_size
             end = start + self._block_size
-            parent = (own or common)[-1] if known else hashlib.sha256(self.request.options.cache_salt.encode()).digest()
+            if own:
+                parent = own[-1]
+            elif common:
+                parent = common[-1]
+            else:
+                parent = hashlib.sha256(self.request.options.cache_salt.encode()).digest()
             hashed = hashlib.sha256(parent)
             hashed.update(self.tokens[start:end])
             for span in self.request.prompt.spans_within(start, end):
                 hashed.update(repr(span).encode())
-            (common if end <= self.prompt_length else own).append(hashed.digest())
+            if end <= self.prompt_length:
+                common.append(hashed.digest())
+            else:
+                own.append(hashed.digest())
         return common[index] if index < len(common) else own[index - len(common)]

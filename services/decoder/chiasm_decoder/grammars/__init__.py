@@ -1,5 +1,6 @@
-"""Structured output: holds an answer to a JSON schema or to tool calls, with llguidance.
+"""Structured output: constrains an answer to a JSON schema or to tool calls, with llguidance.
 
 A client's schema decides what compiling costs, and what each token's mask costs. So both run in worker processes
-(`matcher`), never on the engine's thread or the event loop.
+(`matcher`), never on the engine thread or the event loop. The event loop talks to those workers (`pool`), and the
+engine thread only applies the masks (`constrained_output`).
 """

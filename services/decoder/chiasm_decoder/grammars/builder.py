@@ -1,4 +1,7 @@
-"""Writes the Lark grammar of a structured answer: JSON, tool calls in the model's own syntax, or either."""
+"""Writes the Lark grammar of a structured answer: JSON, tool calls in the model's own format, or either.
+
+`specify_grammar` is cheap, and runs when a request is prepared. `write_grammar` runs in a worker process.
+"""
 
 import hashlib
 import json
@@ -15,24 +18,24 @@ from chiasm_decoder.grammars import schemas
 from chiasm_decoder.grammars.simplify import is_impossible, simplified
 from chiasm_decoder.prompt.validation import read_object
 
-# Every run of whitespace is bounded, or a model that is pushed off its course may write nothing else.
+# Every run of whitespace is bounded, or a model whose preferred tokens are masked may write only whitespace.
 _JSON_OPTIONS = {"whitespace_pattern": r" |\n[ \t]{0,16}", "whitespace_flexible": True, "coerce_one_of": True}
 _TERMINALS = [r"SPACE: /[ \n]{1,4}/", "TEXT: /(?s:.*)/"]
 _ANY_OBJECT = {"type": "object"}
-_UNENFORCED_IN_BARE_STRINGS = {"pattern", "format", "not", "if"}
+_UNENFORCED_IN_UNQUOTED_STRINGS = {"pattern", "format", "not", "if"}
 
 
 @dataclass(frozen=True)
 class GrammarSpec:
-    """All that decides a request's grammar. It is cheap to make, and the costly work is left to a worker process."""
+    """Everything that determines a request's grammar. It is cheap to make, and its digest is the cache key."""
 
-    json_schema: str  # of an answer that is no tool call; empty if that is free or not allowed
+    json_schema: str  # for an answer that is not a tool call; empty if such an answer is unconstrained or not allowed
     tools: tuple[tuple[str, str | None], ...]  # each one's name, and its schema if that is enforced
     must_call: bool
     only_one_call: bool
     syntax: ToolSyntax | None
-    markers: ReasoningFormat | None
-    may_think: bool  # the output may open a thought before it answers
+    reasoning_format: ReasoningFormat | None
+    may_think: bool  # the output may begin with reasoning
     digest: bytes = field(init=False, repr=False)
 
     @property
@@ -41,33 +44,39 @@ class GrammarSpec:
         return "response_format" if self.json_schema else "tools"
 
     def __post_init__(self) -> None:
-        """Takes the digest at once, on the thread that prepares the request."""
+        """Computes the digest now, on the thread that prepares the request, and not later on the event loop."""
         object.__setattr__(self, "digest", hashlib.sha256(repr(self).encode()).digest())
 
 
 @dataclass(frozen=True)
 class Grammar:
-    rules: list[str]  # `answer` and all that it needs
-    markers: ReasoningFormat | None
+    """The Lark rules of an answer, without a start rule."""
+
+    rules: list[str]  # the rule `answer`, and all the rules that it refers to
+    reasoning_format: ReasoningFormat | None
 
     def lark(self, *, may_think: bool = False) -> str:
-        """With `may_think`, the output may instead open a thought, where the grammar lets go."""
+        """Returns the grammar's text. With `may_think`, it also accepts the marker that opens reasoning, and ends
+        there.
+        """
         start = "start: SPACE? answer"
-        if self.markers and self.markers.answer_start:
-            start = f"start: (SPACE? {_literal(self.markers.answer_start)})? SPACE? answer"
-        if self.markers and may_think:
-            start += f" | SPACE? {_literal(self.markers.start)}"
+        if self.reasoning_format and self.reasoning_format.answer_start:
+            start = f"start: (SPACE? {_literal(self.reasoning_format.answer_start)})? SPACE? answer"
+        if self.reasoning_format and may_think:
+            start += f" | SPACE? {_literal(self.reasoning_format.start)}"
         return "\n".join([start, *self.rules, *_TERMINALS])
 
 
 def specify_grammar(
-    structure: Structure, chat: Chat, syntax: ToolSyntax | None, markers: ReasoningFormat | None, may_think: bool
+    structure: Structure,
+    chat: Chat,
+    syntax: ToolSyntax | None,
+    reasoning_format: ReasoningFormat | None,
+    may_think: bool,
 ) -> GrammarSpec | None:
-    """None if the model is free to write anything."""
-    tools, is_forced = (
-        {tool.name: tool.parameters for tool in chat.tools},
-        structure.must_call or bool(structure.tool_name),
-    )
+    """Validates tool_choice, and returns what the request's grammar must enforce. None means no constraint."""
+    tools = {tool.name: tool.parameters for tool in chat.tools}
+    is_forced = structure.must_call or bool(structure.tool_name)
     if structure.tool_name and structure.tool_name not in tools:
         raise InvalidRequestError(
             f"tool_choice names {structure.tool_name!r}, which is not in tools.", param="tool_choice"
@@ -78,7 +87,7 @@ def specify_grammar(
     if not (structure.json_schema or strict or (tools and structure.at_most_one_call)):
         return None
 
-    # A tool that is not strict is held to no more than it would be without a grammar.
+    # The arguments of a tool that is not strict are not constrained by its schema.
     offered = tuple(
         (name, schema if name in strict else None)
         for name, schema in tools.items()
@@ -86,11 +95,12 @@ def specify_grammar(
     )
     only_one = structure.at_most_one_call or bool(structure.tool_name)
     json_schema = "" if is_forced else structure.json_schema
-    return GrammarSpec(json_schema, offered, is_forced, only_one, syntax, markers, may_think)
+    return GrammarSpec(json_schema, offered, is_forced, only_one, syntax, reasoning_format, may_think)
 
 
 def write_grammar(spec: GrammarSpec) -> Grammar:
-    writer = _Writer(has_json_answer=bool(spec.json_schema))
+    """Parses the schemas and writes the rules. Its cost depends on the client's schemas."""
+    writer = _RuleWriter(has_json_answer=bool(spec.json_schema))
     answers = []
     if spec.json_schema:
         answers.append(writer.json(_read_schema(spec.json_schema, "response_format")))
@@ -99,10 +109,11 @@ def write_grammar(spec: GrammarSpec) -> Grammar:
         answers.append(
             writer.calls(spec.syntax, tools, spec.only_one_call, may_talk=not answers and not spec.must_call)
         )
-    return Grammar([f"answer: {' | '.join(answers)}", *writer.rules], spec.markers)
+    return Grammar([f"answer: {' | '.join(answers)}", *writer.rules], spec.reasoning_format)
 
 
 def json_expression(schema: Mapping[str, Any]) -> str:
+    """Returns the Lark expression for JSON that fits a schema, in llguidance's %json extension."""
     return f"%json {json.dumps({**simplified(schema), 'x-guidance': _JSON_OPTIONS})}"
 
 
@@ -112,13 +123,13 @@ def _read_schema(text: str, param: str) -> dict[str, Any]:
     return schema
 
 
-class _Writer:
-    """Each method returns an expression, and adds the rules that it needs."""
+class _RuleWriter:
+    """Collects a grammar's rules. Each method returns a Lark expression, and adds the rules that it refers to."""
 
     def __init__(self, has_json_answer: bool) -> None:
         self.has_json_answer = has_json_answer
         self.rules: list[str] = []
-        self._names: dict[tuple[str, bool], str] = {}  # of the rules, so that parameters of one type share theirs
+        self._names: dict[tuple[str, bool], str] = {}  # by expression, so that parameters of one type share a rule
 
     def json(self, schema: Mapping[str, Any]) -> str:
         return self._rule(json_expression(schema))
@@ -126,6 +137,7 @@ class _Writer:
     def calls(
         self, syntax: ToolSyntax, tools: Mapping[str, Mapping[str, Any] | None], only_one: bool, may_talk: bool
     ) -> str:
+        """Matches one or more tool calls. With `may_talk`, it also matches plain text."""
         body = self._rule(" | ".join(self._body(syntax, name, schema) for name, schema in tools.items()))
         start, end = _literal(syntax.start), _literal(syntax.end)
         more = "" if only_one else f"(SPACE? {start} {body} {end})*"
@@ -136,7 +148,7 @@ class _Writer:
             return f"{_literal(opener)} {rest}"
         if opener:
             return f"{self._rule(f'TEXT {_literal(opener)}', lazy=True)} {rest} | TEXT"
-        # With no marker, text is whatever does not begin as a call does.
+        # This format has no opening marker, so plain text is anything that does not begin like a call.
         opening = rf"{_either(map(_literal, tools))} /\s*\n/"
         if syntax.body == "object":
             opening = r'/\{\s*"(name|type|arguments|parameters)"/'
@@ -144,13 +156,14 @@ class _Writer:
         return f"{rest} | TALK"
 
     def _body(self, syntax: ToolSyntax, name: str, schema: Mapping[str, Any] | None) -> str:
+        """Matches the name and the arguments of a call to one tool. A schema of None allows any arguments."""
         if syntax.body == "pairs":
-            return (
-                f"{_literal(name)} {self._pairs(name, None if schema is None else simplified(schemas.closed(schema)))}"
-            )
+            if schema is not None:
+                schema = simplified(schemas.closed(schema))
+            return f"{_literal(name)} {self._pairs(name, schema)}"
         schema = _ANY_OBJECT if schema is None else schemas.closed(schema)
         if syntax.body == "object" and not syntax.start and self.has_json_answer:
-            # The lexer never backs up, so a literal that begins with a brace would shut out the JSON answer.
+            # The lexer never backtracks, so a literal that begins with a brace would rule out the JSON answer.
             fields = {"name": {"const": name}, syntax.arguments_key: {"$ref": "#"}}
             return self.json(schemas.detached(schemas.closed({"properties": fields, "required": list(fields)}), schema))
         arguments = self.json(schema)
@@ -160,6 +173,7 @@ class _Writer:
         return f'{_literal(opening)} {arguments} "}}"'
 
     def _pairs(self, tool: str, schema: Mapping[str, Any] | None) -> str:
+        """Matches arguments that are written as tagged keys and values, as GLM-4.5 does, instead of as JSON."""
         before, between = _literal(f"\n{KEY_START}"), _literal(f"{KEY_END}\n{VALUE_START}")
         if schema and not schema.get("properties") and {"patternProperties", "propertyNames"} & schema.keys():
             raise InvalidRequestError(f"This model needs the parameters of {tool} to be listed by name.", param="tools")
@@ -188,21 +202,26 @@ class _Writer:
         return " ".join(pairs)
 
     def _value(self, place: str, schema: Any, root: Mapping[str, Any]) -> str:
-        """With its end tag. `place` names the tool and the parameter, for errors."""
-        return _either(
-            self._bare_string(place, option)
-            if json_text.types_of(option, root) in ({"string"}, set())
-            else f"{self.json(schemas.detached(option, root))} {_literal(VALUE_END)}"
-            for option in schemas.by_type(json_text.alternatives(schema, root))
-        )
+        """Matches one argument's value and its end tag. `place` names the tool and the parameter, for errors."""
+        expressions = []
+        for option in schemas.by_type(json_text.alternatives(schema, root)):
+            if json_text.types_of(option, root) in ({"string"}, set()):
+                expressions.append(self._unquoted_string(place, option))
+            else:
+                expressions.append(f"{self.json(schemas.detached(option, root))} {_literal(VALUE_END)}")
+        return _either(expressions)
 
-    def _bare_string(self, place: str, schema: Mapping[str, Any]) -> str:
+    def _unquoted_string(self, place: str, schema: Mapping[str, Any]) -> str:
+        """Matches a string value without quotes or escapes, and its end tag."""
         end = _literal(VALUE_END)
-        if isinstance(values := [schema["const"]] if "const" in schema else schema.get("enum"), list):
+        values = [schema["const"]] if "const" in schema else schema.get("enum")
+        if isinstance(values, list):
             return _either(_literal(str(value) + VALUE_END) for value in values)
-        if keywords := sorted(_UNENFORCED_IN_BARE_STRINGS & schema.keys()):
+        if keywords := sorted(_UNENFORCED_IN_UNQUOTED_STRINGS & schema.keys()):
             raise InvalidRequestError(
-                f"This model writes strings bare, so {keywords[0]!r} in {place} cannot be enforced.", param="tools"
+                f"This model's tool-call format has unquoted strings, so {keywords[0]!r} in {place} cannot be "
+                "enforced.",
+                param="tools",
             )
         if "minLength" not in schema and "maxLength" not in schema:
             return self._rule(f"TEXT {end}", lazy=True)
@@ -214,6 +233,7 @@ class _Writer:
         return self._rule(f"{name} {end}", lazy=True)
 
     def _rule(self, expression: str, *, lazy: bool = False) -> str:
+        """Returns the name of a rule for the expression. A lazy rule ends at its first possible match."""
         if (expression, lazy) not in self._names:
             name = self._names[expression, lazy] = f"rule{len(self.rules)}"
             self.rules.append(f"{name}{'[lazy]' if lazy else ''}: {expression}")

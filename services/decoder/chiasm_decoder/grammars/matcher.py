@@ -10,38 +10,44 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from chiasm.errors import InvalidRequestError
 from chiasm_decoder.grammars.builder import GrammarSpec, write_grammar
 from chiasm_decoder.grammars.refusals import explain_refusal, reason_of
-from chiasm_decoder.tokenizer.tokenizer import Vocabulary
+from chiasm_decoder.tokenizer.tokenizer import Tokenizer
 
-BEGIN_ANSWER = -1  # in place of a token id: a thought has ended, so the grammar starts afresh
+BEGIN_ANSWER = -1  # sent in place of a token id: the reasoning has ended, so matching starts again
 
-# An object takes four items in a row for each optional property, and the largest schema has some thousands.
+# An object takes four items in a row of the parser for each optional property, and a schema may have thousands.
 _LIMITS = LLParserLimits(max_items_in_row=50_000, step_max_items=500_000, verbose_errors=False)
 
 
 class MatcherInput(NamedTuple):
-    """What one choice has written since the matcher last heard of it."""
+    """The tokens that one choice has generated since the matcher last saw it."""
 
     token_ids: list[int]
     wants_mask: bool
 
 
 class MatcherState(NamedTuple):
+    """The matcher's reply for one choice."""
+
     is_complete: bool  # the grammar allows nothing more
     bitmask: bytes | None  # the tokens that may come next, least significant bit first
 
 
 class GrammarMatcher:
-    """A fork server builds it, a worker compiles one grammar into it, and a fork of that serves each request."""
+    """Holds one compiled grammar, and the parser state of each choice of one request.
 
-    def __init__(self, pickled_vocabulary: bytes, end_tokens: frozenset[int]) -> None:
-        vocabulary: Vocabulary = pickle.loads(pickled_vocabulary)
+    The fork server constructs it, a forked worker compiles one grammar into it, and a fork of that worker serves each
+    request.
+    """
+
+    def __init__(self, pickled_tokenizer: bytes, end_tokens: frozenset[int]) -> None:
+        tokenizer: Tokenizer = pickle.loads(pickled_tokenizer)
         ends = sorted(end_tokens)
-        tokens = _Tokens(vocabulary, vocabulary.pieces, sorted(vocabulary.hidden_ids | end_tokens), ends[0])
-        self._tokenizer = LLTokenizer(TokenizerWrapper(tokens), eos_token=ends)
+        tokens = _TokenizerAdapter(tokenizer, tokenizer.pieces, sorted(tokenizer.hidden_ids | end_tokens), ends[0])
+        self._ll_tokenizer = LLTokenizer(TokenizerWrapper(tokens), eos_token=ends)
         self._choices: dict[int, LLMatcher] = {}
 
     def compile(self, spec: GrammarSpec) -> bytes:
-        """Returns the bitmask of the first token."""
+        """Compiles the grammar, and returns the bitmask for the first token."""
         grammar, self._spec = write_grammar(spec), spec
         self._answer = self._first = self._compile(grammar.lark())
         if spec.may_think:
@@ -49,7 +55,7 @@ class GrammarMatcher:
         return self._bitmask(self._first)
 
     def advance(self, inputs: Mapping[int, MatcherInput]) -> dict[int, MatcherState]:
-        """Takes and returns one entry for each choice that has moved."""
+        """Consumes the new tokens of some choices, and returns the state of each of those."""
         return {choice: self._advance(choice, *given) for choice, given in inputs.items()}
 
     def _advance(self, choice: int, token_ids: list[int], wants_mask: bool) -> MatcherState:
@@ -66,7 +72,7 @@ class GrammarMatcher:
         return MatcherState(False, self._bitmask(matcher) if wants_mask else None)
 
     def _compile(self, lark: str) -> LLMatcher:
-        matcher = LLMatcher(self._tokenizer, lark, log_level=0, limits=_LIMITS)
+        matcher = LLMatcher(self._ll_tokenizer, lark, log_level=0, limits=_LIMITS)
         if matcher.is_error():
             raise explain_refusal(self._spec, matcher.get_error())
         return matcher
@@ -83,14 +89,14 @@ class GrammarMatcher:
 
 
 @dataclass(frozen=True)
-class _Tokens:
-    """A vocabulary as llguidance takes it. Output markers count as text here, even if they are special tokens."""
+class _TokenizerAdapter:
+    """Adapts a `Tokenizer` to llguidance. Output markers count as text here, even if they are special tokens."""
 
-    vocabulary: Vocabulary
+    tokenizer: Tokenizer
     tokens: list[bytes]
     special_token_ids: list[int]
     eos_token_id: int
     bos_token_id: None = None
 
     def __call__(self, text: bytes) -> list[int]:
-        return self.vocabulary.spell(text.decode())
+        return self.tokenizer.encode_exact(text.decode())

@@ -24,7 +24,11 @@ def reason_of(error: str) -> str:
 
 
 def explain_refusal(spec: GrammarSpec, error: str) -> InvalidRequestError:
-    """Tries each keyword alone, and blames the first that fails as the whole grammar did."""
+    """Returns an error that names what llguidance refused in a grammar.
+
+    It finds the schema, and then the subschema, that fails alone as the whole grammar did. There it blames the first
+    keyword whose removal changes that failure.
+    """
     reason, failure = reason_of(error), cache(_failure)
     owners = [(f"The schema of the tool {name}", "tools", schema) for name, schema in spec.tools]
     for owner, param, text in [("The schema in response_format", "response_format", spec.json_schema), *owners]:
@@ -44,18 +48,18 @@ def explain_refusal(spec: GrammarSpec, error: str) -> InvalidRequestError:
 
 
 def _without_schemas(key: str, value: Any) -> Any:
+    """Replaces the schemas in patternProperties with true, so that only its patterns are tested here."""
     return dict.fromkeys(value, True) if key == "patternProperties" and isinstance(value, dict) else value
 
 
 def _failure(expression: str) -> str:
+    """Returns why llguidance refuses an expression, or an empty string if it accepts it."""
     error = LLMatcher.validate_grammar(f"start: {expression}")
     return reason_of(error) if error else ""
 
 
 def _refusal(subject: str, reason: str, param: str) -> InvalidRequestError:
-    advice = (
-        "a grammar cannot express it, so remove it and check it in the client"
-        if reason.startswith("Unimplemented keys")
-        else reason
-    )
+    advice = reason
+    if reason.startswith("Unimplemented keys"):
+        advice = "a grammar cannot express it, so remove it and check it in the client"
     return InvalidRequestError(f"{subject} cannot be enforced: {advice.rstrip('.')}.", param=param)

@@ -1,4 +1,4 @@
-"""Walks and cuts JSON schemas, and follows their references."""
+"""Helpers that traverse JSON schemas, extract parts of them, and resolve their references."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
@@ -6,21 +6,25 @@ from urllib.parse import unquote
 
 Schema: TypeAlias = Mapping[str, Any]
 
-_DATA = {"const", "enum", "default", "examples"}  # keywords whose values are no schemas
+_DATA = {"const", "enum", "default", "examples"}  # keywords whose values are data, not schemas
+# Keywords whose values are keyed by names that the schema's author chose.
 _BY_NAME = {"properties", "patternProperties", "$defs", "definitions"}
 _BY_NAME |= {"dependencies", "dependentRequired", "dependentSchemas"}
 
 
 def closed(schema: Schema) -> Schema:
-    """A function takes only the parameters that it lists, unless its schema says or needs otherwise."""
+    """Forbids the parameters that a tool's schema does not list, unless the schema allows or needs them."""
     listed, required = schema.get("properties", None if schema else {}), schema.get("required", [])
     is_plain = schema.keys().isdisjoint({"allOf", "anyOf", "oneOf", "$ref", "patternProperties"})
     lists_all = isinstance(listed, dict) and isinstance(required, list) and all(str(key) in listed for key in required)
-    return {"type": "object", **({"additionalProperties": False} if is_plain and lists_all else {}), **schema}
+    defaults: dict[str, Any] = {"type": "object"}
+    if is_plain and lists_all:
+        defaults["additionalProperties"] = False
+    return {**defaults, **schema}
 
 
 def detached(part: Schema, root: Schema) -> Schema:
-    """A part of a schema that stands alone. It gets a copy of what its references lead to in `root`, and no more."""
+    """Makes a part of `root` a schema of its own, with copies of only the definitions that it refers to."""
     names: dict[str, str] = {}  # by reference
     pending: list[str] = []
 
@@ -29,19 +33,19 @@ def detached(part: Schema, root: Schema) -> Schema:
             if reference not in names:
                 names[reference] = f"referenced-{len(names)}"
                 pending.append(reference)
-            if resolve(reference, root) is not None:  # or llguidance names the reference as it was written
+            if resolve(reference, root) is not None:  # a broken one stays as written, for llguidance's error
                 node["$ref"] = f"#/$defs/{names[reference]}"
 
     alone = dict(rewritten(part, rewrite))
-    definitions = dict(own) if isinstance(own := alone.get("$defs"), dict) else {}  # which an $id may name
-    for reference in pending:  # which grows meanwhile
+    definitions = dict(own) if isinstance(own := alone.get("$defs"), dict) else {}  # an $id may refer to these
+    for reference in pending:  # `rewrite` appends to the list during the loop
         if (target := resolve(reference, root)) is not None:
             definitions[names[reference]] = rewritten(_without_definitions(target), rewrite)
     return {**alone, "$defs": definitions} if definitions else alone
 
 
 def reference_depth(root: Schema) -> int:
-    """The most references that are open at once, if each is followed where it is first met, as a compiler does."""
+    """Returns the longest chain of open references, if each is followed where it first appears, as a compiler does."""
     seen: set[str] = set()
     path, deepest = [iter(_references(root))], 0
     while path:
@@ -55,7 +59,7 @@ def reference_depth(root: Schema) -> int:
 
 
 def by_type(schemas: list[Schema]) -> Iterable[Schema]:
-    """Splits a list of types, because a string is written differently from the rest."""
+    """Splits each enum and each list of types into alternatives, because a string is written unlike other types."""
     for schema in schemas:
         if isinstance(values := schema.get("enum"), list):
             yield from ({"const": value} for value in values)
@@ -81,6 +85,7 @@ def subschemas(node: Any, path: str = "#") -> Iterator[tuple[str, Schema]]:
 
 
 def pointer_step(name: str) -> str:
+    """Escapes a name for use in a JSON pointer."""
     return name.replace("~", "~0").replace("/", "~1")
 
 
@@ -96,7 +101,7 @@ def _local_reference(node: Schema) -> str:
 
 
 def resolve(reference: str, root: Schema) -> Any:
-    """Follows a JSON pointer such as #/$defs/Name. None if it leads nowhere."""
+    """Follows a JSON pointer such as #/$defs/Name. Returns None if it leads nowhere."""
     first, *steps = unquote(reference).split("/")
     node: Any = root if first == "#" else None
     for step in steps:
@@ -107,14 +112,14 @@ def resolve(reference: str, root: Schema) -> Any:
 
 
 def _without_definitions(schema: Any) -> Any:
-    """Definitions constrain nothing until a reference leads to them."""
+    """Drops a schema's definitions, which constrain nothing until a reference leads to them."""
     if not isinstance(schema, dict):
         return schema
     return {key: value for key, value in schema.items() if key not in ("$defs", "definitions")}
 
 
 def rewritten(node: Any, rewrite: Callable[[dict[str, Any]], None]) -> Any:
-    """A copy in which `rewrite` has changed each schema."""
+    """Returns a copy in which `rewrite` has changed each subschema in place, the inner before the outer."""
     if isinstance(node, list):
         return [rewritten(item, rewrite) for item in node]
     if not isinstance(node, dict):

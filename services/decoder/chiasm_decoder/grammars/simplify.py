@@ -9,6 +9,7 @@ _KNOWN_FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", 
 _LARGEST_EXACT = 2**53 - 1
 _ANYTHING: tuple[Any, ...] = (True, {})
 _NOTHING: dict[str, Any] = {"allOf": [False]}  # `false`, as an object
+# The values with which a keyword constrains nothing.
 _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "dependencies": ({},),
     "dependentRequired": ({},),
@@ -28,6 +29,7 @@ _NEEDS = {  # keywords that have no effect without one of these beside them
     "minContains": {"contains"},
     "maxContains": {"contains"},
 }
+# Keywords whose subschemas may be moved or dropped here, which would break a reference into them.
 _MOVED = {"additionalProperties", "anyOf", "oneOf", "propertyNames", "unevaluatedProperties", "contentSchema"}
 _COMBINERS = {"$ref", "allOf", "anyOf", "oneOf", "if", "dependentSchemas"}
 
@@ -64,10 +66,12 @@ def simplified(schema: Schema, root: Schema | None = None) -> Schema:
 
 
 def is_impossible(simplified_schema: Any) -> bool:
+    """Returns whether a simplified schema is the one that no value fits."""
     return simplified_schema in (False, _NOTHING)
 
 
 def _drop_idle_keywords(node: dict[str, Any]) -> None:
+    """Removes annotations, unknown formats and keywords that have no effect."""
     for key in _ANNOTATIONS:
         node.pop(key, None)
     if isinstance(node.get("format"), str) and node["format"] not in _KNOWN_FORMATS:
@@ -99,7 +103,7 @@ def _narrow_integer_bounds(node: dict[str, Any]) -> None:
 
 
 def _drop_impossible_options(node: dict[str, Any]) -> None:
-    """zod writes `undefined` as `{"not": {}}`, which nothing fits."""
+    """Removes the alternatives that no value fits. zod writes `undefined` as one: `{"not": {}}`."""
     if node.get("not") in _ANYTHING:
         node.clear()
         node.update(_NOTHING)
@@ -109,7 +113,7 @@ def _drop_impossible_options(node: dict[str, Any]) -> None:
 
 
 def _spell_out_property_names(node: dict[str, Any], root: Schema) -> None:
-    """A map's keys become `properties` if they are listed, or else `patternProperties`."""
+    """Rewrites `propertyNames`, which llguidance lacks: to `properties` for listed keys, or `patternProperties`."""
     names = node.get("propertyNames")
     if isinstance(names, dict) and names.keys() == {"$ref"}:
         names = resolve(str(names["$ref"]), root)

@@ -1,16 +1,21 @@
-"""Chooses how this model's output is read: from the flags, or else from the checkpoint."""
+"""Chooses the model's reasoning format and tool-call format: from the flags, or else by detection.
+
+Detection looks for each format's signatures in the chat template's source, and in `clues`: the model type and the
+tokenizer's added tokens.
+"""
 
 from chiasm.errors import StartupError
 from chiasm.output.formats import REASONING_FORMATS, TOOL_SYNTAXES, ReasoningFormat, ToolSyntax, detect
 from chiasm.settings import DecoderOptions
-from chiasm_decoder.prompt.template_input import DESCRIBED_SYNTAX
+from chiasm_decoder.prompt.template_input import FALLBACK_TOOL_SYNTAX
 
 
-def choose_markers(options: DecoderOptions, template: str, vocabulary: str) -> ReasoningFormat | None:
+def choose_reasoning_format(options: DecoderOptions, template: str, clues: str) -> ReasoningFormat | None:
+    """Returns the reasoning format, or None if the model is served without one."""
     start, end = options.reasoning_start, options.reasoning_end
     if not start and not end:
         if options.reasoning_parser == "auto":
-            return detect(REASONING_FORMATS.values(), template, vocabulary)
+            return detect(REASONING_FORMATS.values(), template, clues)
         return REASONING_FORMATS.get(options.reasoning_parser)
     if not start or not end or options.reasoning_parser != "auto":
         raise StartupError("Give --reasoning-start and --reasoning-end together, and without --reasoning-parser.")
@@ -20,7 +25,8 @@ def choose_markers(options: DecoderOptions, template: str, vocabulary: str) -> R
     return ReasoningFormat("custom", start, end)
 
 
-def choose_syntax(options: DecoderOptions, template: str, vocabulary: str) -> ToolSyntax | None:
+def choose_tool_syntax(options: DecoderOptions, template: str, clues: str) -> ToolSyntax | None:
+    """Returns the tool-call format, or None with --tool-call-parser none."""
     if options.tool_call_parser == "auto":
-        return detect(TOOL_SYNTAXES.values(), template, vocabulary) or DESCRIBED_SYNTAX
+        return detect(TOOL_SYNTAXES.values(), template, clues) or FALLBACK_TOOL_SYNTAX
     return TOOL_SYNTAXES.get(options.tool_call_parser)

@@ -1,4 +1,7 @@
-"""One choice as it is written: its text, its end, and which tokens may come next. It lives on the engine's thread."""
+"""Processes one choice's tokens: detokenizes them, checks for stops, and enforces the thinking budget.
+
+It runs on the engine thread. Both classes implement `TokenProcessor`.
+"""
 
 import codecs
 from collections.abc import Sequence
@@ -6,117 +9,133 @@ from collections.abc import Sequence
 import numpy as np
 
 from chiasm.output.formats import ReasoningFormat
-from chiasm.output.thought import Kind, Phase, Thought
+from chiasm.output.reasoning import Kind, Phase, ReasoningParser
 from chiasm.v1.decoder_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, FINISH_REASON_UNSPECIFIED, FinishReason
-from chiasm_decoder.engine.interfaces import Progress, TokenMask
+from chiasm_decoder.engine.interfaces import TokenMask, TokenOutput
 from chiasm_decoder.output.stop_strings import StopStrings
 from chiasm_decoder.request import SamplingParams
-from chiasm_decoder.tokenizer.tokenizer import Vocabulary
+from chiasm_decoder.tokenizer.tokenizer import Tokenizer
 
 
 class ForcedTokens:
-    """An answer that is given: each step allows only its next token."""
+    """Forces a given answer (teacher forcing), for Score: each step's mask allows only the next token."""
 
-    def __init__(self, token_ids: Sequence[int], vocabulary: Vocabulary) -> None:
-        self._masks = (np.arange(len(vocabulary.pieces)) == token_id for token_id in token_ids)
-        self.allowed: TokenMask | None = next(self._masks)
+    def __init__(self, token_ids: Sequence[int], tokenizer: Tokenizer) -> None:
+        self._masks = (np.arange(len(tokenizer.pieces)) == token_id for token_id in token_ids)
+        self.token_mask: TokenMask | None = next(self._masks)
 
-    def add(self, token_id: int) -> Progress:
-        self.allowed = next(self._masks, None)
-        return Progress("", 0, FINISH_REASON_LENGTH if self.allowed is None else FINISH_REASON_UNSPECIFIED)
+    def add_token(self, token_id: int) -> TokenOutput:
+        self.token_mask = next(self._masks, None)
+        finish_reason = FINISH_REASON_LENGTH if self.token_mask is None else FINISH_REASON_UNSPECIFIED
+        return TokenOutput(text="", reasoning_tokens=0, finish_reason=finish_reason)
 
 
-class Choice:
+class OutputProcessor:
+    """The incremental detokenizer and stop checker of one choice.
+
+    It tracks whether the text is reasoning or answer. Once the thinking budget is spent, its `token_mask` forces the
+    marker that ends the reasoning. The text keeps the reasoning and tool-call markers, for the gateway to parse.
+    """
+
     def __init__(
         self,
-        options: SamplingParams,
-        vocabulary: Vocabulary,
-        markers: ReasoningFormat | None,
+        params: SamplingParams,
+        tokenizer: Tokenizer,
+        reasoning_format: ReasoningFormat | None,
         phase: Phase,
         *,
         drop_first_space: bool = False,
     ) -> None:
-        self.allowed: TokenMask | None = None  # None allows every token
-        self._options = options
-        self._vocabulary = vocabulary
-        self._end_marker = markers.end if markers else ""
-        self._thought = Thought(markers, phase)
-        self._stops = StopStrings(options.stop_strings, options.call_opener)
+        self.token_mask: TokenMask | None = None  # None allows every token
+        self._params = params
+        self._tokenizer = tokenizer
+        self._end_marker = reasoning_format.end if reasoning_format else ""
+        self._reasoning_parser = ReasoningParser(reasoning_format, phase)
+        self._stops = StopStrings(params.stop_strings, params.call_opener)
         self._drop_space = drop_first_space
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._generated = 0
-        self._thought_tokens = 0  # chosen while a thought was open
-        self._reasoning_tokens = 0  # of those, up to the last that was no marker
-        self._forced: list[int] = []  # the rest of a thought's end marker, once its budget is spent
-        self._steer()
+        self._budgeted_tokens = 0  # sampled freely while reasoning was open; they count against the thinking budget
+        self._reasoning_tokens = 0  # the same count, but only up to the last token that was not part of a marker
+        self._forced: list[int] = []  # the remaining tokens of the end marker, once the thinking budget is spent
+        self._update_token_mask()
 
     @property
-    def is_thinking(self) -> bool:
-        return self._thought.is_open
+    def is_reasoning(self) -> bool:
+        return self._reasoning_parser.is_open
 
     @property
     def unfinished_marker(self) -> bytes:
         """The end of the output so far, if it may be the start of a marker."""
-        return self._thought.unfinished_marker.encode() + self._utf8.getstate()[0]
+        return self._reasoning_parser.unfinished_marker.encode() + self._utf8.getstate()[0]
 
-    def add(self, token_id: int) -> Progress:
+    def add_token(self, token_id: int) -> TokenOutput:
+        """Consumes a sampled token, and returns the text that is now certain, with any reason to finish."""
         self._generated += 1
-        whole = self._vocabulary.pieces[token_id]
-        if token_id in self._options.stop_token_ids:
+        whole = self._tokenizer.pieces[token_id]
+        if token_id in self._params.stop_token_ids:
             return self._finish("", FINISH_REASON_STOP, token_id)._replace(hidden_bytes=len(whole))
-        self._thought_tokens += self._thought.is_open and not self._forced
-        del self._forced[:1]
+        if self._forced:
+            del self._forced[0]
+        elif self._reasoning_parser.is_open:
+            self._budgeted_tokens += 1
 
-        piece = b"" if token_id in self._vocabulary.hidden_ids else whole
+        piece = b"" if token_id in self._tokenizer.hidden_ids else whole
         if self._drop_space and piece:
-            piece, self._drop_space = piece.removeprefix(b" "), False
-        progress = self._write(piece)
-        return progress if piece == whole else progress._replace(hidden_bytes=len(whole) - len(piece))
+            piece = piece.removeprefix(b" ")
+            self._drop_space = False
+        output = self._detokenize(piece)
+        return output if piece == whole else output._replace(hidden_bytes=len(whole) - len(piece))
 
-    def complete(self, last: Progress) -> Progress:
-        """Ends the choice with its last token, after which its grammar allows nothing more."""
+    def complete(self, last: TokenOutput) -> TokenOutput:
+        """Ends the choice because its grammar allows nothing more, and returns the last token's final output."""
         if last.finish_reason:
             return last._replace(finish_reason=FINISH_REASON_STOP)
         return self._finish(last.text, FINISH_REASON_STOP)._replace(hidden_bytes=last.hidden_bytes)
 
-    def _write(self, piece: bytes) -> Progress:
-        text = self._pass_on(self._thought.feed(self._utf8.decode(piece)))
+    def _detokenize(self, piece: bytes) -> TokenOutput:
+        """Decodes a token's bytes, checks the stop strings and max_tokens, and sets the next token's mask."""
+        text = self._filter_stops(self._reasoning_parser.feed(self._utf8.decode(piece)))
         if self._stops.found is not None:
-            return Progress(text, self._reasoning_tokens, FINISH_REASON_STOP, self._stops.found)
-        if self._generated == self._options.max_tokens:
+            return TokenOutput(text, self._reasoning_tokens, FINISH_REASON_STOP, self._stops.found)
+        if self._generated == self._params.max_tokens:
             return self._finish(text, FINISH_REASON_LENGTH)
         partial_character = self._utf8.getstate()
-        self._steer()
+        self._update_token_mask()
         is_dropped = partial_character != self._utf8.getstate()
-        return Progress(text, self._reasoning_tokens, drops_partial_character=is_dropped)
+        return TokenOutput(text, self._reasoning_tokens, drops_partial_character=is_dropped)
 
-    def _pass_on(self, pieces: list[tuple[Kind, str]]) -> str:
-        """Stop strings apply to the answer alone."""
+    def _filter_stops(self, pieces: list[tuple[Kind, str]]) -> str:
+        """Joins labelled pieces into the text to send. Stop strings apply only to the answer, not to reasoning."""
         text = ""
         for kind, piece in pieces:
             if kind is Kind.REASONING:
-                self._reasoning_tokens = self._thought_tokens
+                self._reasoning_tokens = self._budgeted_tokens
             if self._stops.found is not None:
                 break
             if kind is Kind.ANSWER:
-                text += self._stops.add(piece, may_stop=self._generated > self._options.min_tokens)
+                text += self._stops.add(piece, may_stop=self._generated > self._params.min_tokens)
             else:
                 text += self._stops.release() + piece
         return text
 
-    def _finish(self, text: str, reason: FinishReason.ValueType, stop_token: int | None = None) -> Progress:
-        """Releases what was held back. A character cut short by the end is left out."""
-        text += self._pass_on(self._thought.feed("", last=True)) + self._stops.release()
+    def _finish(self, text: str, reason: FinishReason.ValueType, stop_token: int | None = None) -> TokenOutput:
+        """Ends the choice, and releases the text that was held back. An incomplete last character is dropped."""
+        text += self._filter_stops(self._reasoning_parser.feed("", last=True)) + self._stops.release()
         if self._stops.found is not None:
-            return Progress(text, self._reasoning_tokens, FINISH_REASON_STOP, self._stops.found)
-        return Progress(text, self._reasoning_tokens, reason, stop_token)
+            return TokenOutput(text, self._reasoning_tokens, FINISH_REASON_STOP, self._stops.found)
+        return TokenOutput(text, self._reasoning_tokens, reason, stop_token)
 
-    def _steer(self) -> None:
-        thought, budget = self._thought, self._options.thinking_budget
-        if not thought.is_open:
+    def _update_token_mask(self) -> None:
+        """Forces the rest of the reasoning's end marker, token by token, once the thinking budget is spent."""
+        parser, budget = self._reasoning_parser, self._params.thinking_budget
+        if not parser.is_open:
             self._forced = []
-        elif budget is not None and self._thought_tokens >= budget and not self._forced:
-            self._utf8.reset()
-            self._forced = self._vocabulary.spell(self._end_marker.removeprefix(thought.unfinished_marker))
+        elif budget is not None and self._budgeted_tokens >= budget and not self._forced:
+            self._utf8.reset()  # an incomplete character would corrupt the marker
+            self._forced = self._tokenizer.encode_exact(self._end_marker.removeprefix(parser.unfinished_marker))
 
-        self.allowed = np.arange(len(self._vocabulary.pieces)) == self._forced[0] if self._forced else None
+        if self._forced:
+            self.token_mask = np.arange(len(self._tokenizer.pieces)) == self._forced[0]
+        else:
+            self.token_mask = None

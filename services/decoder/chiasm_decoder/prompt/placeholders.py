@@ -1,4 +1,8 @@
-"""Puts media into a rendered prompt: its markers, its embedding slots and their positions."""
+"""Replaces the media placeholders in a rendered chat with placeholder tokens, and computes their M-RoPE positions.
+
+It takes two passes. `insert_layouts` works on text, and writes only one token for each unit, so that the tokenizer has
+little to read. `expand_units` then repeats each of those tokens once for each of the unit's embeddings.
+"""
 
 import re
 from array import array
@@ -8,48 +12,62 @@ from itertools import groupby
 from chiasm.errors import InvalidRequestError
 from chiasm.media import kind_of
 from chiasm.models.registry import Vision
-from chiasm_decoder.encoder_client import Item
-from chiasm_decoder.request import Prompt, Span
+from chiasm_decoder.request import MediaItem, PlaceholderSpan, Prompt
 
 
-def lay_out(text: str, vision: Vision, items: list[Item], *, for_people: bool = False) -> str:
-    """Replace each placeholder with its item's markers and units: one token for each, or for people a count."""
+def insert_layouts(text: str, vision: Vision, items: list[MediaItem], *, for_display: bool = False) -> str:
+    """Replaces each placeholder with its item's layout: the marker text, and one placeholder token for each unit.
+
+    With `for_display`, a run of units is written as the token and a count instead, such as `<image>×64`.
+    """
     kinds = {placeholder: kind for kind, own in vision.placeholders.items() for placeholder in own}
     pieces = re.split(f"({'|'.join(map(re.escape, kinds))})", text)
+    # The pieces alternate between text and placeholders.
     if [kinds[placeholder] for placeholder in pieces[1::2]] != [kind_of(item.media) for item in items]:
         raise InvalidRequestError(
-            f"The chat template made room for {len(pieces) // 2} pictures or videos, and the request has "
-            f"{len(items)}, or has them in another order. Try them in a user's message.",
+            f"The chat template wrote {len(pieces) // 2} image or video placeholders, which do not match the request's "
+            f"{len(items)} in number or order. Try putting the images and videos in a user message.",
             param="messages",
         )
     for index, item in enumerate(items):
         token = vision.slot_tokens[kind_of(item.media)]
-        pieces[2 * index + 1] = ""
+        layout_text = ""
         for is_text, run in groupby(item.plan.layout, key=lambda segment: not segment.slots):
             segments = list(run)
-            units = f"{token}×{sum(each.slots for each in segments)}" if for_people else token * len(segments)
-            pieces[2 * index + 1] += "".join(each.text for each in segments) if is_text else units
+            if is_text:
+                layout_text += "".join(segment.text for segment in segments)
+            elif for_display:
+                layout_text += f"{token}×{sum(segment.slots for segment in segments)}"
+            else:
+                layout_text += token * len(segments)
+        pieces[2 * index + 1] = layout_text
     return "".join(pieces)
 
 
-def fill(token_ids: list[int], slot_ids: Collection[int], items: list[Item]) -> Prompt:
-    """Expand each unit's one token to all its slots."""
+def expand_units(token_ids: list[int], placeholder_ids: Collection[int], items: list[MediaItem]) -> Prompt:
+    """Expands each unit's one placeholder token to its full count, and gives every token its three M-RoPE positions."""
     segments = (segment for item in items for segment in item.plan.layout if segment.slots)
-    units = zip((unit for item in items for unit in item.slots), segments, strict=True)
-    filled, spans, positions = array("i"), [], array("i")
-    origin = free = 0  # where the current grid began, and the next position that nothing has used
+    units = zip((unit for item in items for unit in item.tokens_by_unit), segments, strict=True)
+    expanded, spans, positions = array("i"), [], array("i")
+    origin = next_position = 0  # the position at which the current grid began, and the first unused position
     for token_id in token_ids:
         count, grid = 1, None
-        if token_id in slot_ids:
+        if token_id in placeholder_ids:
             unit, segment = next(units)
-            count, grid = segment.slots, segment.grid if segment.HasField("grid") else None
-            spans.append(Span(len(filled), len(filled) + count, unit))
-        filled += array("i", [token_id]) * count
+            count = segment.slots
+            if segment.HasField("grid"):
+                grid = segment.grid
+            spans.append(PlaceholderSpan(len(expanded), len(expanded) + count, unit))
+        expanded += array("i", [token_id]) * count
         if grid is None:
-            positions.extend(position for position in range(free, free + count) for _ in range(3))
-            free += count
+            positions.extend(position for position in range(next_position, next_position + count) for _ in range(3))
+            next_position += count
         else:
-            origin = origin if grid.shares_origin else free
+            if not grid.shares_origin:
+                origin = next_position
             positions.extend(origin + step for i in range(count) for step in (grid.time, *divmod(i, grid.columns)))
-            free = max(free, max(positions[-3:]) + 1)
-    return Prompt(filled, spans, positions, free - len(filled), max(item.row_bytes for item in items))
+            next_position = max(next_position, max(positions[-3:]) + 1)
+    row_bytes = max(item.row_bytes for item in items)
+    return Prompt(
+        expanded, spans, positions, position_shift=next_position - len(expanded), row_bytes=row_bytes, items=items
+    )

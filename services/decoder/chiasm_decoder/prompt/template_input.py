@@ -1,4 +1,7 @@
-"""Puts a chat in the form that one template takes. What the template would drop is written out as text."""
+"""Converts a chat to the `messages` and `tools` that one chat template can render.
+
+What the template would silently drop, such as a system message, tools or tool calls, is rewritten as plain text.
+"""
 
 import json
 from dataclasses import dataclass
@@ -12,100 +15,114 @@ from chiasm.output.calls import write_calls
 from chiasm.output.formats import TOOL_SYNTAXES, ToolSyntax
 from chiasm.v1.decoder_pb2 import Chat, Message
 from chiasm_decoder.prompt.validation import read_object, read_tools
-from chiasm_decoder.tokenizer.tokenizer import Vocabulary
+from chiasm_decoder.tokenizer.tokenizer import Tokenizer
 
-Turn: TypeAlias = dict[str, Any]  # until the end, its content is a list of texts and `Kind`s
+Turn: TypeAlias = dict[str, Any]  # a message; until the last step, its content is a list of texts and `MediaKind`s
 
 
-class Kind(Enum):
+class MediaKind(Enum):
     IMAGE = "image"
     VIDEO = "video"
 
 
 @dataclass(frozen=True)
 class TemplateCapabilities:
-    """What a template can take. The defaults ask the least of it."""
+    """What a chat template can render, as `template_probe` finds out. The defaults assume the least."""
 
-    roles_with_parts: frozenset[str] = frozenset()  # their content is a list, and not a string
-    media_parts: frozenset[tuple[str, str]] = (
-        frozenset()
-    )  # each role and kind of media that it writes a placeholder for
+    # The roles whose content is passed as a list of parts, and not as a string.
+    roles_with_parts: frozenset[str] = frozenset()
+    # Each pair of a role and a kind of media for which the template writes a placeholder.
+    media_parts: frozenset[tuple[str, str]] = frozenset()
+    # Where a system message may stand.
     system: Literal["anywhere", "first", "never"] = "never"
+    # Where the template reads tool definitions: from its `tools` variable, or from a system message's `tools` key.
     tools: Literal["variable", "message", "never"] = "never"
+    # How it takes tool calls: with arguments as objects or as JSON strings, or as GLM-4's messages with `metadata`.
     calls: Literal["objects", "strings", "metadata", "never"] = "never"
-    no_content: str | None = ""  # beside a call
-    rich_calls: bool = False  # several in one message, and beside text
+    # The content to pass for a message that has tool calls and no text.
+    no_content: str | None = ""
+    # Whether one message may have several tool calls, and text beside them.
+    rich_calls: bool = False
+    # The role of a tool's result. With None, results are written into a user message.
     result_role: str | None = None
 
 
 @dataclass(frozen=True)
-class Conversation:
-    vocabulary: Vocabulary
-    habits: TemplateCapabilities
+class TemplateInputBuilder:
+    """Builds a template's input within its capabilities, and escapes the special tokens in all text."""
+
+    tokenizer: Tokenizer
+    capabilities: TemplateCapabilities
     syntax: ToolSyntax
     vision: Vision | None
-    media_first: bool
+    media_first: bool  # whether a message's media are moved before its text
 
-    def arrange(self, chat: Chat) -> tuple[list[Turn], list[Turn] | None]:
-        """The template's `messages` and `tools`."""
+    def build(self, chat: Chat) -> tuple[list[Turn], list[Turn] | None]:
+        """Returns the template's `messages` and `tools` variables."""
         turns: list[Turn] = []
         for message in chat.messages:
             self._append(turns, message)
         tools = self._tools(chat)
-        if tools and self.habits.tools == "never":
+        if tools and self.capabilities.tools == "never":
             if turns[0]["role"] != "system":
                 turns.insert(0, {"role": "system", "content": []})
             turns[0]["content"] = _joined(turns[0]["content"], [self._describe(tools)])
         turns = self._place_system(turns)
-        if tools and self.habits.tools == "message":
+        if tools and self.capabilities.tools == "message":
             turns.insert(0, {"role": "system", "content": [], "tools": tools})
         for turn in turns:
             is_silent_call = "tool_calls" in turn and not any(turn["content"])
-            turn["content"] = self.habits.no_content if is_silent_call else self._content(turn)
-        return turns, tools if tools and self.habits.tools == "variable" else None
+            turn["content"] = self.capabilities.no_content if is_silent_call else self._content(turn)
+        if tools and self.capabilities.tools == "variable":
+            return turns, tools
+        return turns, None
 
-    def protect(self, value: Any) -> Any:
+    def escape(self, value: Any) -> Any:
+        """Escapes the special tokens in every string of a JSON value, its keys included."""
         if isinstance(value, dict):
-            return {self.protect(key): self.protect(item) for key, item in value.items()}
+            return {self.escape(key): self.escape(item) for key, item in value.items()}
         if isinstance(value, list):
-            return [self.protect(item) for item in value]
-        return self.vocabulary.protect(value) if isinstance(value, str) else value
+            return [self.escape(item) for item in value]
+        return self.tokenizer.escape_special_tokens(value) if isinstance(value, str) else value
 
     def _append(self, turns: list[Turn], message: Message) -> None:
-        is_models_own = message.role == "assistant"  # where the markers that it wrote must read as it wrote them
+        """Adds a message to `turns`. A tool result may merge into the last turn, and tool calls may add several."""
+        # Reasoning and tool-call markers that the model wrote must become the same tokens again.
+        is_models_own = message.role == "assistant"
         content = [
-            Kind(kind_of(part.media))
+            MediaKind(kind_of(part.media))
             if part.HasField("media")
-            else self.vocabulary.protect(part.text, but_markers=is_models_own)
+            else self.tokenizer.escape_special_tokens(part.text, keep_markers=is_models_own)
             for part in message.content
         ]
         if self.media_first:
             content.sort(key=lambda part: isinstance(part, str))
         extras = {"name": message.name, "tool_call_id": message.tool_call_id, "reasoning_content": message.reasoning}
-        turn = {"role": message.role, "content": content, **self.protect({k: v for k, v in extras.items() if v})}
+        turn = {"role": message.role, "content": content, **self.escape({k: v for k, v in extras.items() if v})}
         if message.tool_calls:
             turns += self._with_calls(turn, message)
         elif message.role != "tool":
             turns.append(turn)
-        elif self.habits.result_role:
-            turns.append(turn | {"role": self.habits.result_role})
+        elif self.capabilities.result_role:
+            turns.append(turn | {"role": self.capabilities.result_role})
         else:
             earlier = turns.pop()["content"] if turns and turns[-1]["role"] == "user" else []
             turns.append({"role": "user", "content": _joined(earlier, _joined(["The tool returned:"], content, "\n"))})
 
     def _with_calls(self, turn: Turn, message: Message) -> list[Turn]:
-        calls = [(self.protect(call.name), self.protect(_arguments(call.arguments))) for call in message.tool_calls]
-        form, has_text = self.habits.calls, any(text != "" for text in turn["content"])
+        """Returns the turns for a message with tool calls. Calls that the template cannot take become text."""
+        calls = [(self.escape(call.name), self.escape(_arguments(call.arguments))) for call in message.tool_calls]
+        form, has_text = self.capabilities.calls, any(text != "" for text in turn["content"])
         if any(isinstance(arguments, str) for _, arguments in calls):
             form = "never"
         if form == "metadata":
             own = [{"role": "assistant", "metadata": name, "content": [_dump(arguments)]} for name, arguments in calls]
             return [turn, *own] if has_text else [*own]
-        if form == "never" or ((has_text or len(calls) > 1) and not self.habits.rich_calls):
+        if form == "never" or ((has_text or len(calls) > 1) and not self.capabilities.rich_calls):
             return [turn | {"content": _joined(turn["content"], [write_calls(self.syntax, calls)], "\n")}]
         listed = [
             {
-                "id": self.protect(call.id),
+                "id": self.escape(call.id),
                 "type": "function",
                 "function": {"name": name, "arguments": arguments if form == "objects" else _dump(arguments)},
             }
@@ -114,6 +131,7 @@ class Conversation:
         return [turn | {"tool_calls": listed}]
 
     def _tools(self, chat: Chat) -> list[Turn]:
+        """Returns the tool definitions in OpenAI's format, which templates expect."""
         schemas = read_tools(chat)
         functions = [
             {
@@ -123,47 +141,58 @@ class Conversation:
             }
             for tool in chat.tools
         ]
-        return [{"type": "function", "function": self.protect(function)} for function in functions]
+        return [{"type": "function", "function": self.escape(function)} for function in functions]
 
     def _describe(self, tools: list[Turn]) -> str:
+        """Writes the instructions that offer tools to a model whose template cannot."""
         listing = "\n".join(_dump(tool["function"]) for tool in tools)
         example = write_calls(self.syntax, [("tool_name", {"parameter": "value"})])
         return f"You can call these tools:\n{listing}\n\nTo call one, answer in this form:\n{example}"
 
     def _place_system(self, turns: list[Turn]) -> list[Turn]:
-        systems, others = ([turn for turn in turns if (turn["role"] == "system") is wanted] for wanted in (True, False))
-        if self.habits.system == "anywhere" or not systems:
+        """Merges the system messages into the first one, or into the first user message, if the template needs that."""
+        systems = [turn for turn in turns if turn["role"] == "system"]
+        others = [turn for turn in turns if turn["role"] != "system"]
+        if self.capabilities.system == "anywhere" or not systems:
             return turns
-        content: list[str | Kind] = []
+        content: list[str | MediaKind] = []
         for turn in systems:
             content = _joined(content, turn["content"])
-        if self.habits.system == "first":
+        if self.capabilities.system == "first":
             return [systems[0] | {"content": content}, *others]
         if others and others[0]["role"] == "user":
             content = _joined(content, others.pop(0)["content"])
         return [{"role": "user", "content": content}, *others]
 
     def _content(self, turn: Turn) -> str | list[dict[str, str]]:
-        """The template places media where it can. Elsewhere they are written as text, with the same markers."""
+        """Returns a turn's content as a string or a list of parts, whichever the template takes for its role.
 
-        def as_text(part: str | Kind) -> str:
-            return part if isinstance(part, str) else self.vision.as_text(part.value) if self.vision else ""
+        The template writes the media placeholders where it can. Elsewhere they are passed as text, with the same
+        markers.
+        """
 
-        placed = {kind for kind in Kind if (turn["role"], kind.value) in self.habits.media_parts}
-        if turn["role"] not in self.habits.roles_with_parts and placed.isdisjoint(turn["content"]):
+        def as_text(part: str | MediaKind) -> str:
+            if isinstance(part, str):
+                return part
+            return self.vision.as_text(part.value) if self.vision else ""
+
+        placed = {kind for kind in MediaKind if (turn["role"], kind.value) in self.capabilities.media_parts}
+        if turn["role"] not in self.capabilities.roles_with_parts and placed.isdisjoint(turn["content"]):
             return "\n".join(map(as_text, turn["content"]))
-        return [
-            {"type": part.value}
-            if isinstance(part, Kind) and part in placed
-            else {"type": "text", "text": as_text(part)}
-            for part in turn["content"] or [""]
-        ]
+        parts = []
+        for part in turn["content"] or [""]:
+            if isinstance(part, MediaKind) and part in placed:
+                parts.append({"type": part.value})
+            else:
+                parts.append({"type": "text", "text": as_text(part)})
+        return parts
 
 
-DESCRIBED_SYNTAX = TOOL_SYNTAXES["hermes"]  # for a model that has none of its own
+FALLBACK_TOOL_SYNTAX = TOOL_SYNTAXES["hermes"]  # the tool-call format for a model that has none of its own
 
 
-def _joined(first: list[str | Kind], second: list[str | Kind], gap: str = "\n\n") -> list[str | Kind]:
+def _joined(first: list[str | MediaKind], second: list[str | MediaKind], gap: str = "\n\n") -> list[str | MediaKind]:
+    """Concatenates two contents. Where two texts meet, they become one, with `gap` between them."""
     if not first or first == [""]:
         return second
     if second and isinstance(first[-1], str) and isinstance(second[0], str):
@@ -172,7 +201,7 @@ def _joined(first: list[str | Kind], second: list[str | Kind], gap: str = "\n\n"
 
 
 def _arguments(text: str) -> dict[str, Any] | str:
-    """A model may have written broken JSON, and the conversation must still go on."""
+    """Parses a tool call's arguments. Broken JSON stays text, because the model may have written it itself."""
     try:
         return read_object(text, "arguments", None)
     except InvalidRequestError:

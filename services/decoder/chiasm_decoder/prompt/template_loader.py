@@ -1,4 +1,8 @@
-"""Which chat template a decoder uses: the user's, the checkpoint's, or ours in its makers' layout."""
+"""Chooses and loads the chat templates: the one in --chat-template, the checkpoint's own, or a built-in one.
+
+The built-in templates are in `chat_templates/`. They serve checkpoints that have no template, or one that cannot place
+images, and reproduce the prompt that the model authors' code builds.
+"""
 
 import json
 from dataclasses import dataclass
@@ -10,7 +14,7 @@ from chiasm.output.formats import ToolSyntax
 from chiasm.settings import DecoderOptions
 from chiasm.v1.decoder_pb2 import Chat
 from chiasm_decoder.prompt.chat_template import ChatTemplate
-from chiasm_decoder.tokenizer.tokenizer import Vocabulary
+from chiasm_decoder.tokenizer.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
@@ -29,7 +33,7 @@ class Templates:
 
 
 def read_sources(checkpoint: Checkpoint, override: str | None) -> dict[str, str]:
-    """The text of the template named "default", and of "tool_use" if there is one."""
+    """Returns the Jinja source of the template named "default", and of "tool_use" if there is one."""
     if override and ("{{" in override or "{%" in override):
         return {"default": override}
     if override:
@@ -43,14 +47,17 @@ def read_sources(checkpoint: Checkpoint, override: str | None) -> dict[str, str]
     if "default" in sources:
         return sources
     if vision and vision.layout:
-        return {"default": _makers_source(checkpoint, vision.layout)}
+        return {"default": _built_in_source(checkpoint, vision.layout)}
     if checkpoint.is_dummy:
-        return {"default": _makers_source(checkpoint, "chatml")}
+        return {"default": _built_in_source(checkpoint, "chatml")}
     raise StartupError(f"{checkpoint.name} has no chat template. Give one with --chat-template.")
 
 
 def _published_sources(checkpoint: Checkpoint) -> dict[str, str]:
-    """By name. As in transformers, the processor's come before files, and files before the tokenizer's config."""
+    """Returns the checkpoint's templates by name.
+
+    As in transformers, the processor's chat_template.json wins over .jinja files, and those over tokenizer_config.json.
+    """
 
     def listed_in(file_name: str) -> dict[str, str]:
         listed = checkpoint.read_json(file_name).get("chat_template") or {}
@@ -70,30 +77,34 @@ def _published_sources(checkpoint: Checkpoint) -> dict[str, str]:
         raise StartupError(f"Cannot read the chat templates of {checkpoint.name}: {error!r}") from error
 
 
-def _makers_source(checkpoint: Checkpoint, layout: str) -> str:
-    """A template of ours, after the settings from the config that it reads."""
+def _built_in_source(checkpoint: Checkpoint, template_name: str) -> str:
+    """Returns a built-in template, preceded by the values that it needs from the checkpoint's config."""
     settings = {"style": checkpoint.config.get("template"), "language": checkpoint.text_config.get("model_type")}
     heading = "".join(f"{{% set {name} = {json.dumps(str(value))} %}}" for name, value in settings.items())
-    return heading + (Path(__file__).with_name("layouts") / f"{layout}.jinja").read_text(encoding="utf-8")
+    return heading + (Path(__file__).with_name("chat_templates") / f"{template_name}.jinja").read_text(encoding="utf-8")
 
 
 def load_templates(
     checkpoint: Checkpoint,
-    vocabulary: Vocabulary,
+    tokenizer: Tokenizer,
     sources: dict[str, str],
     syntax: ToolSyntax | None,
     options: DecoderOptions,
 ) -> Templates:
-    """A template with no place for pictures is only the language model's, and gives way to the makers' layout."""
+    """Compiles and probes the templates.
+
+    A checkpoint's template that cannot place images was written for the language model alone. The family's built-in
+    template replaces it, if there is one.
+    """
     vision, placement = checkpoint.family.vision, options.media_placement
 
     def load(name: str) -> ChatTemplate:
-        template = ChatTemplate(sources[name], vocabulary, syntax, vision, placement, needs_tools=name == "tool_use")
+        template = ChatTemplate(sources[name], tokenizer, syntax, vision, placement, needs_tools=name == "tool_use")
         if not vision or not vision.layout or options.chat_template:
             return template
-        makers = _makers_source(checkpoint, vision.layout)
-        if template.places_pictures and sources[name] != makers:
+        built_in = _built_in_source(checkpoint, vision.layout)
+        if template.places_images and sources[name] != built_in:
             return template
-        return ChatTemplate(makers, vocabulary, syntax, vision, "first" if placement == "model" else placement)
+        return ChatTemplate(built_in, tokenizer, syntax, vision, "first" if placement == "model" else placement)
 
     return Templates(load("default"), load("tool_use") if "tool_use" in sources else None)

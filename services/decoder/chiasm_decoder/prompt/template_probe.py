@@ -1,4 +1,7 @@
-"""Finds out what a chat template can take, by trying it. Templates drop what they do not know without a word."""
+"""Finds out what a chat template supports, by rendering probe chats at start-up.
+
+Templates silently drop what they do not know. So each probe holds unique words, which must all appear in the result.
+"""
 
 import re
 from collections.abc import Callable
@@ -15,26 +18,27 @@ from chiasm.v1.decoder_pb2 import Chat, Message, Tool, ToolCall
 from chiasm_decoder.prompt.template_input import TemplateCapabilities
 
 _WORD = re.compile(r"Pr0be\d")
-# A list or an object printed as Python does, a list of parts as JSON, or JSON quoted twice.
+# Signs of input in the wrong form: a Python repr of a list or dict, a list of parts as JSON, or JSON quoted twice.
 _GARBLED = re.compile(r"""'Pr0be\d'|"text": "Pr0be|\\"Pr0be""")
 
 QUESTION = Chat(messages=[message("user", "Pr0be0")])
 
 
-def find_habits(render: Callable[[Chat, TemplateCapabilities], str], syntax: ToolSyntax) -> TemplateCapabilities:
-    habits = TemplateCapabilities()
+def probe_capabilities(render: Callable[[Chat, TemplateCapabilities], str], syntax: ToolSyntax) -> TemplateCapabilities:
+    """Tries each capability in turn, on top of those already found, and returns all that work."""
+    capabilities = TemplateCapabilities()
 
     def adopt(turns: list[Message], *candidates: dict[str, Any], tools: list[Tool] | None = None) -> None:
-        """Keep the first candidate with which everything shows."""
-        nonlocal habits
+        """Keeps the first candidate with which the template renders the whole probe."""
+        nonlocal capabilities
         for candidate in candidates:
-            trial = replace(habits, **candidate)
+            trial = replace(capabilities, **candidate)
             if shows_all(Chat(messages=turns, tools=tools), partial(_render_with, render, trial)):
-                habits = trial
+                capabilities = trial
                 return
 
     def with_parts(role: str, **more: Any) -> dict[str, Any]:
-        return {"roles_with_parts": habits.roles_with_parts | {role}, **more}
+        return {"roles_with_parts": capabilities.roles_with_parts | {role}, **more}
 
     ask, answer, again = message("user", "Pr0be0"), message("assistant", "Pr0be1"), message("user", "Pr0be2")
     rule, late_rule = message("system", "Pr0be3"), message("system", "Pr0be4")
@@ -47,22 +51,24 @@ def find_habits(render: Callable[[Chat, TemplateCapabilities], str], syntax: Too
     first, second = (ToolCall(id="a1b2c3d4e", name=f"Pr0be{n}", arguments=f'{{"Pr0be{n + 1}": 1}}') for n in (5, 7))
     call = Message(role="assistant", tool_calls=[first])
     forms = [{"calls": form, "no_content": empty} for form in ("objects", "strings") for empty in ("", None)]
-    adopt([ask, call, again], *forms, *([{"calls": "metadata"}] if syntax.name == "glm4" else []))
+    if syntax.name == "glm4":
+        forms.append({"calls": "metadata"})
+    adopt([ask, call, again], *forms)
 
     result = Message(role="tool", content=again.content, tool_call_id=first.id)
     roles = dict.fromkeys([syntax.result_role, "tool"])
     adopt([ask, call, result], *({"result_role": role} for role in roles), with_parts("tool", result_role="tool"))
     rich = Message(role="assistant", content=answer.content, tool_calls=[first, second])
-    adopt([ask, call, result, rich, result], {"rich_calls": True})  # some templates do worse in a second round
-    return habits
+    adopt([ask, call, result, rich, result], {"rich_calls": True})  # some templates fail only in a second round
+    return capabilities
 
 
 def find_media_parts(
-    render: Callable[[Chat, TemplateCapabilities], str], habits: TemplateCapabilities, vision: Vision
+    render: Callable[[Chat, TemplateCapabilities], str], capabilities: TemplateCapabilities, vision: Vision
 ) -> frozenset[tuple[str, str]]:
-    """The roles and kinds of media for which the template writes a placeholder, given a list of parts.
+    """Returns the roles and kinds of media for which the template writes a placeholder, given a list of parts.
 
-    Another role counts only if the template marks the placeholder there as it does for a user.
+    A role other than the user's counts only if the template puts the same markers around the placeholder there.
     """
     ask, again = message("user", "Pr0be0"), message("user", "Pr0be2")
     call = Message(role="assistant", tool_calls=[ToolCall(id="a1b2c3d4e", name="Pr0be5", arguments="{}")])
@@ -71,27 +77,30 @@ def find_media_parts(
         own = message(role, "Pr0be1", Media(kind=KIND_VIDEO if kind == "video" else KIND_UNSPECIFIED))
         own.tool_call_id = call.tool_calls[0].id if role == "tool" else ""
         turns = {"user": [own], "system": [own, ask], "assistant": [ask, own, again], "tool": [ask, call, own]}
-        trial = replace(habits, media_parts=frozenset([(name_of(role), kind)]))
+        trial = replace(capabilities, media_parts=frozenset([(name_of(role), kind)]))
         chat, with_trial = Chat(messages=turns[role]), partial(_render_with, render, trial)
         return with_trial(chat) if shows_all(chat, with_trial) else ""
 
     def name_of(role: str) -> str:
-        return (habits.result_role or role) if role == "tool" else role
+        return (capabilities.result_role or role) if role == "tool" else role
 
     found = set()
     for kind, placeholders in vision.placeholders.items():
-        for_user = rendered("user", kind) if "user" in habits.roles_with_parts else ""
+        for_user = rendered("user", kind) if "user" in capabilities.roles_with_parts else ""
         if mark := next((text for text in (vision.as_text(kind), *placeholders) if text in for_user), None):
             roles = [role for role in ("user", "system", "assistant", "tool") if mark in rendered(role, kind)]
             found |= {(name_of(role), kind) for role in roles}
     return frozenset(found)
 
 
-def _render_with(render: Callable[[Chat, TemplateCapabilities], str], habits: TemplateCapabilities, chat: Chat) -> str:
-    return render(chat, habits)
+def _render_with(
+    render: Callable[[Chat, TemplateCapabilities], str], capabilities: TemplateCapabilities, chat: Chat
+) -> str:
+    return render(chat, capabilities)
 
 
 def shows_all(chat: Chat, render: Callable[[Chat], str]) -> bool:
+    """Returns whether the chat renders without an error, with all its probe words, and not garbled."""
     try:
         rendered = render(chat)
     except InvalidRequestError:

@@ -1,4 +1,4 @@
-"""Checks a chat as it comes over the wire, and reads the JSON inside it."""
+"""Validates a `Chat` message, and parses the JSON inside it."""
 
 from datetime import datetime
 from typing import Any
@@ -13,11 +13,11 @@ from chiasm.v1.common_pb2 import Media
 from chiasm.v1.decoder_pb2 import ENDING_CONTINUE, Chat, Ending
 
 _ROLES = ("system", "user", "assistant", "tool")
-_MESSAGE_BYTES = 64  # of text cost as much as an empty message or part does
+_MESSAGE_BYTES = 64  # an empty message or part costs as much to render as this much text
 
 
 def require_few_parts(chat: Chat) -> None:
-    """Call it first, because every other look at a chat takes time for each of its parts."""
+    """Limits the number of tools, messages and parts. Call it first: every other check takes time for each part."""
     limits.require_within("tools", len(chat.tools), 0, limits.MAX_TOOLS, "The size of")
     limits.require_within("messages", len(chat.messages), 0, limits.MAX_MESSAGES, "The size of")
     parts = sum(len(message.content) + len(message.tool_calls) for message in chat.messages)
@@ -25,7 +25,7 @@ def require_few_parts(chat: Chat) -> None:
 
 
 def check_chat(chat: Chat) -> dict[str, Media]:
-    """Returns the media by their place in the chat."""
+    """Validates the messages, and returns their media by path, such as messages[0].content[1]."""
     if not chat.messages:
         raise InvalidRequestError("There must be at least one message.", param="messages")
     media = {}
@@ -34,7 +34,9 @@ def check_chat(chat: Chat) -> dict[str, Media]:
             problem = f"The role {message.role!r} is not one of {', '.join(_ROLES)}."
             raise InvalidRequestError(problem, param=f"messages[{i}].role")
         if message.role != "assistant" and (message.tool_calls or message.reasoning):
-            raise InvalidRequestError("Only an assistant has reasoning and tool calls.", param=f"messages[{i}]")
+            raise InvalidRequestError(
+                "Only an assistant message may have reasoning or tool calls.", param=f"messages[{i}]"
+            )
         for j, part in enumerate(message.content):
             if part.WhichOneof("kind") is None:
                 raise InvalidRequestError("A part must be text or media.", param=f"messages[{i}].content[{j}]")
@@ -51,7 +53,7 @@ def check_chat(chat: Chat) -> dict[str, Media]:
 
 
 def text_bytes(chat: Chat) -> int:
-    """The size of a chat without its media, which is what rendering and tokenizing it cost."""
+    """Returns the size of a chat without its media, as an estimate of what rendering and tokenizing it cost."""
     size = len(chat.template_variables) + sum(tool.ByteSize() for tool in chat.tools)
     for message in chat.messages:
         size += _MESSAGE_BYTES + len(message.reasoning) + len(message.name) + len(message.tool_call_id)
@@ -60,17 +62,21 @@ def text_bytes(chat: Chat) -> int:
     return size
 
 
-def begun_answer(chat: Chat, markers: ReasoningFormat | None) -> str:
-    """The text that the model is to go on from, if any. Reasoning with no content is a thought that was cut off."""
+def begun_answer(chat: Chat, reasoning_format: ReasoningFormat | None) -> str:
+    """Returns the text that continue_final_message asks the model to continue, or an empty string.
+
+    A final message with reasoning and no content was cut off inside its reasoning, so the start marker is put before
+    it.
+    """
     if chat.ending != ENDING_CONTINUE:
         return ""
     last = chat.messages[-1]
     text = "".join(part.text for part in last.content)
-    return f"{markers.start}\n{last.reasoning}" if markers and last.reasoning and not text else text
+    return f"{reasoning_format.start}\n{last.reasoning}" if reasoning_format and last.reasoning and not text else text
 
 
 def read_tools(chat: Chat) -> dict[str, dict[str, Any]]:
-    """Each tool's parameter schema, by name."""
+    """Validates the tools, and returns each one's parameter schema by name."""
     tools = {}
     for i, tool in enumerate(chat.tools):
         place = f"tools[{i}].function"
@@ -91,7 +97,7 @@ def read_date(text: str) -> datetime:
 
 
 def read_object(text: str, param: str, max_bytes: int | None = limits.MAX_SCHEMA_BYTES) -> dict[str, Any]:
-    """Empty text is an empty object."""
+    """Parses a JSON object within the size and depth limits. Empty text is an empty object."""
     if max_bytes:
         limits.require_within(param, len(text.encode()), 0, max_bytes, "The size in bytes of")
     try:

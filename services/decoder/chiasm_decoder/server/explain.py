@@ -1,44 +1,48 @@
-"""What the model would be shown, and how it would be run."""
+"""Builds the response to Explain: the prompt that the model would see, and the parameters that it would run with."""
 
 from chiasm.v1 import decoder_pb2 as wire
 from chiasm.v1.common_pb2 import Media
-from chiasm_decoder.server.preprocessor import Job
-from chiasm_decoder.tokenizer.tokenizer import Vocabulary
+from chiasm_decoder.server.preprocessor import PreparedRequest
+from chiasm_decoder.tokenizer.tokenizer import Tokenizer
 
 _SAMPLING_FIELDS = {field.name for field in wire.Sampling.DESCRIPTOR.fields} - {"seed"}
 
 
-def explain(job: Job, vocabulary: Vocabulary, start: wire.Start, seed: int | None) -> wire.ExplainResponse:
-    prompt, options = job.built.prompt, job.options
+def explain(
+    prepared: PreparedRequest, tokenizer: Tokenizer, start: wire.Start, seed: int | None
+) -> wire.ExplainResponse:
+    """Describes a prepared request. `seed` is the client's own, because a randomly drawn one would mean nothing."""
+    prompt, params = prepared.prompt, prepared.params
     images = [
         wire.ExplainedImage(
-            place=item.place,
+            place=item.param,
             digest=item.plan.digest,
             width=item.plan.width,
             height=item.plan.height,
-            corrections=[*item.plan.corrections, *_concessions(item.media)],
+            corrections=[*item.plan.corrections, *_video_reductions(item.media)],
             frames=item.plan.frames,
-            units=len(item.slots),
-            slots=sum(item.slots.values()),
+            units=len(item.tokens_by_unit),
+            slots=sum(item.tokens_by_unit.values()),
         )
-        for item in job.built.items
+        for item in prompt.items
     ]
     return wire.ExplainResponse(
-        prompt=vocabulary.decode(prompt.token_ids) if job.built.text is None else job.built.text,
+        prompt=tokenizer.decode(prompt.token_ids) if prompt.text is None else prompt.text,
         token_ids=prompt.token_ids,
-        prompt_fingerprint=job.built.fingerprint(),
+        prompt_fingerprint=prompt.fingerprint(),
         images=images,
-        sampling=wire.Sampling(seed=seed, **{name: getattr(options, name) for name in _SAMPLING_FIELDS}),
-        max_tokens=options.max_tokens,
-        stop_tokens=[wire.Token(id=token, piece=vocabulary.pieces[token]) for token in sorted(options.stop_token_ids)],
-        stop_strings=options.stop_strings,
+        sampling=wire.Sampling(seed=seed, **{name: getattr(params, name) for name in _SAMPLING_FIELDS}),
+        max_tokens=params.max_tokens,
+        stop_tokens=[wire.Token(id=token, piece=tokenizer.pieces[token]) for token in sorted(params.stop_token_ids)],
+        stop_strings=params.stop_strings,
         start=start,
-        thinking_budget=options.thinking_budget,
-        is_constrained=job.grammar is not None,
+        thinking_budget=params.thinking_budget,
+        is_constrained=prepared.grammar is not None,
     )
 
 
-def _concessions(media: Media) -> list[str]:
+def _video_reductions(media: Media) -> list[str]:
+    """Describes how a video was reduced to fit the context."""
     if media.max_frames:
         return ["fewer frames, to fit the context"]
     return ["smaller frames, to fit the context"] if media.max_unit_slots else []

@@ -1,182 +1,194 @@
-"""Checks a request and works out all that follows from it. Generate runs the result, and Explain describes it."""
+"""Validates a request and derives its prompt, sampling parameters and grammar, before it reaches the engine.
+
+Generate and Score run the result, and Explain describes it. This runs on the event loop, which hands large inputs to
+helper threads.
+"""
 
 import secrets
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeVar
 
 from chiasm.errors import InvalidRequestError
 from chiasm.limits import require_within
 from chiasm.output.formats import ReasoningFormat, ToolSyntax
-from chiasm.output.thought import Phase, phase_after
+from chiasm.output.reasoning import Phase, phase_after
 from chiasm.tasks import run_in_thread
 from chiasm.v1.decoder_pb2 import Chat, GenerateRequest, GenerateResponse, ScoreRequest
-from chiasm_decoder.encoder_client import Caller
-from chiasm_decoder.engine.interfaces import Progress, Writer
+from chiasm_decoder.encoder_client import RequestContext
+from chiasm_decoder.engine.interfaces import TokenProcessor
 from chiasm_decoder.grammars.builder import GrammarSpec, specify_grammar
-from chiasm_decoder.grammars.constrained_choice import ConstrainedChoice, ThoughtMasks, unpack_mask
-from chiasm_decoder.grammars.pool import GrammarPool, RequestGrammar
-from chiasm_decoder.output.output_processor import Choice, ForcedTokens
-from chiasm_decoder.output.replay import Replayed, replay, require_consistent
-from chiasm_decoder.prompt.builder import BuiltPrompt, PromptBuilder
+from chiasm_decoder.grammars.constrained_output import ConstrainedOutputProcessor, ReasoningMasks, unpack_mask
+from chiasm_decoder.grammars.pool import GrammarPool
+from chiasm_decoder.output.output_processor import ForcedTokens, OutputProcessor
+from chiasm_decoder.output.replay import ReplayedChoice, replay, require_consistent
+from chiasm_decoder.prompt.builder import PromptBuilder
 from chiasm_decoder.prompt.validation import begun_answer, read_object, text_bytes
-from chiasm_decoder.request import Request, SamplingParams
-from chiasm_decoder.server.sampling_params import OptionReader, read_choices
-from chiasm_decoder.tokenizer.tokenizer import Vocabulary
-
-_Writer = TypeVar("_Writer", bound=Writer)
+from chiasm_decoder.request import Prompt, Request, SamplingParams
+from chiasm_decoder.server.choices import Choices, LazyProcessors
+from chiasm_decoder.server.sampling_params import SamplingParamsReader, read_choice_count
+from chiasm_decoder.tokenizer.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
-class Job:
-    built: BuiltPrompt
-    options: SamplingParams
+class PreparedRequest:
+    """A valid request with everything that follows from it. It holds no engine or grammar resources yet."""
+
+    prompt: Prompt
+    params: SamplingParams
     choice_count: int
-    phase: Phase
+    phase: Phase  # whether the output starts in reasoning or in the answer
     grammar: GrammarSpec | None
-    new_choice: Callable[[], Choice]
+    new_processor: Callable[[], OutputProcessor]
 
 
 @dataclass(frozen=True)
-class Answer:
-    """What the engine runs for a job, and the state of its choices."""
+class Preprocessor:
+    """Turns a GenerateRequest into a `PreparedRequest`, and that into the `Choices` that the engine runs."""
 
-    request: Request
-    choices: Mapping[int, Writer]
-    replayed: Mapping[int, Replayed] = field(default_factory=dict)
-    grammar: RequestGrammar | None = None
-
-    async def settle(self, lasts: Mapping[int, Progress]) -> dict[int, Progress]:
-        """Asks the grammar about each of these choices' last token, and returns its final progress."""
-        choices = {index: each for index in lasts if isinstance(each := self.choices[index], ConstrainedChoice)}
-        if not (self.grammar and choices):
-            return dict(lasts)
-        states = await self.grammar.advance({index: each.take_input(lasts[index]) for index, each in choices.items()})
-        return {index: each.settle(lasts[index], states[index]) for index, each in choices.items()}
-
-
-class _MadeAtFirstUse(dict[int, _Writer]):
-    """Choices by index. A queued request has none yet, whatever its `n`."""
-
-    def __init__(self, make: Callable[[], _Writer]) -> None:
-        self._make = make
-
-    def __missing__(self, index: int) -> _Writer:
-        return self.setdefault(index, self._make())
-
-
-@dataclass(frozen=True)
-class Jobs:
-    vocabulary: Vocabulary
+    tokenizer: Tokenizer
     prompts: PromptBuilder
-    options: OptionReader
+    params_reader: SamplingParamsReader
     grammars: GrammarPool
-    thought_masks: ThoughtMasks
-    markers: ReasoningFormat | None
+    reasoning_masks: ReasoningMasks
+    reasoning_format: ReasoningFormat | None
     syntax: ToolSyntax | None
 
-    async def prepare(self, request: GenerateRequest, caller: Caller) -> Job:
-        read_choices(request)
+    async def prepare(self, request: GenerateRequest, request_context: RequestContext) -> PreparedRequest:
+        """Validates a request and builds its prompt, which asks the encoders for the layout of any media."""
+        read_choice_count(request)  # a bad `n` is refused before any costly work
         if request.HasField("chat"):
-            built = await self.prompts.from_chat(request.chat, caller, answer=request.stopping.max_tokens)
+            prompt = await self.prompts.from_chat(
+                request.chat, request_context, answer_tokens=request.stopping.max_tokens
+            )
         elif request.HasField("raw_text"):
-            built = await self.prompts.from_text(request.raw_text)
+            prompt = await self.prompts.from_text(request.raw_text)
         elif request.HasField("token_ids"):
-            built = await self.prompts.from_token_ids(request.token_ids.ids)
+            prompt = await self.prompts.from_token_ids(request.token_ids.ids)
         else:
             raise InvalidRequestError("The request needs chat, raw_text or token_ids.")
         size = text_bytes(request.chat) + request.structure.ByteSize()
-        return await run_in_thread(size, partial(self._assemble, request, built))
+        return await run_in_thread(size, partial(self._assemble, request, prompt))
 
     @asynccontextmanager
-    async def answering(self, job: Job, so_far: GenerateResponse) -> AsyncIterator[Answer]:
-        """Holds the job's grammar, if it has one, and brings its choices to where `so_far` left them."""
-        async with AsyncExitStack() as stack:
-            choices: Mapping[int, Writer] = _MadeAtFirstUse(job.new_choice)
-            grammar = None
-            if job.grammar:
-                grammar = await stack.enter_async_context(self.grammars.open(job.grammar, job.options.cache_salt))
-                first_mask = unpack_mask(grammar.first_bitmask, len(self.vocabulary.pieces))
-                choices = _MadeAtFirstUse(lambda: ConstrainedChoice(job.new_choice(), first_mask, self.thought_masks))
-            request = Request(job.built.prompt, job.options, {index: [] for index in range(job.choice_count)})
-            answer = Answer(request, choices, grammar=grammar)
-            yield await self._resume(answer, so_far) if so_far.choices else answer
+    async def open_choices(self, prepared: PreparedRequest, so_far: GenerateResponse) -> AsyncIterator[Choices]:
+        """Sets up the choices to generate, and replays `so_far` into them if the request is being resumed.
 
-    def scoring(self, job: Job, scoring: ScoreRequest) -> Answer:
-        token_ids = scoring.answer_token_ids
-        require_within("answer_token_ids", len(token_ids), 1, job.options.max_tokens, "The size of")
-        self.options.check_tokens("answer_token_ids", token_ids)
-        options = SamplingParams(
+        A request with a grammar holds a grammar worker for the duration of the block.
+        """
+        async with AsyncExitStack() as stack:
+            processors: Mapping[int, TokenProcessor] = LazyProcessors(prepared.new_processor)
+            grammar = None
+            if prepared.grammar:
+                grammar = await stack.enter_async_context(
+                    self.grammars.open(prepared.grammar, prepared.params.cache_salt)
+                )
+                first_mask = unpack_mask(grammar.first_bitmask, len(self.tokenizer.pieces))
+                processors = LazyProcessors(
+                    lambda: ConstrainedOutputProcessor(prepared.new_processor(), first_mask, self.reasoning_masks)
+                )
+            request = Request(prepared.prompt, prepared.params, {index: [] for index in range(prepared.choice_count)})
+            choices = Choices(request, processors, grammar=grammar)
+            if so_far.choices:
+                choices = await self._resume(choices, so_far)
+            yield choices
+
+    def choices_for_scoring(self, prepared: PreparedRequest, score_request: ScoreRequest) -> Choices:
+        """Sets up one choice that is forced to generate the given answer, so as to get its log-probabilities."""
+        token_ids = score_request.answer_token_ids
+        require_within("answer_token_ids", len(token_ids), 1, prepared.params.max_tokens, "The size of")
+        self.params_reader.check_tokens("answer_token_ids", token_ids)
+        params = SamplingParams(
             max_tokens=len(token_ids),
             temperature=0,
-            top_logprobs=scoring.request.top_logprobs,
-            priority=scoring.request.priority,
-            cache_salt=secrets.token_hex(),  # which no cached block has
+            top_logprobs=score_request.request.top_logprobs,
+            priority=score_request.request.priority,
+            cache_salt=secrets.token_hex(),  # a new salt, so that nothing comes from the prefix cache
         )
-        return Answer(Request(job.built.prompt, options), {0: ForcedTokens(token_ids, self.vocabulary)})
+        return Choices(Request(prepared.prompt, params), {0: ForcedTokens(token_ids, self.tokenizer)})
 
-    async def _resume(self, answer: Answer, so_far: GenerateResponse) -> Answer:
-        request, count = answer.request, len(answer.request.choices)
+    async def _resume(self, choices: Choices, so_far: GenerateResponse) -> Choices:
+        """Replays the tokens in `so_far`, and returns the same choices with a request for only the unfinished ones."""
+        request, count = choices.request, len(choices.request.choices)
 
-        def feed() -> dict[int, Replayed]:
-            self.options.check_tokens("so_far", (token for delta in so_far.choices for token in delta.token_ids))
-            return replay(so_far.choices, answer.choices, count)
+        def feed() -> dict[int, ReplayedChoice]:
+            self.params_reader.check_tokens("so_far", (token for delta in so_far.choices for token in delta.token_ids))
+            return replay(so_far.choices, choices.processors, count)
 
         replayed = await run_in_thread(so_far.ByteSize(), feed)
-        lasts = await answer.settle({index: own.last for index, own in replayed.items() if own.token_ids})
-        for index, last in lasts.items():
+        last_outputs = await choices.apply_grammar(
+            {index: own.last for index, own in replayed.items() if own.token_ids}
+        )
+        for index, last in last_outputs.items():
             replayed[index].last = last
         require_consistent(replayed, count)
-        everyone = {index: replayed.get(index) or Replayed() for index in range(count)}
-        unfinished = {index: own.token_ids for index, own in everyone.items() if not own.last.finish_reason}
-        return replace(answer, request=Request(request.prompt, request.options, unfinished), replayed=replayed)
+        unfinished = {}
+        for index in range(count):
+            choice = replayed.get(index) or ReplayedChoice()
+            if not choice.last.finish_reason:
+                unfinished[index] = choice.token_ids
+        return replace(choices, request=Request(request.prompt, request.options, unfinished), replayed=replayed)
 
-    def _assemble(self, request: GenerateRequest, built: BuiltPrompt) -> Job:
+    def _assemble(self, request: GenerateRequest, prompt: Prompt) -> PreparedRequest:
+        """Derives everything but the prompt. For a large request it runs on a helper thread."""
         chat, is_chat = request.chat, request.HasField("chat")
-        markers = self.markers if is_chat else None
-        begun = begun_answer(chat, markers)
-        phase = phase_after(built.text or "", begun, markers)
+        reasoning_format = self.reasoning_format if is_chat else None
+        begun = begun_answer(chat, reasoning_format)
+        phase = phase_after(prompt.text or "", begun, reasoning_format)
         opener = self.syntax.opener if self.syntax and chat.tools else ""
-        options = self.options.read(request, built.prompt)
-        options = replace(options, thinking_budget=self._budget(request, markers), call_opener=opener)
-        grammar = self._specify_grammar(request, markers, phase, begun)
-        drop_space = self.vocabulary.drops_first_space and is_chat and not begun
-        new_choice = partial(Choice, options, self.vocabulary, markers, phase, drop_first_space=drop_space)
-        return Job(built, options, read_choices(request), phase, grammar, new_choice)
+        params = self.params_reader.read(request, prompt)
+        params = replace(params, thinking_budget=self._thinking_budget(request, reasoning_format), call_opener=opener)
+        grammar = self._specify_grammar(request, reasoning_format, phase, begun)
+        drop_space = self.tokenizer.drops_first_space and is_chat and not begun
+        new_processor = partial(
+            OutputProcessor, params, self.tokenizer, reasoning_format, phase, drop_first_space=drop_space
+        )
+        return PreparedRequest(prompt, params, read_choice_count(request), phase, grammar, new_processor)
 
-    def _budget(self, request: GenerateRequest, markers: ReasoningFormat | None) -> int | None:
+    def _thinking_budget(self, request: GenerateRequest, reasoning_format: ReasoningFormat | None) -> int | None:
+        """Returns the most tokens that a choice may spend on reasoning, or None for no limit."""
         budget = request.thinking_budget if request.HasField("thinking_budget") else None
-        if budget and markers is None:
+        if budget and reasoning_format is None:
             raise InvalidRequestError(
                 "thinking_token_budget and reasoning_effort need a reasoning format, and this model is served "
                 "without one (--reasoning-parser).",
                 param="thinking_token_budget",
                 code="unsupported_parameter",
             )
-        return 0 if self._forbids_thinking(request.chat, markers) else budget
+        return 0 if self._forbids_thinking(request.chat, reasoning_format) else budget
 
-    def _forbids_thinking(self, chat: Chat, markers: ReasoningFormat | None) -> bool:
-        """Also refuses the variables that the template would ignore."""
+    def _forbids_thinking(self, chat: Chat, reasoning_format: ReasoningFormat | None) -> bool:
+        """Returns whether enable_thinking=false must be enforced here, because the template has no such variable.
+
+        It also refuses the chat_template_kwargs that the template would ignore.
+        """
         variables = read_object(chat.template_variables, "chat_template_kwargs")
         template = self.prompts.templates.for_chat(chat)
         unused = {name: value for name, value in variables.items() if not template.uses(name)}
-        wish = unused.pop("enable_thinking", None)
-        if wish is not None and wish is not False and not (wish is True and markers):
-            unused["enable_thinking"] = wish
+        enable_thinking = unused.pop("enable_thinking", None)
+        can_be_honored = (
+            enable_thinking is None
+            or enable_thinking is False
+            or (enable_thinking is True and reasoning_format is not None)
+        )
+        if not can_be_honored:
+            unused["enable_thinking"] = enable_thinking
         if unused:
             raise InvalidRequestError(
                 f"This model's chat template has no variable {next(iter(unused))[:100]!r} to set.",
                 param="chat_template_kwargs",
                 code="unsupported_parameter",
             )
-        return wish is False
+        return enable_thinking is False
 
     def _specify_grammar(
-        self, request: GenerateRequest, markers: ReasoningFormat | None, phase: Phase, begun: str
+        self, request: GenerateRequest, reasoning_format: ReasoningFormat | None, phase: Phase, begun: str
     ) -> GrammarSpec | None:
-        grammar = specify_grammar(request.structure, request.chat, self.syntax, markers, phase is Phase.UNDECIDED)
+        """Returns the request's grammar, if it needs one, and refuses the fields that conflict with a grammar."""
+        grammar = specify_grammar(
+            request.structure, request.chat, self.syntax, reasoning_format, phase is Phase.UNDECIDED
+        )
         if grammar is None:
             return None
         conflicts = {
@@ -184,6 +196,7 @@ class Jobs:
             "ignore_eos": request.stopping.ignore_eos,
             "continue_final_message": begun.strip() and phase is Phase.ANSWER,
         }
-        for param in filter(conflicts.get, conflicts):
-            raise InvalidRequestError(f"{param} cannot be combined with enforced {grammar.param}.", param=param)
+        for param, is_set in conflicts.items():
+            if is_set:
+                raise InvalidRequestError(f"{param} cannot be combined with enforced {grammar.param}.", param=param)
         return grammar

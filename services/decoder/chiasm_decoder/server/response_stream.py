@@ -1,4 +1,8 @@
-"""One request on the event loop: it feeds the engine embeddings and token masks, and turns its tokens into deltas."""
+"""The event loop's side of a running request.
+
+It adds the request to the engine and listens to its events. It fetches the embeddings and token masks that the engine
+needs, and turns the engine's tokens into gRPC responses.
+"""
 
 import asyncio
 import time
@@ -12,74 +16,83 @@ from chiasm.system.resources import MIB
 from chiasm.telemetry.traces import Span
 from chiasm.v1 import decoder_pb2 as wire
 from chiasm_decoder import metrics
-from chiasm_decoder.encoder_client import Caller, Encoders, Item
+from chiasm_decoder.encoder_client import EncoderRouter, RequestContext
 from chiasm_decoder.engine.engine import Engine
-from chiasm_decoder.engine.interfaces import Progress
+from chiasm_decoder.engine.interfaces import TokenOutput
 from chiasm_decoder.engine.sampler import Sampled
-from chiasm_decoder.request import Embedding, Unit
-from chiasm_decoder.server.preprocessor import Answer
-from chiasm_decoder.tokenizer.tokenizer import Vocabulary
+from chiasm_decoder.request import Embedding, MediaItem, Unit
+from chiasm_decoder.server.choices import Choices
+from chiasm_decoder.tokenizer.tokenizer import Tokenizer
 
-# What an unsent token takes as Python objects, and each of its log-probabilities.
+# The memory that an unsent token takes as Python objects, and that each of its log-probabilities adds.
 _TOKEN_BYTES, _LOGPROB_BYTES = 320, 120
 _MAX_UNSENT_BYTES = 128 * MIB
-_RESPONSE_BYTES = MIB // 2  # of unsent tokens go into one response, which takes a few milliseconds to build
+# One response takes at most this much of the unsent tokens, so that building it takes only a few milliseconds.
+_RESPONSE_BYTES = MIB // 2
 
 
 class _Token(NamedTuple):
+    """A token that the engine has generated, and that has not been sent yet."""
+
     choice: int
     sampled: Sampled
-    progress: Progress
+    output: TokenOutput
 
     @property
     def size(self) -> int:
         return _TOKEN_BYTES + _LOGPROB_BYTES * len(self.sampled.logprobs or ())
 
 
-class Generation:
-    """Tokens are taken in as they come, and merged into one delta a choice while the reader is behind."""
+class ResponseStream:
+    """Streams one request's responses. It is the request's `RequestListener`.
+
+    The engine never waits for a slow client. Tokens are buffered as they come, and those that pile up are merged into
+    one delta for each choice.
+    """
 
     def __init__(
         self,
-        answer: Answer,
-        items: list[Item],
+        choices: Choices,
         engine: Engine,
-        encoders: Encoders,
-        vocabulary: Vocabulary,
-        caller: Caller,
+        encoders: EncoderRouter,
+        tokenizer: Tokenizer,
+        request_context: RequestContext,
     ) -> None:
-        self._answer = answer
-        self._items = items
+        self._choices = choices
         self._engine = engine
         self._encoders = encoders
-        self._vocabulary = vocabulary
-        self._caller = caller
-        self._unfinished = len(answer.request.choices)
-        self._reasoning_tokens = {index: own.last.reasoning_tokens for index, own in answer.replayed.items()}
+        self._tokenizer = tokenizer
+        self._request_context = request_context
+        self._unfinished = len(choices.request.choices)
+        self._reasoning_tokens = {index: own.last.reasoning_tokens for index, own in choices.replayed.items()}
         self.usage = wire.Usage(
-            prompt_tokens=len(answer.request.prompt.token_ids),
-            completion_tokens=sum(len(own.token_ids) for own in answer.replayed.values()),
-            image_tokens=sum(span.end - span.start for span in answer.request.prompt.spans),
+            prompt_tokens=len(choices.request.prompt.token_ids),
+            completion_tokens=sum(len(own.token_ids) for own in choices.replayed.values()),
+            image_tokens=sum(span.end - span.start for span in choices.request.prompt.spans),
         )
         self._has_tokens = self.usage.completion_tokens > 0
-        self._unsettled: list[_Token] = []  # the grammar has yet to see them
-        self._is_settling = False
+        self._awaiting_grammar: list[_Token] = []  # tokens that the grammar has not seen yet
+        self._is_applying_grammar = False
         self._unsent: deque[_Token] = deque()
         too_slow = f"The reader is too slow: a decoder keeps at most {_MAX_UNSENT_BYTES // MIB} MiB of unsent tokens."
-        self._buffer = ReplyBuffer(caller.account, _MAX_UNSENT_BYTES, too_slow)
+        self._buffer = ReplyBuffer(request_context.account, _MAX_UNSENT_BYTES, too_slow)
         self._error: BaseException | None = None
         self._changed = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
         self._queued_ns: int | None = time.time_ns()  # until its first step
         self._last_token_times: dict[int, float] = {}  # by choice
-        self._decoding: Span | None = None
+        self._decode_span: Span | None = None
 
-    async def stream(
+    async def responses(
         self, start: wire.Start | None, cached_tokens: int = 0
     ) -> AsyncGenerator[wire.GenerateResponse, None]:
-        """Leaving the stream, for any reason, stops decoding and encoding. `cached_tokens` are an earlier call's."""
+        """Runs the request, and yields its responses. The first one carries `start`.
+
+        Closing the generator, for any reason, stops decoding and encoding. `cached_tokens` is what a resumed request
+        reported when it began.
+        """
         self.usage.cached_tokens = cached_tokens
-        self._engine.add(self._answer.request, self._answer.choices, self)
+        self._engine.add_request(self._choices.request, self._choices.processors, self)
         try:
             while self._unfinished:
                 if self._unsent or self._error:
@@ -93,64 +106,71 @@ class Generation:
                 start = None
         finally:
             self._unfinished = 0
-            self._engine.remove(self._answer.request)
+            self._engine.remove_request(self._choices.request)
             for task in self._tasks:
                 task.cancel()
-            if self._decoding:
-                self._decoding.end()
+            if self._decode_span:
+                self._decode_span.end()
 
-    def fetch(self, units: list[Unit]) -> None:
-        for item in self._items:
-            own = [unit for unit in units if unit in item.slots]
-            units = [unit for unit in units if unit not in item.slots]  # a picture may be there twice
+    def on_embeddings_needed(self, units: list[Unit]) -> None:
+        for item in self._choices.request.prompt.items:
+            own = [unit for unit in units if unit in item.tokens_by_unit]
+            units = [unit for unit in units if unit not in item.tokens_by_unit]  # a repeated image is fetched once
             if own:
-                self._spawn(self._await_embeddings(item, own))
+                self._spawn(self._fetch_embeddings(item, own))
 
-    def prefilled(self, tokens: int, started_ns: int, ended_ns: int) -> None:
+    def on_prefill(self, tokens: int, started_ns: int, ended_ns: int) -> None:
         self._leave_queue(started_ns)
-        Span("prefill", self._caller.origin.traceparent, started_ns).note({"chiasm.tokens": tokens}).end(ended_ns)
+        span = Span("prefill", self._request_context.origin.traceparent, started_ns)
+        span.note({"chiasm.tokens": tokens}).end(ended_ns)
 
-    def receive(self, choice: int, sampled: Sampled, progress: Progress, cached_tokens: int) -> None:
+    def on_token(self, choice: int, sampled: Sampled, output: TokenOutput, cached_tokens: int) -> None:
         if not self._unfinished:
             return
         if not self._has_tokens:
-            self._has_tokens, self.usage.cached_tokens = True, cached_tokens
+            self._has_tokens = True
+            self.usage.cached_tokens = cached_tokens
             metrics.PROMPT_TOKENS.inc(self.usage.prompt_tokens)
             metrics.CACHED_TOKENS.inc(cached_tokens)
         self._time_token(choice)
-        if not progress.needs_grammar:
-            self._queue(_Token(choice, sampled, progress))
+        if not output.needs_grammar:
+            self._queue(_Token(choice, sampled, output))
             return
-        self._unsettled.append(_Token(choice, sampled, progress))
-        if not self._is_settling:
-            self._is_settling = True
-            self._spawn(self._settle())
+        self._awaiting_grammar.append(_Token(choice, sampled, output))
+        if not self._is_applying_grammar:
+            self._is_applying_grammar = True
+            self._spawn(self._apply_grammar())
 
-    def fail(self, error: BaseException) -> None:
+    def on_error(self, error: BaseException) -> None:
         self._error = self._error or error
         self._changed.set()
 
-    async def _settle(self) -> None:
-        """A choice gets no further token until it is settled, so each is here at most once."""
-        while self._unsettled:
-            tokens, self._unsettled = self._unsettled, []
-            settled = await self._answer.settle({token.choice: token.progress for token in tokens})
-            self._engine.resume(self._answer.request, settled)
+    async def _apply_grammar(self) -> None:
+        """Passes new tokens through the grammar, lets the engine continue their choices, and queues them for sending.
+
+        A choice gets no further token until then, so each is in a batch at most once.
+        """
+        while self._awaiting_grammar:
+            tokens, self._awaiting_grammar = self._awaiting_grammar, []
+            outputs = await self._choices.apply_grammar({token.choice: token.output for token in tokens})
+            self._engine.grammar_ready(self._choices.request, outputs)
             for token in tokens:
-                self._queue(token._replace(progress=settled[token.choice]))
-        self._is_settling = False
+                self._queue(token._replace(output=outputs[token.choice]))
+        self._is_applying_grammar = False
 
     def _queue(self, token: _Token) -> None:
+        """Buffers a token for sending, or fails the request if the client is too far behind."""
         try:
             self._buffer.add(token.size)
         except ChiasmError as error:
-            self.fail(error)
-            self._engine.remove(self._answer.request)  # now, because the reader may never look again
+            self.on_error(error)
+            self._engine.remove_request(self._choices.request)  # now, because the client may never read again
             return
         self._unsent.append(token)
         self._changed.set()
 
     def _next_response(self, start: wire.Start | None) -> wire.GenerateResponse:
+        """Takes buffered tokens, and merges them into one response."""
         by_choice, size = defaultdict[int, list[_Token]](list), 0
         while self._unsent and size < _RESPONSE_BYTES:
             token = self._unsent.popleft()
@@ -161,24 +181,25 @@ class Generation:
         for choice, tokens in by_choice.items():
             self._fill_delta(response.choices.add(index=choice), tokens)
             self.usage.completion_tokens += len(tokens)
-            self._reasoning_tokens[choice] = tokens[-1].progress.reasoning_tokens
-            self._unfinished -= bool(tokens[-1].progress.finish_reason)
+            self._reasoning_tokens[choice] = tokens[-1].output.reasoning_tokens
+            if tokens[-1].output.finish_reason:
+                self._unfinished -= 1
         self.usage.reasoning_tokens = sum(self._reasoning_tokens.values())
         response.usage.CopyFrom(self.usage)
         return response
 
     def _fill_delta(self, delta: wire.ChoiceDelta, tokens: list[_Token]) -> None:
-        pieces, last = self._vocabulary.pieces, tokens[-1].progress
-        delta.text = "".join([token.progress.text for token in tokens])
-        for _, (token_id, logprobs), progress in tokens:
+        pieces, last = self._tokenizer.pieces, tokens[-1].output
+        delta.text = "".join([token.output.text for token in tokens])
+        for _, (token_id, logprobs), output in tokens:
             delta.token_ids.append(token_id)
             if logprobs:
                 chosen, *top = (wire.Token(id=each, piece=pieces[each], logprob=value) for each, value in logprobs)
                 delta.logprobs.add(
                     chosen=chosen,
                     top=top,
-                    hidden_bytes=progress.hidden_bytes,
-                    drops_partial_character=progress.drops_partial_character,
+                    hidden_bytes=output.hidden_bytes,
+                    drops_partial_character=output.drops_partial_character,
                 )
         delta.finish_reason = last.finish_reason
         if isinstance(last.stop_reason, str):
@@ -187,27 +208,29 @@ class Generation:
             delta.stop_token_id = last.stop_reason
 
     def _leave_queue(self, now_ns: int) -> None:
+        """Records the time in the queue, if this is the request's first step."""
         if self._queued_ns:
             metrics.QUEUE.observe((now_ns - self._queued_ns) / 1e9)
-            Span("queue", self._caller.origin.traceparent, self._queued_ns).end(now_ns)
+            Span("queue", self._request_context.origin.traceparent, self._queued_ns).end(now_ns)
             self._queued_ns = None
 
     def _time_token(self, choice: int) -> None:
+        """Records the inter-token latency, and starts the decode span at the first token."""
         now = time.monotonic()
         if last := self._last_token_times.get(choice):
             metrics.INTER_TOKEN.observe(now - last)
         self._last_token_times[choice] = now
-        self._decoding = self._decoding or Span("decode", self._caller.origin.traceparent)
+        self._decode_span = self._decode_span or Span("decode", self._request_context.origin.traceparent)
 
-    async def _await_embeddings(self, item: Item, units: list[Unit]) -> None:
+    async def _fetch_embeddings(self, item: MediaItem, units: list[Unit]) -> None:
         with metrics.EMBEDDING_WAIT.time():
-            await self._encoders.encode(item, units, self._supply, self._caller)
+            await self._encoders.encode(item, units, self._supply, self._request_context)
 
     def _supply(self, unit: Unit, embedding: Embedding) -> None:
-        self._engine.supply(self._answer.request, unit, embedding)
+        self._engine.supply_embedding(self._choices.request, unit, embedding)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        """Runs work that ends with the stream, and whose failure is the request's."""
+        """Runs a background task that is cancelled when the stream ends, and whose failure fails the request."""
         if not self._unfinished:
             work.close()
             return
@@ -218,4 +241,4 @@ class Generation:
     def _task_ended(self, task: asyncio.Task[None]) -> None:
         self._tasks.discard(task)
         if not task.cancelled() and (error := task.exception()):
-            self.fail(error)
+            self.on_error(error)

@@ -1,4 +1,4 @@
-"""Checks a request's sampling and stopping values, and fills the gaps from the checkpoint."""
+"""Validates a request's sampling and stopping parameters, and fills in defaults from the checkpoint."""
 
 import secrets
 from collections.abc import Iterable
@@ -22,11 +22,15 @@ _RANGES = {
 }
 
 
-class OptionReader:
-    def __init__(self, checkpoint: Checkpoint, end_tokens: Iterable[int | None], vocabulary: int, context: int) -> None:
-        """`end_tokens` are those that the tokenizer and the template add to the checkpoint's own."""
-        self._vocabulary = vocabulary
-        self._context = context
+class SamplingParamsReader:
+    """Builds each request's `SamplingParams`, with the defaults in generation_config.json."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, end_tokens: Iterable[int | None], vocab_size: int, max_model_len: int
+    ) -> None:
+        """`end_tokens` come from the tokenizer and the chat template, and join the checkpoint's own EOS tokens."""
+        self._vocab_size = vocab_size
+        self._max_model_len = max_model_len
         generation = checkpoint.read_json("generation_config.json")
         self._defaults: dict[str, Any] = {
             name: generation[name] for name in _RANGES if generation.get(name) is not None
@@ -35,7 +39,7 @@ class OptionReader:
             self._defaults["temperature"] = 0
         declared = generation.get("eos_token_id", checkpoint.text_config.get("eos_token_id"))
         candidates = [*(declared if isinstance(declared, list) else [declared]), *end_tokens]
-        self.end_tokens = frozenset(token for token in candidates if token is not None and 0 <= token < vocabulary)
+        self.end_tokens = frozenset(token for token in candidates if token is not None and 0 <= token < vocab_size)
 
     def read(self, request: GenerateRequest, prompt: Prompt) -> SamplingParams:
         sampling, stopping = request.sampling, request.stopping
@@ -58,10 +62,13 @@ class OptionReader:
         max_tokens = self._max_tokens(request, prompt)
         require_within("min_tokens", stopping.min_tokens, 0, max_tokens)
 
+        stop_token_ids = frozenset(stopping.token_ids)
+        if not stopping.ignore_eos:
+            stop_token_ids |= self.end_tokens
         return SamplingParams(
             max_tokens=max_tokens,
             min_tokens=stopping.min_tokens,
-            stop_token_ids=frozenset(stopping.token_ids).union(() if stopping.ignore_eos else self.end_tokens),
+            stop_token_ids=stop_token_ids,
             stop_strings=tuple(stopping.strings),
             logit_bias=dict(sampling.logit_bias),
             seed=sampling.seed if sampling.HasField("seed") else secrets.randbits(63),
@@ -72,29 +79,38 @@ class OptionReader:
         )
 
     def check_tokens(self, name: str, token_ids: Iterable[int]) -> None:
-        require_within(name, max(token_ids, default=0), 0, self._vocabulary - 1, "Each token id in")
+        """Raises if a token id is outside the vocabulary. `name` is the request's field, for the error."""
+        require_within(name, max(token_ids, default=0), 0, self._vocab_size - 1, "Each token id in")
 
     def _max_tokens(self, request: GenerateRequest, prompt: Prompt) -> int:
+        """Returns max_tokens, which defaults to the rest of the context. Raises if prompt and answer do not fit."""
         length = len(prompt.token_ids)
         if not length:
             raise InvalidRequestError("The prompt is empty.", param="prompt")
         is_given = request.stopping.HasField("max_tokens")
-        wanted = request.stopping.max_tokens if is_given else max(1, self._context - length)
+        wanted = request.stopping.max_tokens if is_given else max(1, self._max_model_len - length)
         if not wanted:
             raise InvalidRequestError("max_tokens must be at least 1, and is 0.", param="max_tokens")
-        if length + wanted > self._context:
-            slots = sum(span.end - span.start for span in prompt.spans)
-            raise InvalidRequestError(
-                f"This model's maximum context length is {self._context} tokens. The prompt has {length}"
-                + (f" ({slots} of them for media, which detail: low or --max-tiles reduces)" if slots else "")
-                + (f", and max_tokens asks for {wanted} more." if is_given else ", which leaves none for an answer."),
-                param="max_tokens" if length < self._context else "messages" if request.HasField("chat") else "prompt",
-                code="context_length_exceeded",
-            )
+        if length + wanted > self._max_model_len:
+            problem = f"This model's maximum context length is {self._max_model_len} tokens. The prompt has {length}"
+            if media_tokens := sum(span.end - span.start for span in prompt.spans):
+                problem += f" ({media_tokens} of them for media, which detail: low or --max-tiles reduces)"
+            if is_given:
+                problem += f", and max_tokens asks for {wanted} more."
+            else:
+                problem += ", which leaves none for an answer."
+            if length < self._max_model_len:
+                param = "max_tokens"
+            elif request.HasField("chat"):
+                param = "messages"
+            else:
+                param = "prompt"
+            raise InvalidRequestError(problem, param=param, code="context_length_exceeded")
         return wanted
 
 
-def read_choices(request: GenerateRequest) -> int:
+def read_choice_count(request: GenerateRequest) -> int:
+    """Returns the request's `n`, after checking its range."""
     choices = request.n if request.HasField("n") else 1
     require_within("n", choices, 1, limits.MAX_CHOICES)
     return choices

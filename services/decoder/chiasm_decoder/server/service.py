@@ -1,4 +1,7 @@
-"""The `chiasm.v1.Decoder` service."""
+"""The handlers of the `chiasm.v1.Decoder` gRPC service. They run on the event loop.
+
+`_generate` is the path of a request: admit it, prepare it, set up its choices, and stream the engine's tokens.
+"""
 
 import asyncio
 import time
@@ -20,30 +23,34 @@ from chiasm.tasks import run_in_thread
 from chiasm.v1 import decoder_pb2 as wire
 from chiasm.v1 import decoder_pb2_grpc
 from chiasm.v1.common_pb2 import Origin
-from chiasm_decoder.encoder_client import Caller, Encoders
+from chiasm_decoder.encoder_client import EncoderRouter, RequestContext
 from chiasm_decoder.engine.engine import Engine
 from chiasm_decoder.prompt.validation import require_few_parts
+from chiasm_decoder.server.choices import Choices
 from chiasm_decoder.server.explain import explain
 from chiasm_decoder.server.multiplexer import MultiplexServer
-from chiasm_decoder.server.preprocessor import Answer, Job, Jobs
-from chiasm_decoder.server.response_stream import Generation
-from chiasm_decoder.tokenizer.tokenizer import Vocabulary
+from chiasm_decoder.server.preprocessor import PreparedRequest, Preprocessor
+from chiasm_decoder.server.response_stream import ResponseStream
+from chiasm_decoder.tokenizer.tokenizer import Tokenizer
 
-# gRPC keeps a call's bytes beside the parsed request, and media inside it is copied once more to be sent on.
+# How often a request is in memory: gRPC keeps its bytes beside the parsed message, and media is copied once more to
+# be sent to an encoder.
 _COPIES_OF_TEXT, _COPIES_OF_MEDIA = 2, 3
-_SCORED_ENTRY_BYTES = 100  # a log-probability in a Score reply, parsed and serialized
+_SCORED_ENTRY_BYTES = 100  # the memory for one log-probability in a Score reply, parsed and serialized
 
 
 @dataclass(frozen=True)
 class DecoderService(decoder_pb2_grpc.DecoderServicer):
+    """Implements the RPCs that decoder.proto documents."""
+
     description: wire.DecoderDescribeResponse
-    vocabulary: Vocabulary
-    jobs: Jobs
-    encoders: Encoders
+    tokenizer: Tokenizer
+    preprocessor: Preprocessor
+    encoders: EncoderRouter
     engine: Engine
     text_requests: RequestLimit
-    media_requests: RequestLimit  # apart, so that requests that wait for encoders keep no text out
-    encoding_requests: RequestLimit  # those with media, until their first token
+    media_requests: RequestLimit  # separate, so that requests that wait for encoders cannot crowd out text requests
+    encoding_requests: RequestLimit  # counts requests with media until their first token
     buffers: BufferLimit
     stopping: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -54,13 +61,14 @@ class DecoderService(decoder_pb2_grpc.DecoderServicer):
         return self.load()
 
     def load(self) -> wire.DecoderLoadResponse:
+        """Takes a snapshot of the scheduler's state, for the Load RPC and the metrics."""
         scheduler = self.engine.scheduler
-        running, waiting = list(scheduler.running), scheduler.waiting_counts()  # the engine's thread changes them
+        running, waiting = list(scheduler.running), scheduler.waiting_counts()  # copies: the engine thread changes them
         return wire.DecoderLoadResponse(
             running=len(running),
             waiting=sum(waiting.values()),
-            total_blocks=scheduler.pool.size,
-            used_blocks=scheduler.pool.size - scheduler.pool.free,
+            total_blocks=scheduler.pool.num_blocks,
+            used_blocks=scheduler.pool.num_blocks - scheduler.pool.num_free_blocks,
             encoder_problem=self.encoders.problem() if self.description.media_limits else "",
             generated_tokens=self.engine.generated_tokens,
             preemptions=scheduler.preemptions,
@@ -74,16 +82,17 @@ class DecoderService(decoder_pb2_grpc.DecoderServicer):
 
     async def Explain(self, request: wire.GenerateRequest, context: Context) -> wire.ExplainResponse:
         async with errors_as_status(context):
-            with self._admitted("Explain", request, _deadline(context)) as caller:
-                job = await self._prepare(request, caller)
-                if job.grammar:
-                    await self.jobs.grammars.check(job.grammar, request.cache_salt)
-                job = replace(job, built=await self.jobs.prompts.inspect_videos(job.built, caller))
+            with self._admitted("Explain", request, _deadline(context)) as request_context:
+                prepared = await self._prepare(request, request_context)
+                if prepared.grammar:
+                    await self.preprocessor.grammars.check(prepared.grammar, request.cache_salt)
+                prompt = await self.preprocessor.prompts.inspect_videos(prepared.prompt, request_context)
+                prepared = replace(prepared, prompt=prompt)
             seed = request.sampling.seed if request.sampling.HasField("seed") else None
-            return explain(job, self.vocabulary, self._start(request, job), seed)
+            return explain(prepared, self.tokenizer, self._start(request, prepared), seed)
 
     async def Generate(self, request: wire.GenerateRequest, context: Context) -> None:  # type: ignore[override]
-        # Written and not yielded: gRPC leaves a cancelled generator for the garbage collector to close.
+        # This writes instead of yielding, because gRPC leaves a cancelled generator for the garbage collector to close.
         responses = self._generate(request, _deadline(context))
         async with errors_as_status(context), aclosing(responses):
             async for response in responses:
@@ -98,15 +107,16 @@ class DecoderService(decoder_pb2_grpc.DecoderServicer):
     async def Score(self, request: wire.ScoreRequest, context: Context) -> wire.ScoreResponse:
         async with errors_as_status(context):
             with (
-                self._admitted("Score", request.request, _deadline(context)) as caller,
+                self._admitted("Score", request.request, _deadline(context)) as request_context,
                 ExitStack() as until_first_token,
             ):
                 self._admit_to_encoding(request.request, until_first_token)
-                job = await self._prepare(request.request, caller, whole=request)
-                answer, scored = self.jobs.scoring(job, request), wire.ScoreResponse()
+                prepared = await self._prepare(request.request, request_context, whole=request)
+                choices = self.preprocessor.choices_for_scoring(prepared, request)
+                scored = wire.ScoreResponse()
                 entries = len(request.answer_token_ids) * (1 + request.request.top_logprobs)
-                caller.account.reserve(_SCORED_ENTRY_BYTES * entries)
-                async with aclosing(self._generation(job, answer, caller).stream(None)) as responses:
+                request_context.account.reserve(_SCORED_ENTRY_BYTES * entries)
+                async with aclosing(self._response_stream(choices, request_context).responses(None)) as responses:
                     async for response in responses:
                         until_first_token.close()
                         scored.logprobs.extend(response.choices[0].logprobs)
@@ -115,19 +125,20 @@ class DecoderService(decoder_pb2_grpc.DecoderServicer):
 
     async def Tokenize(self, request: wire.TokenizeRequest, context: Context) -> wire.TokenizeResponse:
         async with errors_as_status(context):
-            # More than the context, because callers tokenize to learn how much they must cut.
-            prompts, room = self.jobs.prompts, max(MAX_JSON_VALUES, self.description.max_model_len)
-            with self._holding(request) as account:
+            prompts = self.preprocessor.prompts
+            # The limit may exceed the context length, because clients tokenize to learn how much they must cut.
+            token_limit = max(MAX_JSON_VALUES, self.description.max_model_len)
+            with self._within_limits(request) as account:
                 features.DECODER.require_known(request)
                 if request.HasField("chat"):
-                    caller = Caller(Origin(cache_salt=request.cache_salt), _deadline(context), account)
-                    built = await prompts.from_chat(request.chat, caller, room)
+                    request_context = RequestContext(Origin(cache_salt=request.cache_salt), _deadline(context), account)
+                    prompt = await prompts.from_chat(request.chat, request_context, token_limit)
                 elif request.HasField("raw_text"):
-                    built = await prompts.from_text(request.raw_text, room)
+                    prompt = await prompts.from_text(request.raw_text, token_limit)
                 else:
                     raise InvalidRequestError("The request needs chat or raw_text.")
-                token_ids = built.prompt.token_ids
-                pieces = (self.vocabulary.pieces[token_id] for token_id in token_ids) if request.with_pieces else ()
+                token_ids = prompt.token_ids
+                pieces = (self.tokenizer.pieces[token_id] for token_id in token_ids) if request.with_pieces else ()
                 return await run_in_thread(
                     len(token_ids), lambda: wire.TokenizeResponse(token_ids=token_ids, pieces=pieces)
                 )
@@ -135,8 +146,8 @@ class DecoderService(decoder_pb2_grpc.DecoderServicer):
     async def Detokenize(self, request: wire.DetokenizeRequest, context: Context) -> wire.DetokenizeResponse:
         def decode() -> wire.DetokenizeResponse:
             features.DECODER.require_known(request)
-            self.jobs.options.check_tokens("tokens", request.token_ids)
-            return wire.DetokenizeResponse(text=self.vocabulary.decode(request.token_ids))
+            self.preprocessor.params_reader.check_tokens("tokens", request.token_ids)
+            return wire.DetokenizeResponse(text=self.tokenizer.decode(request.token_ids))
 
         async with errors_as_status(context):
             most = max(MAX_JSON_VALUES, self.description.max_model_len)
@@ -151,77 +162,91 @@ class DecoderService(decoder_pb2_grpc.DecoderServicer):
     async def _generate(
         self, request: wire.GenerateRequest, deadline: float | None
     ) -> AsyncGenerator[wire.GenerateResponse, None]:
-        if self.stopping.is_set():  # gRPC refuses only new streams
+        """Runs one request, for Generate or for one call of GenerateMany."""
+        if self.stopping.is_set():  # gRPC refuses new streams, but not new calls inside an open GenerateMany stream
             raise UnavailableError("The decoder is shutting down.", code=STOPPING)
-        with self._admitted("Generate", request, deadline) as caller, ExitStack() as until_first_token:
+        with self._admitted("Generate", request, deadline) as request_context, ExitStack() as until_first_token:
             self._admit_to_encoding(request, until_first_token)
-            job, start = await self._begin(request, caller)
-            async with self.jobs.answering(job, request.so_far) as answer:
-                generation = self._generation(job, answer, caller)
+            prepared, start = await self._begin(request, request_context)
+            async with self.preprocessor.open_choices(prepared, request.so_far) as choices:
+                stream = self._response_stream(choices, request_context)
                 if request.early_usage:
-                    yield wire.GenerateResponse(usage=generation.usage)
-                async with aclosing(generation.stream(start, request.so_far.usage.cached_tokens)) as responses:
+                    yield wire.GenerateResponse(usage=stream.usage)
+                async with aclosing(stream.responses(start, request.so_far.usage.cached_tokens)) as responses:
                     async for response in responses:
                         until_first_token.close()
                         yield response
 
     @contextmanager
-    def _admitted(self, method: str, request: wire.GenerateRequest, deadline: float | None) -> Iterator[Caller]:
+    def _admitted(self, method: str, request: wire.GenerateRequest, deadline: float | None) -> Iterator[RequestContext]:
+        """Traces a request and counts it against the limits, for the duration of the block."""
         with (
             tracked(method, request.request_id, request.traceparent) as span,
-            self._holding(request, request.HasField("so_far")) as account,
+            self._within_limits(request, request.HasField("so_far")) as account,
         ):
             origin = Origin(request_id=request.request_id, traceparent=span.traceparent, cache_salt=request.cache_salt)
-            yield Caller(origin, deadline, account)
+            yield RequestContext(origin, deadline, account)
 
     @contextmanager
-    def _holding(
+    def _within_limits(
         self, request: wire.GenerateRequest | wire.TokenizeRequest, is_resumed: bool = False
     ) -> Iterator[MemoryAccount]:
-        """Counts a request and its bytes, or refuses it."""
+        """Counts a request and its memory against the limits, or raises if one is reached."""
         require_few_parts(request.chat)
         is_media = has_media(request.chat)
-        with (
-            (self.media_requests if is_media else self.text_requests).admit(is_resumed),
-            MemoryAccount(self.buffers) as account,
-        ):
+        limit = self.media_requests if is_media else self.text_requests
+        with limit.admit(is_resumed), MemoryAccount(self.buffers) as account:
             account.reserve(request.ByteSize() * (_COPIES_OF_MEDIA if is_media else _COPIES_OF_TEXT))
             yield account
 
     def _admit_to_encoding(self, request: wire.GenerateRequest, until_first_token: ExitStack) -> None:
+        """Counts a request with media against --max-encoding-requests, until the given stack is closed."""
         if has_media(request.chat):
             until_first_token.enter_context(self.encoding_requests.admit(request.HasField("so_far")))
 
-    async def _prepare(self, request: wire.GenerateRequest, caller: Caller, whole: Message | None = None) -> Job:
-        """`whole` is the call's own message, if that is not the request itself."""
+    async def _prepare(
+        self, request: wire.GenerateRequest, request_context: RequestContext, whole: Message | None = None
+    ) -> PreparedRequest:
+        """Refuses fields that this decoder does not know, preprocesses the request and reserves its prompt's memory.
+
+        `whole` is the RPC's own message, if the request is only a part of that.
+        """
         features.DECODER.require_known(whole or request)
-        job = await self.jobs.prepare(request, caller)
-        caller.account.reserve(job.built.size)
-        return job
+        prepared = await self.preprocessor.prepare(request, request_context)
+        request_context.account.reserve(prepared.prompt.memory_bytes)
+        return prepared
 
-    def _generation(self, job: Job, answer: Answer, caller: Caller) -> Generation:
-        return Generation(answer, job.built.items, self.engine, self.encoders, self.vocabulary, caller)
+    def _response_stream(self, choices: Choices, request_context: RequestContext) -> ResponseStream:
+        return ResponseStream(choices, self.engine, self.encoders, self.tokenizer, request_context)
 
-    async def _begin(self, request: wire.GenerateRequest, caller: Caller) -> tuple[Job, wire.Start]:
-        """A resumed answer keeps the seed and the date that it began with."""
+    async def _begin(
+        self, request: wire.GenerateRequest, request_context: RequestContext
+    ) -> tuple[PreparedRequest, wire.Start]:
+        """Prepares a request, and builds the `Start` of its first response.
+
+        A resumed request keeps the seed and the template date that it began with, and must arrive at the same `Start`.
+        """
         earlier = request.so_far.start if request.HasField("so_far") else None
         if earlier:
             request.sampling.seed = earlier.seed
             if request.HasField("chat"):
                 request.chat.template_date = earlier.template_date
         today = date.today().isoformat()
-        job = await self._prepare(request, caller)
-        start = self._start(request, job)
-        start.prompt_fingerprint, start.seed = job.built.fingerprint(), job.options.seed
-        start.template_date = (request.chat.template_date or today) if request.HasField("chat") else ""
+        prepared = await self._prepare(request, request_context)
+        start = self._start(request, prepared)
+        start.prompt_fingerprint = prepared.prompt.fingerprint()
+        start.seed = prepared.params.seed
+        if request.HasField("chat"):
+            start.template_date = request.chat.template_date or today
         if earlier and start != earlier:
             raise MismatchError("The answer cannot be resumed here: the model or the prompt differs from its start.")
-        return job, start
+        return prepared, start
 
-    def _start(self, request: wire.GenerateRequest, job: Job) -> wire.Start:
+    def _start(self, request: wire.GenerateRequest, prepared: PreparedRequest) -> wire.Start:
+        """Builds the part of `Start` that Generate and Explain have in common."""
         return wire.Start(
             output_format=self.description.output_format if request.HasField("chat") else None,
-            phase=wire.Phase.ValueType(job.phase.value),
+            phase=wire.Phase.ValueType(prepared.phase.value),
             system_fingerprint=self.description.system_fingerprint,
         )
 

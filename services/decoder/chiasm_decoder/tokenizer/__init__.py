@@ -1,1 +1,1 @@
-"""Loads a checkpoint's tokenizer, and converts between text and tokens."""
+"""Loads a checkpoint's tokenizer, and converts between text and tokens. Every thread shares one `Tokenizer`."""

@@ -1,4 +1,8 @@
-"""Loads a checkpoint's tokenizer. Where its makers ship only data and code of their own, ours reads the data."""
+"""Loads a checkpoint's tokenizer without running remote code.
+
+Some model authors ship only a SentencePiece or tiktoken file, with Python code to read it. Those files are converted
+here to a fast tokenizer.
+"""
 
 import base64
 from collections.abc import Mapping
@@ -17,7 +21,7 @@ _LETTER_OF = {byte: letter for letter, byte in BYTE_OF.items()}
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4  # SentencePiece's kinds of piece
 
-# How the tokenizers in tiktoken's format split text before they merge. The files do not say.
+# The pre-tokenizer patterns of the models that use tiktoken's format, whose files hold only the merge ranks.
 _CONTRACTION, _LEAD = "(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?"
 _NO_WORDS = r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 _UPPER, _LOWER = (rf"[{cases}\p{{Lm}}\p{{Lo}}\p{{M}}&&[^\p{{Han}}]]" for cases in (r"\p{Lu}\p{Lt}", r"\p{Ll}"))
@@ -25,7 +29,8 @@ MOONLIGHT_SPLIT = rf"\p{{Han}}+|{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}?|{_LEAD}
 GLM_SPLIT = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|{_NO_WORDS}"
 
 
-def load_tokenizer(checkpoint: Checkpoint, size: int) -> Any:
+def load_tokenizer(checkpoint: Checkpoint, vocab_size: int) -> Any:
+    """Returns a transformers fast tokenizer, from the best of the files that the checkpoint has."""
     files, config = {path.name for path in checkpoint.folder.iterdir()}, checkpoint.read_json("tokenizer_config.json")
     try:
         if "tokenizer.json" in files:
@@ -42,7 +47,7 @@ def load_tokenizer(checkpoint: Checkpoint, size: int) -> Any:
         elif "tiktoken.model" in files:
             backend = _from_tiktoken((checkpoint.folder / "tiktoken.model").read_bytes(), listed, MOONLIGHT_SPLIT)
         elif checkpoint.is_dummy:
-            backend, config = _stand_in(checkpoint, size), {"eos_token": "<|im_end|>"}
+            backend, config = _dummy_tokenizer(checkpoint, vocab_size), {"eos_token": "<|im_end|>"}
         else:
             raise FileNotFoundError("it has no tokenizer.json, vocab.json, tokenizer.model or tiktoken.model")
     except Exception as error:  # transformers reports a bad tokenizer with many kinds of exception
@@ -53,7 +58,11 @@ def load_tokenizer(checkpoint: Checkpoint, size: int) -> Any:
 
 
 def _from_sentencepiece(data: bytes, listed: Mapping[int, Any], config: Mapping[str, Any]) -> Tokenizer:
-    """Read as a plain protobuf, because the library itself refuses InternLM2's vocabulary for its NUL piece."""
+    """Converts a SentencePiece BPE model.
+
+    It is parsed as a plain protobuf, because the sentencepiece library refuses InternLM2's vocabulary for its NUL
+    piece. `listed` holds the added tokens in tokenizer_config.json, by id.
+    """
     proto = import_protobuf().ModelProto.FromString(data)
     spec = proto.normalizer_spec
     if proto.trainer_spec.model_type != proto.trainer_spec.BPE or spec.precompiled_charsmap:
@@ -65,13 +74,15 @@ def _from_sentencepiece(data: bytes, listed: Mapping[int, Any], config: Mapping[
         {i: piece.piece for i, piece in pieces.items()}, listed, ranks, byte_fallback=True, unk_token=unknown
     )
 
-    spaces = [normalizers.Replace(Regex("^ +| +$|(?<= ) +"), "")] * spec.remove_extra_whitespaces
-    prefix = [normalizers.Prepend(_SPACE)] * spec.add_dummy_prefix
-    tokenizer.normalizer = normalizers.Sequence([*spaces, *prefix, normalizers.Replace(" ", _SPACE)])
-    first_space = [decoders.Strip(" ", left=1)] * spec.add_dummy_prefix
-    tokenizer.decoder = decoders.Sequence(
-        [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), *first_space]
-    )
+    normalizing: list[Any] = []
+    decoding: list[Any] = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    if spec.remove_extra_whitespaces:
+        normalizing.append(normalizers.Replace(Regex("^ +| +$|(?<= ) +"), ""))
+    if spec.add_dummy_prefix:
+        normalizing.append(normalizers.Prepend(_SPACE))
+        decoding.append(decoders.Strip(" ", left=1))
+    tokenizer.normalizer = normalizers.Sequence([*normalizing, normalizers.Replace(" ", _SPACE)])
+    tokenizer.decoder = decoders.Sequence(decoding)
     tokenizer.add_special_tokens([piece.piece for piece in pieces.values() if piece.type in (_UNKNOWN, _CONTROL)])
     whole = [piece.piece for piece in pieces.values() if piece.type == _USER_DEFINED]
     tokenizer.add_tokens([AddedToken(piece, normalized=_SPACE in piece) for piece in whole])
@@ -81,6 +92,7 @@ def _from_sentencepiece(data: bytes, listed: Mapping[int, Any], config: Mapping[
 
 
 def _from_tiktoken(data: bytes, listed: Mapping[int, Any], pattern: str) -> Tokenizer:
+    """Converts a tiktoken file, in which each line is a piece in base64 and its rank."""
     lines = (line.split() for line in data.splitlines() if line)
     pieces = {int(rank): "".join(map(_LETTER_OF.__getitem__, base64.b64decode(piece))) for piece, rank in lines}
     tokenizer = _bpe(pieces, listed, {piece: rank for rank, piece in pieces.items()}, ignore_merges=True)
@@ -92,19 +104,23 @@ def _from_tiktoken(data: bytes, listed: Mapping[int, Any], pattern: str) -> Toke
     return tokenizer
 
 
-def _stand_in(checkpoint: Checkpoint, size: int) -> Tokenizer:
-    """For random weights: a token for each byte, and a number for each token that is left."""
+def _dummy_tokenizer(checkpoint: Checkpoint, vocab_size: int) -> Tokenizer:
+    """Makes a tokenizer for --load-format dummy: a token for each byte, and a number for each remaining id."""
     vision = checkpoint.family.vision
     special = ["<|im_start|>", "<|im_end|>", *sorted(set(vision.slot_tokens.values()) if vision else ())]
     listed = {i: {"content": text} for i, text in enumerate(special, 256)}
-    tokenizer = _bpe({i: _LETTER_OF.get(i, f"{_LETTER_OF[32]}{i}") for i in range(size)}, listed, {})
+    tokenizer = _bpe({i: _LETTER_OF.get(i, f"{_LETTER_OF[32]}{i}") for i in range(vocab_size)}, listed, {})
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     return tokenizer
 
 
 def _bpe(pieces: dict[int, str], listed: Mapping[int, Any], ranks: Mapping[str, float], **options: Any) -> Tokenizer:
-    """Both formats merge whichever neighbours make the best-ranked piece, so every way to make a piece is a merge."""
+    """Builds a BPE tokenizer from ranked pieces.
+
+    SentencePiece and tiktoken list no merges: they merge whichever neighbours form the best-ranked piece. So every way
+    to split a piece into two pieces becomes a merge.
+    """
     pieces = pieces | {i: entry["content"] for i, entry in listed.items()}
     vocabulary = {pieces.get(i, f"<|unused_{i}|>"): i for i in range(max(pieces) + 1)}
     halves = (
@@ -121,6 +137,7 @@ def _bpe(pieces: dict[int, str], listed: Mapping[int, Any], ranks: Mapping[str, 
 
 
 def _starting_with(tokenizer: Tokenizer, *tokens: str) -> Any:
+    """Returns a post-processor that puts these special tokens before the text."""
     ids = [(token, tokenizer.token_to_id(token)) for token in tokens]
     return processors.TemplateProcessing([*tokens, "$A"], special_tokens=ids)
 
