@@ -10,14 +10,14 @@ from chiasm_operator.api.spec import Spec
 from chiasm_operator.plan.observed import Observed
 from chiasm_operator.plan.planner import plan
 from chiasm_operator.plan.pod_template import merge
-from chiasm_operator.plan.tasks import Describe, LookUp, Pin
+from chiasm_operator.plan.tasks import DescribeDecoder, LookUpCommit, ResolvedCommit
 
 EXIT = {"terminated": {"exitCode": 1, "message": "Loading\nchiasm decoder: No such\nfolder.\n"}}
 CRASH = {"state": {"waiting": {"reason": "CrashLoopBackOff"}}, "lastState": EXIT, "restartCount": 1}
 
 
 class Simulation:
-    """The image decides how a revision behaves: "broken" never starts, and "changed" is shown another prompt."""
+    """A revision with the container image "broken" never starts, and one with "changed" builds another prompt."""
 
     def __init__(self, name="model", **spec):
         self.settings = OperatorSettings()
@@ -35,7 +35,7 @@ class Simulation:
 
     def plan(self):
         spec, children = Spec.model_validate(self.spec), list(self.children.values())
-        seen = Observed(
+        observed = Observed(
             self.settings,
             self.now,
             self.resource,
@@ -46,7 +46,7 @@ class Simulation:
             outcomes=self.outcomes,
             **self.extras,
         )
-        return plan(seen)
+        return plan(observed)
 
     def reconcile(self, writes=None):
         """With `writes`, the operator dies after its status and that many children."""
@@ -54,10 +54,10 @@ class Simulation:
         self.status = Status.model_validate(planned.status.to_json())
         self.events += [event.reason for event in planned.events]
         applied = {_name(child): child for child in planned.children[:writes]}
-        kept = {_name(child): child for child in planned.spared} if writes is None else self.children
+        kept = {_name(child): child for child in planned.kept} if writes is None else self.children
         self.children = kept | applied
         self.outcomes = (
-            {each: self.outcomes.get(each) or self._run(each) for each in planned.errands} if writes is None else {}
+            {each: self.outcomes.get(each) or self._run(each) for each in planned.tasks} if writes is None else {}
         )
 
     def run_pods(self):
@@ -82,16 +82,16 @@ class Simulation:
     def reason(self, kind="UpToDate"):
         return self.status.condition(kind).reason
 
-    def _run(self, errand):
-        if isinstance(errand, LookUp):
-            return Pin(self.commit, True)
-        if isinstance(errand, Describe):
+    def _run(self, task):
+        if isinstance(task, LookUpCommit):
+            return ResolvedCommit(self.commit, True)
+        if isinstance(task, DescribeDecoder):
             return Description(max_model_len=64, media_limits={"image": 1})
-        [revision] = [each for each in self.status.revisions if each.name == errand.revision]
+        [revision] = [each for each in self.status.revisions if each.name == task.revision]
         prompt, logprob = "other" if revision.image == "changed" else "usual", -int((revision.commit or "1")[0])
         result = Result(prompt=prompt, prompt_fingerprint=prompt, answer="A cat", tokens=["A cat"], logprobs=[logprob])
         scored = result.model_copy(update={"logprobs_of_baseline": [logprob]})
-        return {key: scored if key in errand.baseline else result for key in errand.keys}
+        return {key: scored if key in task.baseline else result for key in task.keys}
 
 
 def _name(child):
@@ -104,5 +104,5 @@ def _pod(template):
     return {
         "kind": "Pod",
         "metadata": template["metadata"] | {"creationTimestamp": "2030-01-01T00:00:00Z"},
-        "status": status | {"containerStatuses": [CRASH] * is_broken},
+        "status": status | {"containerStatuses": [CRASH] if is_broken else []},
     }
