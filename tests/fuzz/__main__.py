@@ -28,18 +28,18 @@ MEMORY_GIB = 2
 
 
 def describe_api():
-    """From the gateway's own shapes, narrowed so that many requests are sound enough to reach the model."""
-    shapes = [(shape, "validation") for shape in set(ROUTES.values())]
-    references, found = models_json_schema(shapes, ref_template="#/components/schemas/{model}")
-    for shape in found["$defs"].values():
-        shape["additionalProperties"] = False
-        shape["properties"].pop("model", None)
-    for shape in set(ROUTES.values()):  # with many options at once, one is always wrong
-        found["$defs"][shape.__name__]["maxProperties"] = 4
+    """Builds an OpenAPI document from the gateway's request models, narrowed so that many requests are valid."""
+    models = [(model, "validation") for model in set(ROUTES.values())]
+    references, found = models_json_schema(models, ref_template="#/components/schemas/{model}")
+    for definition in found["$defs"].values():
+        definition["additionalProperties"] = False
+        definition["properties"].pop("model", None)
+    for model in set(ROUTES.values()):  # with many options at once, one is always wrong
+        found["$defs"][model.__name__]["maxProperties"] = 4
     found["$defs"]["Message"] |= {"required": ["role", "content"], "maxProperties": 3}
     paths = {}
-    for path, shape in ROUTES.items():
-        body = {"required": True, "content": {"application/json": {"schema": references[shape, "validation"]}}}
+    for path, model in ROUTES.items():
+        body = {"required": True, "content": {"application/json": {"schema": references[model, "validation"]}}}
         paths[path] = {"post": {"requestBody": body, "responses": {"default": {"description": "Any"}}}}
     info = {"title": "Chiasm", "version": "1"}
     return {"openapi": "3.1.0", "info": info, "paths": paths, "components": {"schemas": found["$defs"]}}

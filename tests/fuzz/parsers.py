@@ -1,4 +1,7 @@
-"""atheris on the parsers that read untrusted text: `python -m tests.fuzz.parsers TARGET [libFuzzer's flags]`."""
+"""Fuzzes the parsers that read untrusted text, with atheris.
+
+Run it as `python -m tests.fuzz.parsers TARGET [libFuzzer's flags]`. TARGET is output, data_urls or requests.
+"""
 
 import asyncio
 import base64
@@ -12,7 +15,7 @@ with atheris.instrument_imports(include=["chiasm", "chiasm_gateway"]):
     from chiasm.errors import InvalidRequestError
     from chiasm.output.formats import ALL_MARKERS, REASONING_FORMATS, TOOL_SYNTAXES
     from chiasm.output.thought import Phase
-    from chiasm_gateway.http.request_context import Visit
+    from chiasm_gateway.http.request_context import RequestContext
     from chiasm_gateway.media.data_urls import read_data_url
     from chiasm_gateway.openai import schema, to_grpc
     from tests.support.outputs import parsed
@@ -29,8 +32,8 @@ OUTPUT_WORDS = [
 ]
 RUN = asyncio.new_event_loop().run_until_complete
 URL_WORDS = ["data:", "image/png", ";base64", ",", "%", "%41", "=", "-_", "\n", "é", "AAAA"]
-SHAPES = [each for each in vars(schema).values() if isinstance(each, type) and issubclass(each, schema.Shape)]
-KEYS = sorted({field.alias or name for shape in SHAPES for name, field in shape.model_fields.items()})
+MODELS = [each for each in vars(schema).values() if isinstance(each, type) and issubclass(each, schema.RequestModel)]
+KEYS = sorted({field.alias or name for model in MODELS for name, field in model.model_fields.items()})
 VALUES = [None, True, False, 0, 1, -1, 0.5, 2**31, 2**63, 1e308, "", "1", "user", "assistant", "tool", "text", "none"]
 VALUES += ["image_url", "video_url", "function", "required", "json_schema", "json_object", "low", "data:,"]
 
@@ -51,7 +54,7 @@ def value(data, depth=0):
 
 
 def output(data):
-    """It never fails, and where the text is cut makes no difference."""
+    """The output parser never raises, and its result does not depend on how the text is split into chunks."""
     formats = [data.PickValueInList(list(each)) for each in (REASONING_FORMATS.values(), Phase, TOOL_SYNTAXES.values())]
     pieces = text(data, OUTPUT_WORDS)
     whole = "".join(pieces)
@@ -66,10 +69,10 @@ def data_urls(data):
 
 
 def requests(data):
-    """A sound request with one value replaced, or any bytes."""
+    """Parsing and translating raise only InvalidRequestError, for a valid request with values replaced or any bytes."""
     part = {"type": "text", "text": "Hi"}
     message = {"role": "user", "content": [part]}
-    shape, convert, body = data.PickValueInList(
+    model, convert, body = data.PickValueInList(
         [
             (schema.ChatRequest, to_grpc.chat_request, {"messages": [message]}),
             (schema.CompletionRequest, to_grpc.completion_requests, {"prompt": "Hi"}),
@@ -80,7 +83,7 @@ def requests(data):
         data.PickValueInList([body, message, part])[data.PickValueInList(KEYS)] = value(data)
     sent = data.ConsumeBytes(4096) if data.ConsumeIntInRange(0, 7) == 7 else json.dumps(body).encode()
     with suppress(InvalidRequestError):
-        convert(shape.parse(sent), Visit("id", tenant=b"key"))
+        convert(model.parse(sent), RequestContext("id", tenant=b"key"))
 
 
 if __name__ == "__main__":

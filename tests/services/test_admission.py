@@ -17,14 +17,14 @@ BRIEF = {"messages": [user("Hi")], "max_tokens": 5, "ignore_eos": True}
 
 
 @contextmanager
-def gateway_before(stack, *flags):
+def gateway_in_front_of(stack, *flags):
     with Service("gateway", f"--decoder-address={stack.addresses('decoder')[0]}", *flags) as gateway:
         wait_until(lambda: fetch(f"{gateway.url}/health")[0] == 200)
         yield gateway
 
 
 def send(gateway, body, missing=0):
-    """A client that reads nothing, and leaves out the last bytes of its body."""
+    """Sends a chat, less the last `missing` bytes of its body, and returns the socket without reading from it."""
     client = socket.socket()
     client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
     client.connect(("127.0.0.1", gateway.port))
@@ -38,7 +38,7 @@ def test_requests_and_bytes_are_bounded(tiny_vlm):
         status, headers, reply = fetch(gateway.url + CHAT, json.dumps(BRIEF).encode() + b" " * padding)
         return status, headers["Retry-After"], json.loads(reply).get("error", {}).get("message", "")[-21:]
 
-    with gateway_before(tiny_vlm, "--max-requests=2", "--max-buffered-mib=1") as gateway:
+    with gateway_in_front_of(tiny_vlm, "--max-requests=2", "--max-buffered-mib=1") as gateway:
         assert post(2 * MIB)[0] == 200
         with send(gateway, b" " * MIB, missing=1):
             wait_until(lambda: gateway.metric("chiasm_buffered_bytes") == MIB)
@@ -53,7 +53,7 @@ def test_requests_and_bytes_are_bounded(tiny_vlm):
 
 def test_a_client_that_stops_sending_or_reading_is_dropped_and_holds_up_nobody(tiny_vlm):
     endless = BRIEF | {"stream": True, "n": 128, "max_tokens": 4000, "logprobs": True, "top_logprobs": 20}
-    with gateway_before(tiny_vlm, "--client-timeout=1") as gateway:
+    with gateway_in_front_of(tiny_vlm, "--client-timeout=1") as gateway:
         before = tiny_vlm.decoder.load().generated_tokens
         with send(gateway, json.dumps(endless).encode()), send(gateway, b"{", missing=1) as silent:
             assert gateway.post(CHAT, BRIEF)[0] == 200
@@ -68,7 +68,7 @@ def test_each_key_has_its_own_rate(tiny_vlm, unit, limit):
     def post(key):
         return fetch(gateway.url + CHAT, json.dumps(BRIEF).encode(), {"Authorization": f"Bearer {key}"})
 
-    with gateway_before(tiny_vlm, "--api-key", "a", "b", f"--key-{unit}-per-minute={limit}") as gateway:
+    with gateway_in_front_of(tiny_vlm, "--api-key", "a", "b", f"--key-{unit}-per-minute={limit}") as gateway:
         replies = [post(key) for key in "aaab"]
     assert [status for status, _, _ in replies] == [200, 200, 429, 200]
     assert 1 <= int(replies[2][1]["Retry-After"]) <= 30
@@ -77,10 +77,13 @@ def test_each_key_has_its_own_rate(tiny_vlm, unit, limit):
 
 @pytest.mark.parametrize("how", ["score", "left in the queue", "left before its prompt was built"])
 def test_a_key_is_charged_for(tiny_vlm, how):
-    [encoder], picture = tiny_vlm.children("encoder"), image_part(saved(blotches(90, 60, len(how))))
-    body = BRIEF | {"messages": [user(picture, "word " * 200)]}
-    with gateway_before(tiny_vlm, "--api-key=unused", "--key-tokens-per-minute=100") as gateway, ExitStack() as stack:
-        assert gateway.post(CHAT, body | {"temperature": 9})[0] == 400  # which is free
+    [encoder], image = tiny_vlm.children("encoder"), image_part(saved(blotches(90, 60, len(how))))
+    body = BRIEF | {"messages": [user(image, "word " * 200)]}
+    with (
+        gateway_in_front_of(tiny_vlm, "--api-key=unused", "--key-tokens-per-minute=100") as gateway,
+        ExitStack() as stack,
+    ):
+        assert gateway.post(CHAT, body | {"temperature": 9})[0] == 400  # a refusal is not charged
         if how == "score":
             assert gateway.post("/v1/chat/score", BRIEF | {"answer_token_ids": [1] * 200, "max_tokens": None})[0] == 200
         else:
@@ -105,7 +108,7 @@ def test_a_key_is_charged_for(tiny_vlm, how):
 
 def test_silent_connections_are_dropped_and_running_out_of_descriptors_is_logged(tiny_vlm):
     openings = [b"", b"POST /v1/chat/completions HTTP/1.1\r\nHost:", b"GET /health HTTP/1.1\r\nHost: a\r\n\r\nGET /"]
-    with gateway_before(tiny_vlm, "--client-timeout=3") as gateway, ExitStack() as stack:
+    with gateway_in_front_of(tiny_vlm, "--client-timeout=3") as gateway, ExitStack() as stack:
         resource.prlimit(gateway.process.pid, resource.RLIMIT_NOFILE, (64, 64))
         clients = [stack.enter_context(socket.create_connection(("127.0.0.1", gateway.port), 60)) for _ in range(90)]
         for client, opening in zip(clients, openings, strict=False):

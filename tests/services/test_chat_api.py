@@ -41,7 +41,7 @@ def test_a_stream_says_what_the_whole_reply_says(complete):
     assert (last.usage.completion_tokens, last.usage.total_tokens) == (32, whole.usage.total_tokens)
 
 
-def test_a_seed_gives_the_same_answer_in_any_company(complete):
+def test_a_seed_gives_the_same_answer_in_any_batch(complete):
     def answer(seed):
         return complete(temperature=1, seed=seed, max_tokens=200, logit_bias=LETTERS).choices[0].message.content
 
@@ -57,7 +57,7 @@ def test_the_narrowest_filter_is_greedy(complete, narrowing):
 
 
 @pytest.mark.parametrize("penalty", [{"frequency_penalty": 2}, {"presence_penalty": 2}, {"repetition_penalty": 2}])
-def test_a_penalty_brings_variety(complete, penalty):
+def test_a_penalty_reduces_repetition(complete, penalty):
     plain, penalized = (complete(logit_bias=LETTERS, **each).choices[0].message.content for each in ({}, penalty))
     assert len(set(penalized)) > len(set(plain))
 
@@ -86,7 +86,7 @@ def test_stop_tokens(complete, token, options, tokens, stop_reason):
     assert reply.choices[0].finish_reason == ("stop" if stop_reason else "length")
 
 
-def test_usage_shows_that_the_picture_went_in_and_the_cache_tells_pictures_apart(complete):
+def test_usage_shows_that_the_image_went_in_and_the_cache_tells_images_apart(complete):
     first, other = (image_part(saved(blotches(90, 60, seed))) for seed in (11, 12))
     low = {"type": "image_url", "image_url": first["image_url"] | {"detail": "low"}}
     replies = [complete(part, "Hm?", logprobs=True) for part in (first, first, other, low)]

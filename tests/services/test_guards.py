@@ -1,4 +1,4 @@
-"""Keys, origins, request ids, limits and fetched media. Every URL here leads to a server that the test starts."""
+"""API keys, CORS, request ids, request limits and media fetching. Every URL leads to a server that the test starts."""
 
 import json
 import threading
@@ -108,7 +108,9 @@ def test_a_body_saved_on_windows(reciter, encoding):
     assert fetch(f"{reciter.url}/v1/chat/completions", json.dumps(HELLO, indent=1).encode(encoding))[0] == 200
 
 
-class Pictures(BaseHTTPRequestHandler):
+class ImageServer(BaseHTTPRequestHandler):
+    """Serves an image. The first segment of the path can make it redirect, stall or fail instead."""
+
     def do_GET(self):
         self.server.paths.append(self.path)
         kind, _, rest = self.path[1:].partition("/")
@@ -130,7 +132,7 @@ class Pictures(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def site():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Pictures) as server:
+    with ThreadingHTTPServer(("127.0.0.1", 0), ImageServer) as server:
         server.paths, server.barrier, server.is_closing = [], threading.Barrier(2), threading.Event()
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield server
@@ -138,7 +140,8 @@ def site():
         server.shutdown()
 
 
-def look(server, site, *urls):
+def send_images(server, site, *urls):
+    """Sends a chat with these image URLs, and returns the error message or else the number of image tokens."""
     parts = [{"type": "image_url", "image_url": {"url": url.format(site.server_port)}} for url in urls]
     reply = server.post("/v1/chat/completions", HELLO | {"messages": [user(*parts)]})[1]
     return reply["error"]["message"] if "error" in reply else reply["usage"]["prompt_tokens_details"]["image_tokens"]
@@ -146,12 +149,14 @@ def look(server, site, *urls):
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "localhost", "[::ffff:127.0.0.1]"])
 def test_by_default_a_loopback_address_is_never_dialled(reciter, site, host):
-    assert "leads to a private, loopback or link-local address" in look(reciter, site, f"http://{host}:{{}}/a")
+    assert "leads to a private, loopback or link-local address" in send_images(reciter, site, f"http://{host}:{{}}/a")
     assert site.paths == []
 
 
-def test_pictures_on_an_allowed_host_are_fetched_side_by_side_and_through_redirects(several_models, site):
-    assert look(several_models, site, "http://127.0.0.1:{}/together/1", "HTTP://127.0.0.1:{}/to//together/2") == 18
+def test_images_on_an_allowed_host_are_fetched_concurrently_and_through_redirects(several_models, site):
+    assert (
+        send_images(several_models, site, "http://127.0.0.1:{}/together/1", "HTTP://127.0.0.1:{}/to//together/2") == 18
+    )
 
 
 @pytest.mark.parametrize(
@@ -163,7 +168,7 @@ def test_pictures_on_an_allowed_host_are_fetched_side_by_side_and_through_redire
     ],
 )
 def test_a_signed_url_is_fetched_as_written(several_models, site, written, sent):
-    assert look(several_models, site, f"http://127.0.0.1:{{}}{written}") == 9
+    assert send_images(several_models, site, f"http://127.0.0.1:{{}}{written}") == 9
     assert site.paths == [sent]
 
 
@@ -174,13 +179,13 @@ def test_media_goes_through_a_proxy_which_is_never_asked_for_a_private_address(r
     ]
     with Service("gateway", *flags) as gateway:
         wait_until(lambda: fetch(f"{gateway.url}/health")[0] == 200)
-        assert look(gateway, site, "http://images.invalid/é%2f") == 9
+        assert send_images(gateway, site, "http://images.invalid/é%2f") == 9
         for host in ("127.0.0.1", "localhost", "2130706433", "[::ffff:127.0.0.1]"):
-            assert "leads to a private" in look(gateway, site, f"http://{host}:{{}}/secret")
+            assert "leads to a private" in send_images(gateway, site, f"http://{host}:{{}}/secret")
         assert site.paths == ["http://images.invalid/%C3%A9%2f"]
         site.shutdown()
         site.server_close()
-        assert "--media-proxy cannot be reached" in look(gateway, site, "http://images.invalid/a")
+        assert "--media-proxy cannot be reached" in send_images(gateway, site, "http://images.invalid/a")
 
 
 @pytest.mark.parametrize(
@@ -196,5 +201,5 @@ def test_media_goes_through_a_proxy_which_is_never_asked_for_a_private_address(r
     ],
 )
 def test_a_fetch_that_fails_says_why(several_models, site, paths, cause):
-    assert cause in look(several_models, site, *(f"http://127.0.0.1:{{0}}/{path}" for path in paths))
+    assert cause in send_images(several_models, site, *(f"http://127.0.0.1:{{0}}/{path}" for path in paths))
     assert "/secret" not in site.paths

@@ -1,4 +1,4 @@
-"""A gateway before decoders of other releases, played by a proxy that changes what a real one says of itself."""
+"""A gateway in front of decoders of other releases, simulated by a proxy that edits a real decoder's description."""
 
 from contextlib import contextmanager
 
@@ -21,7 +21,7 @@ LATER_FIELD = b"\xf8\x06\x01"  # number 111
 
 
 @contextmanager
-def gateway_before_other_release(stack, change_description):
+def gateway_for_other_release(stack, change_description):
     class Proxy(DecoderServicer):
         def Describe(self, request, context):
             description = real.Describe(request)
@@ -49,7 +49,7 @@ def gateway_before_other_release(stack, change_description):
 
 def test_the_first_release_gets_only_what_it_knows(tiny_vlm):
     body = BRIEF | {"messages": [user(image_part(saved(blotches(9, 9)) + bytes(2**21)))]}
-    with gateway_before_other_release(tiny_vlm, lambda it: it.ClearField("features")) as (gateway, received):
+    with gateway_for_other_release(tiny_vlm, lambda it: it.ClearField("features")) as (gateway, received):
         assert gateway.post(CHAT, body)[1]["choices"] == tiny_vlm.post(CHAT, body)[1]["choices"]
     assert [request.early_usage for request in received] == [False]
     assert {"GenerateRequest.early_usage", "UploadRequest.data"} <= features.DECODER.missing_from([])
@@ -62,7 +62,7 @@ def test_what_either_side_lacks_is_refused_by_name(tiny_vlm):
         description.features.remove("Detail.DETAIL_LOW")
         description.output_format.tool_syntax = "harmony"
 
-    with gateway_before_other_release(tiny_vlm, change) as (gateway, received):
+    with gateway_for_other_release(tiny_vlm, change) as (gateway, received):
         for body, expected, name in [
             ({"min_p": 0.1}, 400, "lacks Sampling.min_p"),
             ({"messages": [user(image_part(b"x", detail="low"))]}, 400, "lacks Detail.DETAIL_LOW"),

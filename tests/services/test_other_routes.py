@@ -72,9 +72,9 @@ def test_tokenize_and_detokenize(tiny_vlm):
 
 
 def test_explain_shows_what_the_model_would_see_and_generates_nothing(tiny_vlm, tmp_path):
-    picture = blotches(90, 30, seed=31).convert("RGBA")
-    picture.getexif()[ExifTags.Base.Orientation] = 6
-    part = image_part(saved(picture, exif=picture.getexif()), detail="low")
+    photo = blotches(90, 30, seed=31).convert("RGBA")
+    photo.getexif()[ExifTags.Base.Orientation] = 6
+    part = image_part(saved(photo, exif=photo.getexif()), detail="low")
     body = {
         "messages": [{"role": "developer", "content": "Be brief."}, user(part, "<image>?")],
         "top_k": 5,
@@ -104,7 +104,7 @@ def test_explain_shows_what_the_model_would_see_and_generates_nothing(tiny_vlm, 
     assert printed.startswith(seen["prompt"]) and "30x90, tiles 1, tokens 9; turned upright" in printed
 
 
-def test_the_prompts_fingerprint_follows_text_and_pictures_alone(tiny_vlm):
+def test_the_prompts_fingerprint_follows_text_and_images_alone(tiny_vlm):
     def fingerprint(seed=0, text="Hi", **options):
         body = {"messages": [user(image_part(saved(blotches(20, 20, seed))), text)], **options}
         return tiny_vlm.post("/v1/explain", body)[1]["prompt_fingerprint"]

@@ -35,7 +35,7 @@ def send(page, text):
     page.get_by_label("Message").press("Enter")
 
 
-def test_a_dropped_picture_is_answered_with_the_reasoning_folded_above(page):
+def test_a_dropped_image_is_answered_with_the_reasoning_folded_above(page):
     page.evaluate(DROP, list(PICTURE))
     expect(page.get_by_title("Remove <b>.png")).to_be_visible()
     send(page, "look")
@@ -56,7 +56,7 @@ def test_model_output_is_shown_as_text_for_the_chosen_model(page):
     assert page.locator("main img, main b").count() == 0
 
 
-def test_a_bad_picture_shows_its_error_and_spoils_no_later_question(page):
+def test_a_bad_image_shows_its_error_and_spoils_no_later_question(page):
     page.locator("#files").set_input_files({"name": "a.png", "mimeType": "image/png", "buffer": b"not one"})
     expect(page.get_by_title("Remove a.png")).to_be_visible()
     send(page, "look")

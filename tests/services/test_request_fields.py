@@ -1,4 +1,4 @@
-"""Labels, empty values, unknown keys and fields that cannot be honoured."""
+"""How the gateway treats no-op keys, empty values, unknown keys and unsupported fields."""
 
 import json
 
@@ -10,7 +10,7 @@ from tests.support.pictures import blotches, image_part, saved, text_part, user
 from tests.support.processes import Service, fetch, wait_until
 
 HEADER = "X-Chiasm-Ignored-Fields"
-LABELS = {
+NO_OP_KEYS = {
     "provider_specific_fields": {"refusal": None},
     "cache_control": {"type": "ephemeral"},
     "annotations": [{"type": "url_citation"}],
@@ -27,7 +27,7 @@ EMPTIES = {"temprature": None, "mood": "", "functions": [], "audio": {}}
 
 
 def chat(everywhere=None, **top):
-    """A request with every kind of object, each of which also gets those keys."""
+    """Returns a request with every kind of object. Each object also gets the keys in `everywhere`."""
     more = everywhere or {}
     call = {"id": "c", "function": {"name": "f", "arguments": "{}", **more}, **more}
     messages = [
@@ -51,8 +51,8 @@ def explained(server, body):
     return reply
 
 
-@pytest.mark.parametrize("more", [LABELS, EMPTIES], ids=["labels", "empty values"])
-def test_labels_and_empty_values_change_nothing_at_any_level(tiny_vlm, more):
+@pytest.mark.parametrize("more", [NO_OP_KEYS, EMPTIES], ids=["no-op keys", "empty values"])
+def test_no_op_keys_and_empty_values_change_nothing_at_any_level(tiny_vlm, more):
     assert explained(tiny_vlm, chat(more)) == explained(tiny_vlm, chat())
     assert send(tiny_vlm, "/v1/chat/completions", chat(more))[:2] == (200, None)
 
@@ -106,12 +106,12 @@ def test_the_other_routes_follow_the_same_rule(tiny_vlm, path, body):
     assert send(tiny_vlm, path, {"model": "tiny", "trace": 1, "store": True, **body})[:2] == (200, "trace")
 
 
-def test_strict_requests_refuses_unknown_keys_and_still_takes_labels(tiny_vlm):
+def test_strict_requests_refuses_unknown_keys_and_still_accepts_no_op_keys(tiny_vlm):
     with Service("gateway", f"--decoder-address={tiny_vlm.addresses('decoder')[0]}", "--strict-requests") as gateway:
         wait_until(lambda: fetch(f"{gateway.url}/health")[0] == 200)
         status, reply = gateway.post("/v1/chat/completions", chat(trace=1))
         assert (status, reply["error"]["param"]) == (400, "trace") and "--strict-requests" in reply["error"]["message"]
-        assert gateway.post("/v1/chat/completions", chat(LABELS))[0] == 200
+        assert gateway.post("/v1/chat/completions", chat(NO_OP_KEYS))[0] == 200
 
 
 @pytest.mark.parametrize(
@@ -132,12 +132,12 @@ def test_strict_requests_refuses_unknown_keys_and_still_takes_labels(tiny_vlm):
         ({"messages": [{"role": "user", "content": "Hi", "images": ["AAAA"]}]}, "Put image_url parts into content."),
     ],
 )
-def test_a_near_miss_and_a_field_that_cannot_be_honoured_say_what_to_use(more, advice):
+def test_a_misspelled_and_an_unsupported_field_say_what_to_use(more, advice):
     with pytest.raises(InvalidRequestError) as raised:
         schema.ChatRequest.parse(json.dumps(chat(**more)).encode())
     assert advice in str(raised.value) and raised.value.code == "unsupported_parameter"
 
 
 @pytest.mark.parametrize("key", ["usage", "request_id", "session_id", "reasoning_format", "tags", "id", "timeout"])
-def test_other_servers_harmless_fields_are_no_near_misses(key):
+def test_other_servers_harmless_fields_are_not_taken_for_misspellings(key):
     assert schema.ChatRequest.parse(json.dumps(chat(**{key: "x"})).encode()).ignored_fields() == [key]

@@ -1,3 +1,5 @@
+"""Decoding data URLs, and the addresses from which media may be fetched."""
+
 import asyncio
 import base64
 import json

@@ -1,4 +1,4 @@
-"""Puts a gateway together."""
+"""Starts the gateway's HTTP server, and shuts it down gracefully."""
 
 import asyncio
 import logging
@@ -15,62 +15,72 @@ from chiasm.system.cpu_share import CoreShare
 from chiasm.system.resources import join_address
 from chiasm.telemetry.metrics import exposing
 from chiasm_gateway import metrics
-from chiasm_gateway.routes import Routes
-from chiasm_gateway.routing.discovery import Directory, ListedDecoders
+from chiasm_gateway.http.admission import AdmissionMiddleware
+from chiasm_gateway.http.health import HealthCheck
+from chiasm_gateway.routes import build_application
+from chiasm_gateway.routing.discovery import Discovery, StaticDiscovery
+from chiasm_gateway.routing.load_metrics import DecoderLoadCollector
 
 log = logging.getLogger(__name__)
 
-_SWITCH_INTERVAL = 0.001  # how long a stream waits for the GIL while a thread reads a large body
-_FAREWELL_SECONDS = 0.5  # for requests that are ended at shutdown to send their errors
+_SWITCH_INTERVAL = 0.001  # seconds that a stream waits for the GIL while a thread parses a large body
+_FINAL_WRITE_SECONDS = 0.5  # the time that requests aborted at shutdown have to send their errors
 
 
 @asynccontextmanager
 async def running(settings: GatewaySettings) -> AsyncIterator[None]:
+    """Serves HTTP inside the block. On leaving it, fails the health check and drains the running requests."""
     sys.setswitchinterval(_SWITCH_INTERVAL)
-    CoreShare.join(lambda threads: None)  # it has no team, and only tells the models when it parses a large body
-    directory = _choose_directory(settings)
-    routes = Routes(settings, directory)
-    REGISTRY.register(metrics.DecoderLoads(directory))
-    metrics.IN_FLIGHT.set_function(lambda: routes.admission.in_flight.requests)
-    metrics.BUFFERED.set_function(lambda: routes.admission.buffers.bytes)
-    logging.getLogger("aiohttp.server").addFilter(_hide_malformed_request)
-    # Cancelling a handler when its client leaves is what stops the decoder, and through it the encoders.
+    # The gateway has no compute threads to resize. It joins only to tell the models when it parses a large body.
+    CoreShare.join(lambda threads: None)
+    discovery = _choose_discovery(settings)
+    admission = AdmissionMiddleware(settings)
+    health = HealthCheck(discovery)
+    REGISTRY.register(DecoderLoadCollector(discovery))
+    metrics.IN_FLIGHT.set_function(lambda: admission.in_flight.requests)
+    metrics.BUFFERED.set_function(lambda: admission.buffers.bytes)
+    logging.getLogger("aiohttp.server").addFilter(_redact_malformed_request)
     runner = web.AppRunner(
-        routes.application(),
+        build_application(settings, discovery, admission, health),
+        # A handler is cancelled when its client disconnects. That stops the decoder, and through it the encoders.
         handler_cancellation=True,
         access_log=None,
-        keepalive_timeout=settings.client_timeout,  # it runs from a connection's start, and until headers are whole
-        shutdown_timeout=settings.shutdown_timeout + _FAREWELL_SECONDS,
+        # This timer also runs from the start of a connection until a request's headers are complete.
+        keepalive_timeout=settings.client_timeout,
+        shutdown_timeout=settings.shutdown_timeout + _FINAL_WRITE_SECONDS,
     )
-    async with directory.following(), exposing(settings, lambda: not routes.is_stopping):
+    async with discovery.watching(), exposing(settings, lambda: not health.is_stopping):
         await runner.setup()
         try:
             await web.TCPSite(runner, settings.host or None, settings.port, backlog=1024).start()
             log.info("Serving HTTP on %s", join_address(settings.host, settings.port))
             yield
-            routes.is_stopping = True
+            health.is_stopping = True
             await asyncio.sleep(settings.shutdown_delay)
-            asyncio.get_running_loop().call_later(settings.shutdown_timeout, routes.admission.close)
-            if running := routes.admission.in_flight.requests:
-                log.info("Waiting for %d running requests. Ctrl-C ends them", running)
+            asyncio.get_running_loop().call_later(settings.shutdown_timeout, admission.abort_all)
+            if in_flight := admission.in_flight.requests:
+                log.info("Waiting for %d running requests to finish. Press Ctrl-C to abort them", in_flight)
             await runner.cleanup()
         finally:
-            routes.admission.close()
+            admission.abort_all()
             with suppress(TimeoutError):
-                await asyncio.wait_for(runner.cleanup(), _FAREWELL_SECONDS)
+                await asyncio.wait_for(runner.cleanup(), _FINAL_WRITE_SECONDS)
 
 
-def _hide_malformed_request(record: logging.LogRecord) -> bool:
-    """aiohttp's error quotes the line that it could not read, which may have a key."""
+def _redact_malformed_request(record: logging.LogRecord) -> bool:
+    """Replaces aiohttp's log record for malformed HTTP, which quotes the bad line and so may contain an API key."""
     error = record.exc_info[1] if record.exc_info else None
     if isinstance(error, HttpProcessingError | web.RequestPayloadError):
-        record.msg, record.args, record.exc_info = "A client sent malformed HTTP (%s)", (type(error).__name__,), None
+        record.msg = "A client sent malformed HTTP (%s)"
+        record.args = (type(error).__name__,)
+        record.exc_info = None
     return True
 
 
-def _choose_directory(settings: GatewaySettings) -> Directory:
+def _choose_discovery(settings: GatewaySettings) -> Discovery:
     if not settings.kubernetes:
-        return ListedDecoders(settings.decoder_address, settings.tls_dir)
-    from chiasm_gateway.routing.kubernetes_discovery import ClusterDirectory  # the Kubernetes client is slow to import
+        return StaticDiscovery(settings.decoder_address, settings.tls_dir)
+    # Imported here because the Kubernetes client is slow to import.
+    from chiasm_gateway.routing.kubernetes_discovery import KubernetesDiscovery
 
-    return ClusterDirectory(settings)
+    return KubernetesDiscovery(settings)

@@ -1,54 +1,36 @@
-"""The gateway's Prometheus metrics."""
-
-from collections.abc import Iterator
+"""The gateway's own Prometheus metrics. `routing.load_metrics` exports those that the decoders report."""
 
 from prometheus_client import Counter, Gauge, Histogram
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
-from prometheus_client.registry import Collector
 
 from chiasm.telemetry.metrics import SECONDS
-from chiasm_gateway.routing.discovery import Directory
 
-_TOKEN_COUNTS = {  # by their field in Usage
-    "prompt_tokens": "Prompt tokens, images included.",
+_TOKEN_COUNTS = {  # the help text for each field of the Usage message
+    "prompt_tokens": "Prompt tokens, including image tokens.",
     "completion_tokens": "Generated tokens.",
-    "reasoning_tokens": "Generated tokens inside a thought.",
-    "cached_tokens": "Prompt tokens that the prefix cache supplied.",
-    "image_tokens": "Embedding slots in prompts.",
+    "reasoning_tokens": "Generated tokens that were reasoning.",
+    "cached_tokens": "Prompt tokens that were found in the prefix cache.",
+    "image_tokens": "Prompt tokens that stand for images and videos.",
 }
 
-REQUESTS = Counter("chiasm_requests", "Ended chats and completions; 499 is a client that left.", ["model", "status"])
-IN_FLIGHT = Gauge("chiasm_requests_in_flight", "Requests being served.")
-BUFFERED = Gauge("chiasm_buffered_bytes", "Memory in use under --max-buffered-mib.")
-FIRST_TOKEN = Histogram("chiasm_time_to_first_token_seconds", "From arrival.", ["model"], buckets=SECONDS)
-DURATION = Histogram("chiasm_request_duration_seconds", "Of complete answers.", ["model"], buckets=SECONDS)
-RESUMPTIONS = Counter("chiasm_resumptions", "Answers that went on with another decoder.", ["model"])
+REQUESTS = Counter(
+    "chiasm_requests",
+    "Finished chat and completion requests, by HTTP status. 499 means that the client disconnected.",
+    ["model", "status"],
+)
+IN_FLIGHT = Gauge("chiasm_requests_in_flight", "Requests that the gateway is serving.")
+BUFFERED = Gauge("chiasm_buffered_bytes", "Bytes of requests and replies that count towards --max-buffered-mib.")
+FIRST_TOKEN = Histogram(
+    "chiasm_time_to_first_token_seconds",
+    "Time from a request's arrival at the gateway to its first token.",
+    ["model"],
+    buckets=SECONDS,
+)
+DURATION = Histogram(
+    "chiasm_request_duration_seconds",
+    "Duration of successful chat and completion requests.",
+    ["model"],
+    buckets=SECONDS,
+)
+RESUMPTIONS = Counter("chiasm_resumptions", "Generations that were resumed after their decoder failed.", ["model"])
 IGNORED_FIELDS = Counter("chiasm_ignored_fields", "Unknown keys that were ignored in requests.")
-TOKENS = {name: Counter(f"chiasm_{name}", meaning, ["model"]) for name, meaning in _TOKEN_COUNTS.items()}
-
-
-class DecoderLoads(Collector):
-    def __init__(self, directory: Directory) -> None:
-        self._directory = directory
-
-    def collect(self) -> Iterator[Metric]:
-        labels = ["model", "decoder"]
-        families: dict[str, GaugeMetricFamily | CounterMetricFamily] = {
-            "running": GaugeMetricFamily("chiasm_sequences_running", "Sequences with KV blocks.", labels=labels),
-            "waiting": GaugeMetricFamily("chiasm_sequences_waiting", "Sequences with none.", labels=labels),
-            "used_blocks": GaugeMetricFamily("chiasm_kv_blocks_used", "KV blocks that sequences hold.", labels=labels),
-            "total_blocks": GaugeMetricFamily("chiasm_kv_blocks", "All KV blocks.", labels=labels),
-            "preemptions": CounterMetricFamily(
-                "chiasm_preemptions", "Sequences that lost their blocks.", labels=labels
-            ),
-        }
-        for peer in self._directory.pool.peers:
-            if peer.report and not peer.problem:
-                for field, family in families.items():
-                    value = getattr(peer.report.load, field)
-                    family.add_metric([peer.report.description.served_names[0], peer.address], value)
-        yield from families.values()
-        held = GaugeMetricFamily("chiasm_requests_held", "Requests that wait for a model to wake.", labels=["model"])
-        for model, count in self._directory.held.items():
-            held.add_metric([model], count)
-        yield held
+TOKENS = {name: Counter(f"chiasm_{name}", help_text, ["model"]) for name, help_text in _TOKEN_COUNTS.items()}

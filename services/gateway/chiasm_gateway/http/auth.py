@@ -1,61 +1,44 @@
-"""What every request passes first: its id, the rules for other web origins, and API keys."""
+"""Checks API keys."""
 
 import hashlib
-import re
+from collections.abc import Iterable
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from chiasm.errors import InvalidRequestError
-from chiasm.settings import GatewayOptions
+from chiasm_gateway.http.dialect import DialectChooser
 from chiasm_gateway.http.errors import UnauthorizedError
-from chiasm_gateway.http.request_context import ID_HEADER, visit_of
-from chiasm_gateway.http.unknown_fields import IGNORED_HEADER, header_value
+from chiasm_gateway.http.observability import record_of
+from chiasm_gateway.http.request_context import create_context
 
 
-class Guards:
-    def __init__(self, options: GatewayOptions, open_paths: set[str]) -> None:
-        # Digests, so that the time a comparison takes says nothing of a key.
-        self._keys = {_digest(key) for key in options.api_key}
-        self._origins = {origin.rstrip("/").lower() for origin in options.allowed_origins}
-        self._open_paths = open_paths
+class AuthMiddleware:
+    """Refuses a request that lacks a valid API key, and gives every other request its `RequestContext`.
+
+    No key is needed for `public_paths`, or for any path if there are no `api_keys`.
+    """
+
+    def __init__(self, api_keys: Iterable[str], public_paths: set[str], dialect_of: DialectChooser) -> None:
+        # Digests are compared, so that the time a comparison takes reveals nothing about a key.
+        self._tenants = {_digest(key) for key in api_keys}
+        self._public_paths = public_paths
+        self._dialect_of = dialect_of
 
     @web.middleware
-    async def admit(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        if request.method == "OPTIONS" and self._is_allowed_origin(request):  # a browser asks without its key
-            return web.Response(status=204, headers=_preflight_headers(request))
-        if self._keys and request.path not in self._open_paths:
-            scheme, _, key = request.headers.get("Authorization", "").partition(" ")
-            if scheme.lower() != "bearer" or (tenant := _digest(key.strip())) not in self._keys:
-                problem = "The API key is wrong." if key else "An API key is needed, as Authorization: Bearer KEY."
-                raise UnauthorizedError(problem, code="invalid_api_key")
-            visit_of(request).tenant = tenant
-        if request.headers.get(ID_HEADER, "") not in ("", visit_of(request).id):
-            raise InvalidRequestError(f"{ID_HEADER} must be at most 128 printable ASCII characters.")
+    async def handle(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        tenant = self._authenticate(request)
+        create_context(request, tenant, record_of(request).traceparent)
         return await handler(request)
 
-    async def add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
-        response.headers[ID_HEADER] = visit_of(request).id
-        response.headers["X-Content-Type-Options"] = "nosniff"
-        if ignored := visit_of(request).ignored_fields:
-            response.headers[IGNORED_HEADER] = header_value(ignored)
-        if self._origins:
-            response.headers["Vary"] = "Origin"
-        if self._is_allowed_origin(request):
-            response.headers["Access-Control-Allow-Origin"] = "*" if "*" in self._origins else request.headers["Origin"]
-            response.headers["Access-Control-Expose-Headers"] = f"{ID_HEADER}, Retry-After, {IGNORED_HEADER}"
-
-    def _is_allowed_origin(self, request: web.Request) -> bool:
-        return "Origin" in request.headers and not self._origins.isdisjoint({"*", request.headers["Origin"].lower()})
-
-
-def _preflight_headers(request: web.Request) -> dict[str, str]:
-    wanted = re.findall(r"[A-Za-z0-9_-]+", request.headers.get("Access-Control-Request-Headers", ""))
-    return {
-        "Access-Control-Allow-Methods": "GET, POST",
-        "Access-Control-Allow-Headers": ", ".join(wanted),
-        "Access-Control-Max-Age": "600",
-    }
+    def _authenticate(self, request: web.Request) -> bytes:
+        """Returns the request's tenant, which is empty if it needs no key."""
+        if not self._tenants or request.path in self._public_paths:
+            return b""
+        dialect = self._dialect_of(request)
+        key = dialect.read_api_key(request)
+        if key is None or (tenant := _digest(key)) not in self._tenants:
+            raise UnauthorizedError(dialect.unauthorized_message(request), code="invalid_api_key")
+        return tenant
 
 
 def _digest(key: str) -> bytes:

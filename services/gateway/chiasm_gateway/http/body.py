@@ -1,100 +1,90 @@
-"""Reading a body and writing a reply, without holding up other streams."""
+"""Reads and parses a request's body without blocking the event loop."""
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import TypeVar
 
-import orjson
 from aiohttp import web
 
-from chiasm.documents import Json
 from chiasm.errors import InvalidRequestError
+from chiasm.settings import GatewayOptions
 from chiasm.system.resources import MIB
 from chiasm.tasks import run_in_thread
-from chiasm_gateway.http import errors
-from chiasm_gateway.http.json_parts import json_parts
-from chiasm_gateway.http.request_context import visit_of
-from chiasm_gateway.openai.response import Reply
-from chiasm_gateway.routing.multiplexer import Responses
+from chiasm_gateway import metrics
+from chiasm_gateway.http.admission import resources_of
+from chiasm_gateway.http.errors import BodyTimeoutError, BodyTooLargeError
+from chiasm_gateway.http.request_context import RequestContext, context_of
+from chiasm_gateway.http.request_model import RequestModel
 
-_STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-_INLINE_BYTES = 32 * 1024
-_SLICE_BYTES = 256 * 1024
+_INLINE_BYTES = 32 * 1024  # a body up to this size is parsed on the event loop, and a larger one in a thread
+_IGNORED_FIELDS: web.RequestKey[list[str]] = web.RequestKey("ignored_fields")
 
-_Parsed = TypeVar("_Parsed")
+_Body = TypeVar("_Body", bound=RequestModel)
+_Translated = TypeVar("_Translated")
 
 
-async def read_body(request: web.Request, parse: Callable[[bytes], _Parsed], patience: float) -> _Parsed:
-    """`patience` is in seconds, for each piece."""
+async def read_request(
+    request: web.Request,
+    options: GatewayOptions,
+    body_class: type[_Body],
+    translate: Callable[[_Body, RequestContext], _Translated],
+) -> tuple[_Body, _Translated]:
+    """Reads and validates the body, and returns it together with its translation for the decoder.
 
-    def require_room(size: int, wording: str) -> None:
+    `translate` runs right after parsing, so for a large body it runs in the same worker thread.
+    """
+    context = context_of(request)
+    pieces = await _receive(request, options.client_timeout)
+    size = sum(map(len, pieces))
+    # The body is counted a second time, because it is held both as parsed and as the message for the decoder.
+    resources_of(request).account.reserve(size)
+
+    def parse() -> tuple[_Body, _Translated]:
+        data = b"".join(pieces)
+        pieces.clear()
+        body = body_class.parse(data)
+        ignored = body.ignored_fields()
+        if ignored and options.strict_requests:
+            problem = f"The request has unknown fields, which --strict-requests refuses: {', '.join(ignored)}."
+            raise InvalidRequestError(problem, param=ignored[0], code="unsupported_parameter")
+        request[_IGNORED_FIELDS] = ignored  # before translating, so that an error response lists them too
+        metrics.IGNORED_FIELDS.inc(len(ignored))
+        return body, translate(body, context)
+
+    if size <= _INLINE_BYTES:
+        return parse()
+    return await run_in_thread(size, parse)
+
+
+def ignored_fields_of(request: web.Request) -> list[str]:
+    """Returns the unknown keys that were ignored in the request's body: none if it has not been parsed."""
+    if _IGNORED_FIELDS not in request:
+        return []
+    return request[_IGNORED_FIELDS]
+
+
+async def _receive(request: web.Request, idle_seconds: float) -> list[bytes]:
+    """Receives the body, and reserves memory for each piece. It waits up to `idle_seconds` for the next one."""
+
+    def require_within_limit(size: int, qualifier: str) -> None:
         if size > request.client_max_size:
             limit = f"{request.client_max_size // MIB} MiB (--max-body-mib)"
-            raise errors.TooLargeError(f"The body has {wording}{size} bytes, and the limit is {limit}.")
+            raise BodyTooLargeError(f"The body has {qualifier}{size} bytes, and the limit is {limit}.")
 
-    require_room(request.content_length or 0, "")
+    require_within_limit(request.content_length or 0, "")
+    account = resources_of(request).account
     pieces, size = [], 0
     try:
         while not request.content.at_eof():
-            async with asyncio.timeout(patience):
+            async with asyncio.timeout(idle_seconds):
                 piece = await request.content.readany()
             pieces.append(piece)
-            require_room(size := size + len(piece), "at least ")
-            visit_of(request).account.reserve(len(piece))
+            size += len(piece)
+            require_within_limit(size, "at least ")
+            account.reserve(len(piece))
     except TimeoutError as error:
-        raise errors.SilentClientError(f"The body stopped for {patience} seconds (--client-timeout).") from error
+        problem = f"No more of the body arrived for {idle_seconds} seconds (--client-timeout)."
+        raise BodyTimeoutError(problem) from error
     except web.RequestPayloadError as error:
         raise InvalidRequestError(f"The body cannot be read: {error}") from error
-    visit_of(request).account.reserve(size)  # a request is held twice: as it was parsed, and as the decoder is sent it
-
-    def join_and_parse() -> _Parsed:
-        body = b"".join(pieces)
-        pieces.clear()
-        return parse(body)
-
-    return join_and_parse() if size <= _INLINE_BYTES else await run_in_thread(size, join_and_parse)
-
-
-def json_reply(body: Json) -> web.Response:
-    return web.Response(body=orjson.dumps(body), content_type="application/json")
-
-
-async def large_json_reply(request: web.Request, body: Json) -> web.StreamResponse:
-    """Takes what `json_parts` does. A large body is written a slice at a time, with no copy of the whole."""
-    parts = list(json_parts(body))
-    if (size := sum(map(len, parts))) <= _SLICE_BYTES:
-        return web.Response(body=b"".join(parts), content_type="application/json")
-    response = web.StreamResponse(headers={"Content-Type": "application/json", "Content-Length": str(size)})
-    await response.prepare(request)
-    try:
-        unsent = bytearray()
-        for part in parts:
-            for start in range(0, len(part), _SLICE_BYTES):
-                unsent += part[start : start + _SLICE_BYTES]
-                if len(unsent) >= _SLICE_BYTES:
-                    await response.write(bytes(unsent))
-                    await asyncio.sleep(0)
-                    unsent.clear()
-        await response.write_eof(bytes(unsent))
-    except asyncio.CancelledError:  # as by --request-timeout, whose error cannot follow half a body
-        if request.transport:
-            request.transport.abort()
-        raise
-    return response
-
-
-async def stream_reply(request: web.Request, reply: Reply, responses: Responses) -> web.StreamResponse:
-    # The headers wait for the first token, so that a failure before it still gets its own status.
-    response = await anext(responses)
-    stream = web.StreamResponse(headers=_STREAM_HEADERS)
-    await stream.prepare(request)
-    visit_of(request).stream = stream
-    await stream.write(_events(reply.chunks(response)))
-    async for response in responses:
-        await stream.write(_events(reply.chunks(response)))
-    await stream.write_eof(_events(reply.closing_chunks(response.usage)) + b"data: [DONE]\n\n")
-    return stream
-
-
-def _events(chunks: Iterable[Json]) -> bytes:
-    return b"".join([b"data: %b\n\n" % orjson.dumps(chunk) for chunk in chunks])
+    return pieces

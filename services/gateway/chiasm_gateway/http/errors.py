@@ -1,49 +1,47 @@
-"""The one mapping from Chiasm's errors to HTTP status and OpenAI's error shape."""
+"""Maps exceptions to HTTP status codes, and sends them to the client in the format of its API dialect."""
 
 import logging
 from contextlib import suppress
-from typing import Any
 
-import orjson
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from chiasm import errors
 from chiasm.net.quarantine import TOO_MANY_TRIES
-from chiasm_gateway.http.request_context import visit_of
+from chiasm_gateway.http.dialect import DialectChooser, ErrorInfo
+from chiasm_gateway.http.responses import event_stream_of
 
 log = logging.getLogger(__name__)
 
-CLIENT_LEFT = 499
+CLIENT_DISCONNECTED = 499  # nginx's status for it, which appears only in metrics, traces and logs
 
 
-class TooLargeError(errors.ChiasmError):
-    """A body over the limit."""
+class BodyTooLargeError(errors.ChiasmError):
+    """The request's body is larger than --max-body-mib."""
 
 
 class UnauthorizedError(errors.ChiasmError):
-    """A missing or wrong API key."""
+    """The API key is missing or wrong."""
 
 
-class SilentClientError(errors.ChiasmError):
-    """A body that stopped coming."""
+class BodyTimeoutError(errors.ChiasmError):
+    """The client stopped sending its body for longer than --client-timeout."""
 
 
 class RateLimitError(errors.ChiasmError):
-    """A key that is over its rate."""
+    """The API key has reached its rate limit, and may try again after `seconds`."""
 
     def __init__(self, message: str, seconds: int) -> None:
         super().__init__(message, code="rate_limit_exceeded")
         self.seconds = seconds
 
 
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 _STATUS: dict[type[errors.ChiasmError], int] = {
     errors.InvalidRequestError: 400,
     UnauthorizedError: 401,
     errors.NotFoundError: 404,
-    SilentClientError: 408,
-    TooLargeError: 413,
+    BodyTimeoutError: 408,
+    BodyTooLargeError: 413,
     RateLimitError: 429,
     errors.MismatchError: 503,
     errors.UnavailableError: 503,
@@ -55,45 +53,57 @@ def status_of(error: Exception) -> int:
     if isinstance(error, web.HTTPException):
         return error.status
     if isinstance(error, ConnectionError):
-        return CLIENT_LEFT
-    return _STATUS.get(type(error), 500) if isinstance(error, errors.ChiasmError) else 500
+        return CLIENT_DISCONNECTED
+    if isinstance(error, errors.ChiasmError):
+        return _STATUS.get(type(error), 500)
+    return 500
 
 
-def _describe(error: Exception) -> dict[str, Any]:
-    if not isinstance(error, errors.ChiasmError):
-        log.error("A request failed", exc_info=error)
-        error = errors.ChiasmError(f"The gateway failed with {type(error).__name__}. Its log has the details.")
-    return _body(status_of(error), str(error), error.param, error.code)
+class ErrorMiddleware:
+    """Turns an exception into an error response, or into a final error event if a stream has begun."""
 
+    def __init__(self, dialect_of: DialectChooser) -> None:
+        self._dialect_of = dialect_of
 
-@web.middleware
-async def errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
-    """A stream that has begun ends with an error event, and with no [DONE]."""
-    try:
-        return await handler(request)
-    except web.HTTPException as error:  # an unknown route or method
-        body = _body(error.status, f"{error.reason}: {request.method} {request.path[:200]}")
+    @web.middleware
+    async def handle(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            return await handler(request)
+        except web.HTTPException as error:
+            return self._report_unknown_route(request, error)
+        except Exception as error:
+            return await self._report_failure(request, error)
+
+    def _report_unknown_route(self, request: web.Request, error: web.HTTPException) -> web.Response:
+        """Reformats aiohttp's own error for an unknown path or method."""
+        info = ErrorInfo(error.status, f"{error.reason}: {request.method} {request.path[:200]}")
         headers = {"Allow": error.headers["Allow"]} if "Allow" in error.headers else {}
-        return web.json_response(body, status=error.status, headers=headers)
-    except Exception as error:
-        status, stream = status_of(error), visit_of(request).stream
-        if status == CLIENT_LEFT:
-            return web.Response(status=status) if stream is None else stream
+        return web.json_response(self._dialect_of(request).error_body(info), status=info.status, headers=headers)
+
+    async def _report_failure(self, request: web.Request, error: Exception) -> web.StreamResponse:
+        stream = event_stream_of(request)
+        if status_of(error) == CLIENT_DISCONNECTED:
+            return web.Response(status=CLIENT_DISCONNECTED) if stream is None else stream
+        dialect, info = self._dialect_of(request), _describe(error)
         if stream is not None:
             with suppress(ConnectionError):
-                await stream.write_eof(b"data: %b\n\n" % orjson.dumps(_describe(error)))
+                await stream.write_eof(dialect.error_event(info))
             return stream
-        return web.json_response(_describe(error), status=status, headers=_headers(error, status))
+        headers = _retry_headers(error, info) | dialect.error_headers(info)
+        return web.json_response(dialect.error_body(info), status=info.status, headers=headers)
 
 
-def _headers(error: Exception, status: int) -> dict[str, str] | None:
+def _describe(error: Exception) -> ErrorInfo:
+    """Returns what the client is told. An unexpected exception is logged, and the client learns only its class."""
+    if isinstance(error, errors.ChiasmError):
+        return ErrorInfo(status_of(error), str(error), error.param, error.code)
+    log.error("A request failed", exc_info=error)
+    return ErrorInfo(500, f"The gateway failed with {type(error).__name__}. Its log has the details.")
+
+
+def _retry_headers(error: Exception, info: ErrorInfo) -> dict[str, str]:
     if isinstance(error, RateLimitError):
         return {"Retry-After": str(error.seconds)}
-    if isinstance(error, errors.ChiasmError) and error.code == TOO_MANY_TRIES:
-        return {"X-Should-Retry": "false"}  # OpenAI's clients would otherwise retry a 500
-    return _HEADERS.get(status)
-
-
-def _body(status: int, message: str, param: str | None = None, code: str | None = None) -> dict[str, Any]:
-    kind = "invalid_request_error" if status < 500 else "server_error"
-    return {"error": {"message": message, "type": kind, "param": param, "code": code}}
+    if info.status == 503 and info.code != TOO_MANY_TRIES:
+        return {"Retry-After": "1"}
+    return {}

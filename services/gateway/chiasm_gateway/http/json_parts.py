@@ -1,4 +1,4 @@
-"""JSON that is written as it grows. A long reply as Python objects would take ten times the memory of its text."""
+"""Serializes a long response's JSON incrementally. As Python objects it would take ten times the memory."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -9,6 +9,8 @@ from chiasm.net.admission import ReplyBuffer
 
 
 class GrowingString:
+    """A JSON string that is serialized as text is added. Its bytes are counted in the reply buffer."""
+
     def __init__(self, buffer: ReplyBuffer) -> None:
         self.inner = bytearray()  # the JSON between the quotes
         self._buffer = buffer
@@ -17,25 +19,28 @@ class GrowingString:
         return bool(self.inner)
 
     def add(self, text: str) -> None:
-        written = orjson.dumps(text)[1:-1]
-        self._buffer.add(len(written))
-        self.inner += written
+        serialized = orjson.dumps(text)[1:-1]
+        self._buffer.add(len(serialized))
+        self.inner += serialized
 
 
 class GrowingArray:
+    """A JSON array that is serialized as items are added. Its bytes are counted in the reply buffer."""
+
     def __init__(self, buffer: ReplyBuffer) -> None:
         self.inner = bytearray()  # the JSON between the brackets
         self._buffer = buffer
 
     def add(self, items: list[Any]) -> None:
         if items:
-            written = (b"," if self.inner else b"") + orjson.dumps(items)[1:-1]
-            self._buffer.add(len(written))
-            self.inner += written
+            separator = b"," if self.inner else b""
+            serialized = separator + orjson.dumps(items)[1:-1]
+            self._buffer.add(len(serialized))
+            self.inner += serialized
 
 
 def json_parts(value: Any) -> Iterator[bytes | bytearray]:
-    """Serializes a value that may hold the two classes above, without copying what they have written."""
+    """Yields the JSON of a value in pieces. The bytes of a `GrowingString` or `GrowingArray` in it are not copied."""
     if isinstance(value, GrowingString):
         yield from (b'"', value.inner, b'"')
     elif isinstance(value, GrowingArray):

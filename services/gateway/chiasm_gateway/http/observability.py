@@ -1,8 +1,9 @@
-"""Counts, traces and logs each request that does work."""
+"""Records the metrics, the trace span and the log line of each request."""
 
 import asyncio
 import logging
 import time
+from collections.abc import Collection
 from contextlib import aclosing
 
 from aiohttp import web
@@ -11,65 +12,99 @@ from aiohttp.typedefs import Handler
 from chiasm.telemetry.logs import current_request
 from chiasm.telemetry.traces import Span
 from chiasm_gateway import metrics
-from chiasm_gateway.http.errors import CLIENT_LEFT, status_of
-from chiasm_gateway.http.request_context import Visit, visit_of
-from chiasm_gateway.routing.multiplexer import Responses
+from chiasm_gateway.http.admission import usage_of
+from chiasm_gateway.http.errors import CLIENT_DISCONNECTED, status_of
+from chiasm_gateway.http.request_context import request_id_of
+from chiasm_gateway.routing.streams import ResponseStream
 
 log = logging.getLogger(__name__)
 
 
-class Observer:
-    def __init__(self, counted_paths: set[str], logs_requests: bool) -> None:
-        self._counted_paths = counted_paths
+class RequestRecord:
+    """What telemetry keeps of one request while it runs."""
+
+    def __init__(self, traceparent: str = "") -> None:
+        self.traceparent = traceparent  # names the request's span; empty without tracing
+        self.model = ""  # stays empty unless the request names a model that is served
+        self._arrived_at = time.monotonic()
+
+    def set_model(self, name: str) -> None:
+        self.model = name
+
+    def elapsed_seconds(self) -> float:
+        return time.monotonic() - self._arrived_at
+
+    async def time_first_token(self, responses: ResponseStream) -> ResponseStream:
+        """Passes the responses on, and records the time to first token when the first one arrives."""
+        async with aclosing(responses):
+            is_first = True
+            async for response in responses:
+                if is_first:
+                    metrics.FIRST_TOKEN.labels(self.model).observe(self.elapsed_seconds())
+                    is_first = False
+                yield response
+
+
+_RECORD = web.RequestKey("record", RequestRecord)
+
+
+def record_of(request: web.Request) -> RequestRecord:
+    return request[_RECORD]
+
+
+class TelemetryMiddleware:
+    """Traces and logs every POST to a known route. Only those to `generation_paths` count in the request metrics."""
+
+    def __init__(self, generation_paths: Collection[str], logs_requests: bool) -> None:
+        self._generation_paths = generation_paths
         self._log_level = logging.INFO if logs_requests else logging.DEBUG
 
     @web.middleware
-    async def observe(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        visit, status = visit_of(request), 200
-        current_request.set(visit.id)
+    async def handle(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        current_request.set(request_id_of(request))
         if request.method != "POST" or request.match_info.http_exception:
+            request[_RECORD] = RequestRecord()  # which is never reported
             return await handler(request)
+        status = 200
         with Span(f"POST {request.path}", request.headers.get("traceparent", "")) as span:
-            visit.traceparent = span.traceparent
+            request[_RECORD] = RequestRecord(span.traceparent)
             try:
                 return await handler(request)
             except asyncio.CancelledError:
-                status = CLIENT_LEFT
+                status = CLIENT_DISCONNECTED
                 raise
             except Exception as error:
-                status = status_of(error)  # though a stream may have begun with a 200
+                status = status_of(error)  # even if a stream has already sent a 200
                 raise
             finally:
-                self._record(request.path, visit, status, span)
+                self._report(request, status, span)
 
-    def _record(self, path: str, visit: Visit, status: int, span: Span) -> None:
-        seconds, usage = time.monotonic() - visit.started, visit.usage
-        if path in self._counted_paths:
-            metrics.REQUESTS.labels(visit.model, status).inc()
+    def _report(self, request: web.Request, status: int, span: Span) -> None:
+        record, usage = record_of(request), usage_of(request)
+        model, seconds = record.model, record.elapsed_seconds()
+        if request.path in self._generation_paths:
+            metrics.REQUESTS.labels(model, status).inc()
             if status == 200:
-                metrics.DURATION.labels(visit.model).observe(seconds)
-            for name, counter in metrics.TOKENS.items() if visit.model else ():
-                counter.labels(visit.model).inc(getattr(usage, name))
+                metrics.DURATION.labels(model).observe(seconds)
+            if model:
+                for name, counter in metrics.TOKENS.items():
+                    counter.labels(model).inc(getattr(usage, name))
         span.note(
             {
                 "http.response.status_code": status,
-                "gen_ai.request.id": visit.id,
-                "gen_ai.response.model": visit.model,
+                "gen_ai.request.id": request_id_of(request),
+                "gen_ai.response.model": model,
                 "gen_ai.usage.input_tokens": usage.prompt_tokens,
                 "gen_ai.usage.output_tokens": usage.completion_tokens,
             }
         )
-        tokens = {"prompt_tokens": usage.prompt_tokens, "completion_tokens": usage.completion_tokens}
-        fields = {"path": path, "status": status, "seconds": round(seconds, 3), "model": visit.model, **tokens}
+        fields = {
+            "path": request.path,
+            "status": status,
+            "seconds": round(seconds, 3),
+            "model": model,
+            "prompt_tokens": usage.prompt_tokens,
+            "completion_tokens": usage.completion_tokens,
+        }
         message = "%(path)s: %(status)d after %(seconds).3f s, with %(prompt_tokens)d + %(completion_tokens)d tokens"
         log.log(self._log_level, message, fields, extra={"fields": fields})
-
-
-async def watch(visit: Visit, responses: Responses) -> Responses:
-    async with aclosing(responses):
-        is_first = True
-        async for response in responses:
-            if is_first:
-                metrics.FIRST_TOKEN.labels(visit.model).observe(time.monotonic() - visit.started)
-                is_first = False
-            yield response

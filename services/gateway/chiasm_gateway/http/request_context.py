@@ -1,55 +1,56 @@
-"""One HTTP request, as the middlewares and its route know it."""
+"""Identifies a request: its id, its tenant and its trace."""
 
 import hashlib
 import re
-import time
 import uuid
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from aiohttp import web
 
-from chiasm.net.admission import MemoryAccount, ReplyBuffer
-from chiasm.net.uploads import Files
-from chiasm.v1.decoder_pb2 import Usage
-from chiasm_gateway.routing.usage import Tally, total_usage
+from chiasm.errors import InvalidRequestError
 
 ID_HEADER = "X-Request-Id"
 
-_PLAIN_ID = re.compile(r"[ -~]{1,128}")
+_VALID_ID = re.compile(r"[ -~]{1,128}")
 
 
-@dataclass
-class Visit:
-    id: str  # the client's own, or else a new one
-    started: float = field(default_factory=time.monotonic)
-    tenant: bytes = b""  # the digest of its API key
-    traceparent: str = ""
-    account: MemoryAccount = field(init=False)  # these two once it is admitted
-    reply_buffer: ReplyBuffer = field(init=False)
-    model: str = ""  # until it has named one that is served
-    ignored_fields: list[str] = field(default_factory=list)  # the unknown keys in its body
-    files: Files = field(default_factory=dict)  # its large media, which its request names by digest
-    tallies: list[Tally] = field(default_factory=list)  # one for each prompt
-    stream: web.StreamResponse | None = None  # once its headers are sent
+@dataclass(frozen=True)
+class RequestContext:
+    """What is known of a request from its headers, before its body is read."""
 
-    @property
-    def usage(self) -> Usage:
-        return total_usage([tally.usage for tally in self.tallies])
+    id: str
+    tenant: bytes = b""  # the SHA-256 of the API key; empty if no key is required
+    traceparent: str = ""  # names the gateway's span as the parent of the decoder's; empty without tracing
 
-    def new_tally(self) -> Tally:
-        self.tallies.append(Tally(self.reply_buffer))
-        return self.tallies[-1]
-
-    def salt(self, cache_salt: str) -> str:
-        """No `cache_salt` gives one key the caches of another."""
-        return hashlib.sha256(self.tenant + cache_salt.encode()).hexdigest() if self.tenant else cache_salt
+    def scope_cache_salt(self, cache_salt: str) -> str:
+        """Mixes the tenant into the client's `cache_salt`, so that no value reaches the caches of another API key."""
+        if not self.tenant:
+            return cache_salt
+        return hashlib.sha256(self.tenant + cache_salt.encode()).hexdigest()
 
 
-_KEY = web.RequestKey("visit", Visit)
+_ID = web.RequestKey("request_id", str)
+_CONTEXT = web.RequestKey("context", RequestContext)
 
 
-def visit_of(request: web.BaseRequest) -> Visit:
-    if _KEY not in request:
+def request_id_of(request: web.Request) -> str:
+    """Returns the client's X-Request-Id if it is valid, and otherwise an id that is generated once per request.
+
+    Unlike the context, the id also exists for a request that is refused before it is authenticated.
+    """
+    if _ID not in request:
         given = request.headers.get(ID_HEADER, "")
-        request[_KEY] = Visit(given if _PLAIN_ID.fullmatch(given) else uuid.uuid4().hex)
-    return request[_KEY]
+        request[_ID] = given if _VALID_ID.fullmatch(given) else uuid.uuid4().hex
+    return request[_ID]
+
+
+def create_context(request: web.Request, tenant: bytes, traceparent: str) -> None:
+    """Attaches the context to an authenticated request, or refuses the request if its X-Request-Id is invalid."""
+    request_id = request_id_of(request)
+    if request.headers.get(ID_HEADER, "") not in ("", request_id):
+        raise InvalidRequestError(f"{ID_HEADER} must be at most 128 printable ASCII characters.")
+    request[_CONTEXT] = RequestContext(request_id, tenant, traceparent)
+
+
+def context_of(request: web.Request) -> RequestContext:
+    return request[_CONTEXT]

@@ -1,1 +1,1 @@
-"""Gets the bytes behind a request's media URLs."""
+"""Turns the media URLs of a request into bytes: decodes data URLs, and downloads http and https URLs safely."""

@@ -1,4 +1,4 @@
-"""The reply to /v1/explain."""
+"""Builds the response to /v1/explain, which shows the prompt and the settings that a chat request would run with."""
 
 from chiasm.documents import Json
 from chiasm.output.thought import Phase
@@ -6,7 +6,7 @@ from chiasm.output.wire import phase_from_wire
 from chiasm.v1 import decoder_pb2 as wire
 from chiasm_gateway.openai.response import token_text
 
-_STATES = {
+_STATES = {  # the value of reasoning.state, by the phase in which the prompt ends
     Phase.ANSWER: "answering",
     Phase.UNDECIDED: "undecided",
     Phase.OPENED: "open",
@@ -15,7 +15,7 @@ _STATES = {
 }
 
 
-def describe(explained: wire.ExplainResponse, model: str, ignored_fields: list[str]) -> Json:
+def build_explanation(explained: wire.ExplainResponse, model: str, ignored_fields: list[str]) -> Json:
     start, sampling = explained.start, explained.sampling
     markers = start.output_format.reasoning
     values = {field.name: getattr(sampling, field.name) for field in wire.Sampling.DESCRIPTOR.fields}
@@ -46,11 +46,11 @@ def describe(explained: wire.ExplainResponse, model: str, ignored_fields: list[s
 
 
 def _media(item: wire.ExplainedImage) -> Json:
-    size = {"width": item.width, "height": item.height}
     return {
         "place": item.place,
         "sha256": item.digest,
-        **size,
+        "width": item.width,
+        "height": item.height,
         "corrections": list(item.corrections),
         "tokens": item.slots,
     }

@@ -1,4 +1,7 @@
-"""The entries of a chat's `logprobs.content`, each with the part of the reply that its token belongs to."""
+"""Builds the entries of a chat's `logprobs.content`.
+
+Each entry names the part of the output that its token belongs to: content, reasoning, a tool call or a marker.
+"""
 
 import codecs
 from collections import deque
@@ -13,10 +16,12 @@ from chiasm.output.parts import Part, Span
 from chiasm.v1 import decoder_pb2 as wire
 from chiasm_gateway.openai.response import logprob, token_text
 
-_HELD_TOKEN_BYTES = 512  # as Python objects
+_HELD_TOKEN_BYTES = 512  # the memory counted for a held token's Python objects
 
 
 class _HeldToken(NamedTuple):
+    """A token whose part is not known yet."""
+
     piece: bytes
     logprob: float
     top_logprobs: bytes  # as JSON, which takes a tenth of the memory
@@ -24,19 +29,23 @@ class _HeldToken(NamedTuple):
 
 
 class LogprobsByPart:
-    """For one choice. A token's entry is held until the parser is certain of all its characters."""
+    """Labels the tokens of one choice with their parts.
+
+    A token's entry is held back until the output parser has assigned a part to every one of its characters.
+    """
 
     def __init__(self, buffer: ReplyBuffer) -> None:
         self._buffer = buffer
         self._held: deque[_HeldToken] = deque()
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
-        self._decoded = 0  # whole characters in the tokens so far
-        self._parts: list[Part] = []  # of each character from `_first` on
+        self._decoded = 0  # the number of complete characters in the tokens so far
+        self._parts: list[Part] = []  # the part of each character, from position `_first` on
         self._first = 0
 
     def add(self, delta: wire.ChoiceDelta, spans: list[Span]) -> list[Json]:
         """Takes a delta and the parser's spans for it, and returns the entries that are now certain."""
-        if delta.logprobs and not delta.logprobs[0].HasField("hidden_bytes"):  # a decoder of the first release
+        if delta.logprobs and not delta.logprobs[0].HasField("hidden_bytes"):
+            # A decoder of the first release does not report hidden bytes, so its tokens cannot be located in the text.
             return logprob_entries(delta.logprobs)
         for token in delta.logprobs:
             self._hold(token)
@@ -55,14 +64,16 @@ class LogprobsByPart:
         return entries
 
     def _hold(self, token: wire.Logprobs) -> None:
-        piece, top = token.chosen.piece, orjson.dumps([_token(each.piece, logprob(each)) for each in token.top])
-        self._held.append(_HeldToken(piece, logprob(token.chosen), top, self._locate(piece[token.hidden_bytes :])))
+        piece = token.chosen.piece
+        top = orjson.dumps([_token(each.piece, logprob(each)) for each in token.top])
+        characters = self._locate(piece[token.hidden_bytes :])
+        self._held.append(_HeldToken(piece, logprob(token.chosen), top, characters))
         if token.drops_partial_character:
             self._utf8.reset()
         self._buffer.add(_HELD_TOKEN_BYTES + len(top))
 
     def _locate(self, piece: bytes) -> Sequence[int]:
-        """Decodes the bytes as the decoder did, to find each one's character."""
+        """Returns the position of each byte's character in the output, by decoding the bytes as the decoder did."""
         if piece.isascii() and not self._utf8.getstate()[0]:
             self._decoded += len(piece)
             return range(self._decoded - len(piece), self._decoded)
@@ -74,7 +85,11 @@ class LogprobsByPart:
         return positions
 
     def _entry(self, held: _HeldToken) -> Json:
-        """The entry of a token that is only partly content has those bytes alone, so that the entries spell it."""
+        """Builds a token's entry.
+
+        A token that is only partly content shows just those bytes, so that the content entries add up to the content.
+        Its full text is then in `whole_token`.
+        """
         shown = held.piece[len(held.piece) - len(held.characters) :]
         parts = [self._part_at(position) for position in held.characters]
         part = next((each for each in Part if each in parts), Part.MARKER)
@@ -82,16 +97,18 @@ class LogprobsByPart:
         if part is Part.CONTENT:
             piece = bytes(byte for byte, own in zip(shown, parts, strict=True) if own is Part.CONTENT)
         entry = {**_token(piece, held.logprob), "part": part.value, "top_logprobs": orjson.Fragment(held.top_logprobs)}
-        return entry if piece == held.piece else {**entry, "whole_token": token_text(held.piece)}
+        if piece != held.piece:
+            entry["whole_token"] = token_text(held.piece)
+        return entry
 
     def _part_at(self, position: int) -> Part:
-        """What lies beyond the text is a stop string, or a character that the end cut short."""
+        """Returns a character's part. Past the text lies a stop string or an unfinished character: a marker."""
         index = position - self._first
         return self._parts[index] if index < len(self._parts) else Part.MARKER
 
 
 def logprob_entries(logprobs: Iterable[wire.Logprobs]) -> list[Json]:
-    """Entries with no part."""
+    """Builds plain OpenAI entries, which have no `part`."""
     return [
         {
             **_token(entry.chosen.piece, logprob(entry.chosen)),

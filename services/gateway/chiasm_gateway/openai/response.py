@@ -1,14 +1,12 @@
-"""What chat and completion replies have in common."""
+"""What the responses to chat and completion requests have in common."""
 
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
 from chiasm.documents import Json
-from chiasm.errors import InvalidRequestError
-from chiasm.net.admission import REPLY_TOO_LARGE, ReplyBuffer
+from chiasm.net.admission import ReplyBuffer
 from chiasm.output.wire import later_release
-from chiasm.system.resources import MIB
 from chiasm.v1 import decoder_pb2 as wire
 from chiasm_gateway.openai.schema import GenerationRequest
 
@@ -18,77 +16,76 @@ _FINISH_REASONS = {
     wire.FINISH_REASON_LENGTH: "length",
 }
 _LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
-# What a whole reply takes for a typical token, and for each of its log-probabilities.
-_TOKEN_BYTES, _LOGPROB_BYTES = 16, 96
 
 
-class Reply(ABC):
-    """Turns the decoder's responses into one whole reply, or into chunks."""
+class ResponseBuilder(ABC):
+    """Turns the decoder's responses to one request into OpenAI's JSON.
 
-    whole_object: str
-    chunk_object: str
+    To stream, call `chunks` for each response and then `final_chunks`. Otherwise call `accumulate` for each and then
+    `full_body`.
+    """
 
-    def __init__(self, request: GenerationRequest, reply_id: str, model: str, buffer: ReplyBuffer) -> None:
+    full_object: str  # the "object" field of a non-streaming response
+    chunk_object: str  # and that of a chunk
+
+    def __init__(self, request: GenerationRequest, response_id: str, model: str, buffer: ReplyBuffer) -> None:
         self._buffer = buffer
-        self._options = request.stream_options
-        self._heading: Json = {"id": reply_id, "created": int(time.time()), "model": model}
+        self._stream_options = request.stream_options
+        self._envelope: Json = {"id": response_id, "created": int(time.time()), "model": model}
         self._start = wire.Start()
         self._usage = wire.Usage()
 
-    def keep(self, response: wire.GenerateResponse) -> None:
-        """Adds a response to the whole reply."""
-        self._note_start(response)
+    def accumulate(self, response: wire.GenerateResponse) -> None:
+        """Adds a decoder response to the non-streaming body."""
+        self._read_start(response)
         self._usage = response.usage
         for delta in response.choices:
-            self._keep(delta)
+            self._accumulate(delta)
 
-    def whole(self) -> Json:
-        """For `json_parts`."""
-        choices = self._whole_choices()
-        return {**self._heading, "object": self.whole_object, "choices": choices, "usage": _usage(self._usage)}
+    def full_body(self) -> Json:
+        """Returns the non-streaming body, which must be serialized with `json_parts`."""
+        choices = self._full_choices()
+        return {**self._envelope, "object": self.full_object, "choices": choices, "usage": _usage(self._usage)}
 
     def chunks(self, response: wire.GenerateResponse) -> Iterator[Json]:
-        self._note_start(response)
-        usage = _usage(response.usage) if self._options.continuous_usage_stats else None
+        """Yields the stream's chunks for one decoder response."""
+        self._read_start(response)
+        usage = _usage(response.usage) if self._stream_options.continuous_usage_stats else None
         for delta in response.choices:
             for choice in self._streamed_choices(delta):
                 yield self._chunk([choice], usage)
 
-    def closing_chunks(self, usage: wire.Usage) -> Iterator[Json]:
-        if self._options.include_usage:
+    def final_chunks(self, usage: wire.Usage) -> Iterator[Json]:
+        """Yields the usage chunk that ends a stream, if the client asked for it."""
+        if self._stream_options.include_usage:
             yield self._chunk([], _usage(usage))
 
     @abstractmethod
-    def _keep(self, delta: wire.ChoiceDelta) -> None: ...
+    def _accumulate(self, delta: wire.ChoiceDelta) -> None:
+        """Adds a delta to its choice in the non-streaming body."""
 
     @abstractmethod
-    def _whole_choices(self) -> list[Json]: ...
+    def _full_choices(self) -> list[Json]:
+        """Returns the accumulated choices, in order."""
 
     @abstractmethod
-    def _streamed_choices(self, delta: wire.ChoiceDelta) -> Iterator[Json]: ...
+    def _streamed_choices(self, delta: wire.ChoiceDelta) -> Iterator[Json]:
+        """Yields one choice object for each chunk that the delta becomes."""
 
-    def _note_start(self, response: wire.GenerateResponse) -> None:
+    def _read_start(self, response: wire.GenerateResponse) -> None:
         if response.HasField("start"):
             self._start.CopyFrom(response.start)
-            self._heading["system_fingerprint"] = response.start.system_fingerprint
+            self._envelope["system_fingerprint"] = response.start.system_fingerprint
 
     def _chunk(self, choices: list[Json], usage: Json | None) -> Json:
-        chunk = {**self._heading, "object": self.chunk_object, "choices": choices}
-        return {**chunk, "usage": usage} if usage or self._options.include_usage else chunk
+        chunk = {**self._envelope, "object": self.chunk_object, "choices": choices}
+        if usage or self._stream_options.include_usage:
+            chunk["usage"] = usage
+        return chunk
 
 
-def require_reply_fits(buffer: ReplyBuffer, tokens: int, top_logprobs: int | None, cause: str) -> None:
-    """Refuses a reply that is not streamed and could outgrow its buffer. `cause` names the fields that decide."""
-    size = tokens * (_TOKEN_BYTES + (0 if top_logprobs is None else (1 + top_logprobs) * _LOGPROB_BYTES))
-    if size > buffer.max_bytes:
-        raise InvalidRequestError(
-            f"With {cause} the reply could grow to {size / MIB:.0f} MiB, and the limit for one that is not streamed "
-            f"is {buffer.max_bytes // MIB} MiB (--max-reply-mib).",
-            code=REPLY_TOO_LARGE,
-        )
-
-
-def ending(delta: wire.ChoiceDelta) -> Json:
+def finish_fields(delta: wire.ChoiceDelta) -> Json:
+    """Returns a choice's `finish_reason`, and its `stop_reason`: the stop string or token id, as in vLLM."""
     if delta.finish_reason not in _FINISH_REASONS:
         raise later_release(f"the finish reason {delta.finish_reason}")
     stop_field = delta.WhichOneof("stop_reason")
@@ -99,10 +96,12 @@ def ending(delta: wire.ChoiceDelta) -> Json:
 
 
 def token_text(piece: bytes) -> str:
+    """Decodes a token's bytes. Those that are only part of a UTF-8 character are written as escapes."""
     return piece.decode(errors="backslashreplace")
 
 
 def logprob(token: wire.Token) -> float:
+    """Returns the token's log-probability, clamped so that JSON can carry it."""
     return max(_LOWEST_LOGPROB, token.logprob)
 
 

@@ -1,19 +1,31 @@
-"""The shapes of requests. The decoder checks what the values mean."""
+"""The pydantic models of the requests. They check types and sizes, and the decoder checks what the values mean."""
 
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag
 
 from chiasm import limits
-from chiasm_gateway.http.request_model import Shape
+from chiasm_gateway.http.request_model import RequestModel
 from chiasm_gateway.openai import unsupported_fields
 
 
-def _whole(number: Any) -> Any:
+class OpenAIBaseModel(RequestModel):
+    """The base of every object in this dialect's requests."""
+
+    union_tags: ClassVar = {"text_part", "image_url_part", "video_url_part"}  # those of `Part`
+
+    @classmethod
+    def is_no_op_key(cls, key: str) -> bool:
+        is_no_op_anywhere = key in unsupported_fields.NO_OP_KEYS or key.startswith(unsupported_fields.NO_OP_PREFIX)
+        return is_no_op_anywhere or super().is_no_op_key(key)
+
+
+def _float_as_int(number: Any) -> Any:
+    """Accepts a whole number that is written as a float, such as 5.0."""
     return int(number) if isinstance(number, float) and number.is_integer() else number
 
 
-def _listed(value: Any) -> Any:
+def _string_as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
@@ -21,15 +33,15 @@ def _at_most(count: int) -> Any:
     return Field(max_length=count, fail_fast=True)
 
 
-# The ranges that the wire can carry.
-Count = Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(_whole)]
-Signed = Annotated[int, Field(ge=-(2**31), lt=2**31), BeforeValidator(_whole)]
+# These ranges are those that the gRPC messages can carry.
+Count = Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(_float_as_int)]
+Signed = Annotated[int, Field(ge=-(2**31), lt=2**31), BeforeValidator(_float_as_int)]
 TokenIds = Annotated[list[Annotated[int, Field(ge=0, lt=2**31)]], Field(fail_fast=True)]
 JsonObject = dict[str, Any]
 
 
-class MediaUrl(Shape):
-    labels: ClassVar = {"uuid"}
+class MediaUrl(OpenAIBaseModel):
+    no_op_keys: ClassVar = {"uuid"}
     unsupported: ClassVar = unsupported_fields.OF_MEDIA
 
     url: str
@@ -39,15 +51,15 @@ class MediaUrl(Shape):
 MediaSource = Annotated[MediaUrl, BeforeValidator(lambda url: {"url": url} if isinstance(url, str) else url)]
 
 
-class TextPart(Shape):
-    labels: ClassVar = {"uuid"}
+class TextPart(OpenAIBaseModel):
+    no_op_keys: ClassVar = {"uuid"}
 
     type: Literal["text"]
     text: str
 
 
-class MediaPart(Shape):
-    labels: ClassVar = {"uuid"}
+class MediaPart(OpenAIBaseModel):
+    no_op_keys: ClassVar = {"uuid"}
     unsupported: ClassVar = unsupported_fields.OF_MEDIA_PART
 
 
@@ -62,9 +74,10 @@ class VideoPart(MediaPart):
 
 
 def _refusal_as_text(part: Any) -> Any:
-    """A refusal is what the assistant said."""
-    is_refusal = isinstance(part, dict) and part.get("type") == "refusal"
-    return {**part, "type": "text", "text": part.get("refusal")} if is_refusal else part
+    """Turns a refusal part into a text part, because it is what the assistant said."""
+    if isinstance(part, dict) and part.get("type") == "refusal":
+        return {**part, "type": "text", "text": part.get("refusal")}
+    return part
 
 
 def _part_tag(part: Any) -> str | None:
@@ -88,23 +101,23 @@ Content = Annotated[
 ]
 
 
-class CalledFunction(Shape):
-    labels: ClassVar = {"parsed_arguments"}  # the openai client's copy of the arguments
+class CalledFunction(OpenAIBaseModel):
+    no_op_keys: ClassVar = {"parsed_arguments"}  # the openai client's copy of the arguments
     may_be_empty: ClassVar = {"arguments"}
 
     name: str
     arguments: str | JsonObject = ""
 
 
-class ToolCall(Shape):
+class ToolCall(OpenAIBaseModel):
     id: str = ""
     type: Literal["function"] = "function"
     function: CalledFunction
-    index: int | None = None  # left over from a stream
+    index: int | None = None  # unused; clients leave it in when they assemble a call from a stream
 
 
-class Message(Shape):
-    labels: ClassVar = {"id", "parsed"}  # the openai client adds `parsed`, its copy of the content
+class Message(OpenAIBaseModel):
+    no_op_keys: ClassVar = {"id", "parsed"}  # the openai client adds `parsed`, its copy of the content
     unsupported: ClassVar = unsupported_fields.OF_MESSAGE
     may_be_empty: ClassVar = {"content"}
 
@@ -118,66 +131,77 @@ class Message(Shape):
     refusal: Any = None
 
 
-def _count_parts(messages: Any) -> Any:
-    """Before they are checked one by one, which takes far longer."""
-    turns = [turn for turn in messages if isinstance(turn, dict)] if isinstance(messages, list) else []
-    parts = sum(
-        len(turn[key]) for turn in turns for key in ("content", "tool_calls") if isinstance(turn.get(key), list)
-    )
+def _limit_total_parts(messages: Any) -> Any:
+    """Limits the total of content parts and tool calls before each is validated, which takes far longer."""
+    if not isinstance(messages, list):
+        return messages
+    parts = 0
+    for message in messages:
+        for key in ("content", "tool_calls"):
+            if isinstance(message, dict) and isinstance(message.get(key), list):
+                parts += len(message[key])
     limits.require_within("messages", parts, 0, limits.MAX_PARTS, "The number of parts and tool calls in")
     return messages
 
 
-Messages = Annotated[list[Message], _at_most(limits.MAX_MESSAGES), BeforeValidator(_count_parts)]
+Messages = Annotated[list[Message], _at_most(limits.MAX_MESSAGES), BeforeValidator(_limit_total_parts)]
 
 
-class Function(Shape):
+class Function(OpenAIBaseModel):
     name: str
     description: str = ""
     parameters: JsonObject = {}
     strict: bool = False
 
 
-class Tool(Shape):
+class Tool(OpenAIBaseModel):
     unsupported: ClassVar = unsupported_fields.OF_TOOL
 
     type: Literal["function"] = "function"
     function: Function
 
 
-class FunctionName(Shape):
+class FunctionName(OpenAIBaseModel):
     name: str = Field(min_length=1)
 
 
-class ToolChoice(Shape):
+class ToolChoice(OpenAIBaseModel):
     type: Literal["auto", "none", "required", "function"]
     function: FunctionName | None = None
 
 
-class JsonSchema(Shape):
+def _string_as_type(tool_choice: Any) -> Any:
+    return {"type": tool_choice} if isinstance(tool_choice, str) else tool_choice
+
+
+class JsonSchema(OpenAIBaseModel):
     name: str = ""
     description: str = ""
     schema_: JsonObject = Field(alias="schema")
     strict: bool = True  # a schema is always enforced
 
 
-class ResponseFormat(Shape):
+class ResponseFormat(OpenAIBaseModel):
     unsupported: ClassVar = unsupported_fields.OF_RESPONSE_FORMAT
 
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
 
-class StreamOptions(Shape):
+class StreamOptions(OpenAIBaseModel):
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
-class ModelRequest(Shape):
+class BaseRequest(OpenAIBaseModel):
+    """The base of every request body. `model` may be left out if only one model is served."""
+
     model: str | None = None
 
 
-class GenerationRequest(ModelRequest):
+class GenerationRequest(BaseRequest):
+    """The fields that chats and completions share: streaming, sampling and stopping."""
+
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     n: Annotated[Count, Field(ge=1, le=limits.MAX_CHOICES)] = 1
@@ -195,16 +219,18 @@ class GenerationRequest(ModelRequest):
     logit_bias: Annotated[
         dict[Annotated[str, Field(pattern="^[0-9]{1,9}$")], float], _at_most(limits.MAX_BIASED_TOKENS)
     ] = {}
-    seed: Annotated[int, Field(ge=-(2**63), lt=2**63), BeforeValidator(_whole)] | None = None
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**63), BeforeValidator(_float_as_int)] | None = None
 
     max_tokens: Count | None = None
     min_tokens: Count = 0
-    stop: Annotated[list[str], _at_most(limits.MAX_STOPS), BeforeValidator(_listed)] = []
+    stop: Annotated[list[str], _at_most(limits.MAX_STOPS), BeforeValidator(_string_as_list)] = []
     stop_token_ids: TokenIds = []
     ignore_eos: bool = False
 
 
-class Conversation(ModelRequest):
+class ConversationRequest(BaseRequest):
+    """The fields that the chat template renders into a prompt."""
+
     messages: Messages
     tools: Annotated[list[Tool], _at_most(limits.MAX_TOOLS)] = []
     chat_template_kwargs: JsonObject = {}
@@ -215,7 +241,7 @@ class Conversation(ModelRequest):
     def url_characters(self) -> int:
         return sum(len(source.url) for source in self._media_sources())
 
-    def forget_urls(self) -> None:
+    def drop_media_urls(self) -> None:
         """Frees the data URLs, once their bytes have been read."""
         for source in self._media_sources():
             source.url = ""
@@ -225,15 +251,15 @@ class Conversation(ModelRequest):
         return [part.source for part in parts if not isinstance(part, TextPart)]
 
 
-class ChatRequest(Conversation, GenerationRequest):
+class ChatRequest(ConversationRequest, GenerationRequest):
+    """The body of /v1/chat/completions and /v1/explain."""
+
     unsupported: ClassVar = unsupported_fields.OF_CHAT
 
     logprobs: bool = False
     top_logprobs: Count = 0
     max_completion_tokens: Count | None = None
-    tool_choice: Annotated[ToolChoice, BeforeValidator(lambda it: {"type": it} if isinstance(it, str) else it)] = (
-        ToolChoice(type="auto")
-    )
+    tool_choice: Annotated[ToolChoice, BeforeValidator(_string_as_type)] = ToolChoice(type="auto")
     parallel_tool_calls: bool = True
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
     thinking_token_budget: Count | None = None
@@ -241,30 +267,41 @@ class ChatRequest(Conversation, GenerationRequest):
 
 
 class ScoreRequest(ChatRequest):
+    """The body of /v1/chat/score: a chat, and the answer whose log-probabilities are wanted."""
+
     answer_token_ids: TokenIds
 
 
-def _prompts(prompt: Any) -> Any:
-    is_one = isinstance(prompt, str) or (isinstance(prompt, list) and prompt and isinstance(prompt[0], int))
-    prompts = [prompt] if is_one else prompt
-    for each in prompts if isinstance(prompts, list) and prompts else [None]:
-        is_ids = isinstance(each, list) and all(type(token) is int and 0 <= token < 2**31 for token in each)
-        if not is_ids and not isinstance(each, str):
-            raise ValueError("Input should be a string, a list of token ids, or a list of either")
+def _as_prompt_list(value: Any) -> Any:
+    """Returns a list of prompts, whether one prompt or several were given."""
+    is_single = isinstance(value, str) or (isinstance(value, list) and value and isinstance(value[0], int))
+    prompts = [value] if is_single else value
+    if not isinstance(prompts, list) or not prompts or not all(map(_is_prompt, prompts)):
+        raise ValueError("Input should be a string, a list of token ids, or a list of either")
     return prompts
 
 
+def _is_prompt(value: Any) -> bool:
+    if isinstance(value, list):
+        return all(type(token) is int and 0 <= token < 2**31 for token in value)
+    return isinstance(value, str)
+
+
 class CompletionRequest(GenerationRequest):
+    """The body of /v1/completions."""
+
     unsupported: ClassVar = unsupported_fields.OF_COMPLETION
 
-    prompt: Annotated[list[str | list[int]], BeforeValidator(_prompts)]
+    prompt: Annotated[list[str | list[int]], BeforeValidator(_as_prompt_list)]
     max_tokens: Count | None = 16
     logprobs: Annotated[Count, Field(le=limits.MAX_TOP_LOGPROBS)] | None = None
     echo: bool = False
     add_special_tokens: bool = True
 
 
-class TokenizeRequest(Conversation):
+class TokenizeRequest(ConversationRequest):
+    """The body of /tokenize, which has either `prompt` or `messages`."""
+
     unsupported: ClassVar = unsupported_fields.OF_CONVERSATION
     may_be_empty: ClassVar = {"prompt"}
 
@@ -274,5 +311,5 @@ class TokenizeRequest(Conversation):
     return_token_strs: bool = False
 
 
-class DetokenizeRequest(ModelRequest):
+class DetokenizeRequest(BaseRequest):
     tokens: TokenIds

@@ -1,10 +1,33 @@
-"""Fields of OpenAI's API and of other servers that would change the answer, each with what to use instead."""
+"""The keys that OpenAI-style clients send and that Chiasm does not implement.
+
+A no-op key is accepted silently. An unsupported field would change the answer, so it is refused, with advice on what
+to use instead.
+"""
 
 from chiasm_gateway.http.unknown_fields import Unsupported
 
+# Labels, hints, and fields that clients copy back from an earlier response. They are accepted at any level.
+NO_OP_KEYS = {
+    "annotations",
+    "cache_control",
+    "include_obfuscation",
+    "metadata",
+    "prediction",
+    "provider_specific_fields",
+    "reasoning_details",
+    "refusal",
+    "safety_identifier",
+    "service_tier",
+    "store",
+    "user",
+    "verbosity",
+}
+NO_OP_PREFIX = "prompt_cache_"
 
-def _each(names: str, remedy: str, *neutral: object) -> dict[str, Unsupported]:
-    return dict.fromkeys(names.split(), Unsupported(remedy, neutral))
+
+def _each(names: str, advice: str, *ignored_defaults: object) -> dict[str, Unsupported]:
+    """Gives each of the space-separated field names the same advice, and the same values that are accepted."""
+    return dict.fromkeys(names.split(), Unsupported(advice, ignored_defaults))
 
 
 _OTHER_SAMPLERS = "Use temperature, top_p, top_k, min_p and the penalties."

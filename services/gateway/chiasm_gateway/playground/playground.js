@@ -62,13 +62,13 @@ const thumbnail = ({ name, url, isVideo }) =>
   isVideo ? make("span", { textContent: `▶ ${name}` }) : make("img", { src: url, alt: name });
 
 function showAttached() {
-  const buttons = attached.map((picture) => {
-    const button = make("button", { type: "button", title: `Remove ${picture.name}` });
+  const buttons = attached.map((attachment) => {
+    const button = make("button", { type: "button", title: `Remove ${attachment.name}` });
     button.onclick = () => {
-      attached = attached.filter((other) => other !== picture);
+      attached = attached.filter((other) => other !== attachment);
       showAttached();
     };
-    button.append(thumbnail(picture));
+    button.append(thumbnail(attachment));
     return button;
   });
   byId("attached").replaceChildren(...buttons);
@@ -106,7 +106,7 @@ function describeTimings({ sent, firstToken, ended }, usage, finishReason) {
 
 /** Streams the answer into `view`. */
 async function answer(request, view, signal) {
-  const [thought, text] = [".reasoning", ".answer"].map((selector) => view.querySelector(selector));
+  const [reasoningPanel, text] = [".reasoning", ".answer"].map((selector) => view.querySelector(selector));
   showExplanation(view.querySelector(".seen"), await (await call("v1/explain", request, signal)).json());
 
   const times = { sent: performance.now() };
@@ -120,12 +120,12 @@ async function answer(request, view, signal) {
     finishReason = choices[0]?.finish_reason ?? finishReason;
     text.classList.remove("waiting");
     if (reasoning) {
-      thought.hidden = false;
-      thought.querySelector("p").append(reasoning);
+      reasoningPanel.hidden = false;
+      reasoningPanel.querySelector("p").append(reasoning);
     }
     if (content && !text.textContent) {
-      thought.open = false;
-      thought.querySelector("summary").textContent = `Thought for ${((performance.now() - times.firstToken) / 1000).toFixed(1)} s`;
+      reasoningPanel.open = false;
+      reasoningPanel.querySelector("summary").textContent = `Thought for ${((performance.now() - times.firstToken) / 1000).toFixed(1)} s`;
     }
     if (content) text.append(text.textContent ? content : content.trimStart());
     if (usage) {
@@ -137,10 +137,10 @@ async function answer(request, view, signal) {
 }
 
 async function send() {
-  const [question, pictures, conversation] = [byId("question").value, attached, history];
-  if (!question.trim() && !pictures.length) return;
+  const [question, attachments, conversation] = [byId("question").value, attached, history];
+  if (!question.trim() && !attachments.length) return;
   const detail = byId("low-detail").checked ? "low" : "auto";
-  const content = pictures.map(({ url, isVideo }) => {
+  const content = attachments.map(({ url, isVideo }) => {
     const type = isVideo ? "video_url" : "image_url";
     return { type, [type]: { url, detail } };
   });
@@ -153,7 +153,7 @@ async function send() {
   };
 
   const view = byId("exchange").content.firstElementChild.cloneNode(true);
-  view.querySelector(".pictures").append(...pictures.map(thumbnail));
+  view.querySelector(".images").append(...attachments.map(thumbnail));
   view.querySelector(".question p").textContent = question;
   byId("turns").append(view);
   view.scrollIntoView({ block: "end" });
@@ -166,11 +166,11 @@ async function send() {
     view.querySelector(".error").textContent = error.name === "AbortError" ? "Stopped." : error.message;
   }
   view.querySelector(".answer").classList.remove("waiting");
-  // A question with no answer stays out of the history, or a bad picture would fail every later one.
-  // It goes back into the form, to be mended.
-  const said = view.querySelector(".answer").textContent;
-  if (said) conversation.push(message, { role: "assistant", content: said });
-  else if (!byId("question").value && !attached.length) [byId("question").value, attached] = [question, pictures];
+  // A question with no answer stays out of the history, or a bad image would fail every later one.
+  // It goes back into the form, to be corrected.
+  const answerText = view.querySelector(".answer").textContent;
+  if (answerText) conversation.push(message, { role: "assistant", content: answerText });
+  else if (!byId("question").value && !attached.length) [byId("question").value, attached] = [question, attachments];
   showAttached();
   [running, byId("send").textContent] = [null, "Send"];
 }

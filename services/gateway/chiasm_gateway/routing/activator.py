@@ -1,4 +1,4 @@
-"""Tells the operator that requests are waiting for a revision."""
+"""Scale from zero: tells the operator that requests are waiting for a revision's pods."""
 
 import asyncio
 import logging
@@ -10,37 +10,42 @@ from chiasm.net.replica_pool import resolve
 
 log = logging.getLogger(__name__)
 
-_REPEAT_SECONDS = 1  # an operator that has just started knows nothing of earlier demand
+_REPEAT_SECONDS = 1  # the signal is repeated, because an operator that has just started knows of no earlier one
 
 
-class Demand:
+class Activator:
+    """Posts demand signals to the operator. It is an async context manager, which owns the HTTP session."""
+
     def __init__(self, operators: list[str]) -> None:
         self._operators = operators
-        self._telling: dict[str, asyncio.Task[None]] = {}
-        self._was_heard = True
+        self._signals: dict[str, asyncio.Task[None]] = {}  # by URL path; each lasts for the repeat interval
+        self._was_delivered = True
 
     async def __aenter__(self) -> None:
         self._session = aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(2), raise_for_status=True)
 
     async def __aexit__(self, *_: object) -> None:
-        for task in self._telling.values():
+        for task in self._signals.values():
             task.cancel()
         await self._session.close()
 
-    def tell(self, resource: Key, revision: str, role: str) -> None:
-        """At once, and then no more than once a second."""
+    def signal_demand(self, resource: Key, revision: str, role: str) -> None:
+        """Asks for pods of a revision's role. The first signal is sent at once, and repeats at most once a second."""
         path = f"/demand/{resource.namespace}/{resource.name}/{revision}/{role}"
-        if path not in self._telling:
-            self._telling[path] = asyncio.create_task(self._tell(path))
-            self._telling[path].add_done_callback(lambda _: self._telling.pop(path))
+        if path not in self._signals:
+            self._signals[path] = asyncio.create_task(self._send(path))
+            self._signals[path].add_done_callback(lambda _: self._signals.pop(path))
 
-    async def _tell(self, path: str) -> None:
-        # Every replica is told, because any may be the leader.
+    async def _send(self, path: str) -> None:
+        # Every replica of the operator is told, because any of them may be the leader.
         addresses = [address for name in self._operators for address in await resolve(name)]
-        is_heard = any(await asyncio.gather(*(self._post(f"http://{address}{path}") for address in addresses)))
-        if self._was_heard and not is_heard:
-            log.warning("No operator can be told to wake a model (--operator-address %s)", self._operators)
-        self._was_heard = is_heard
+        results = await asyncio.gather(*(self._post(f"http://{address}{path}") for address in addresses))
+        is_delivered = any(results)
+        if self._was_delivered and not is_delivered:
+            log.warning(
+                "Cannot reach any operator to scale a model up from zero (--operator-address %s)", self._operators
+            )
+        self._was_delivered = is_delivered
         await asyncio.sleep(_REPEAT_SECONDS)
 
     async def _post(self, url: str) -> bool:

@@ -1,4 +1,4 @@
-"""Which models there are, and which decoders serve each."""
+"""Service discovery: finds the models that are served, and the decoders that serve each."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -17,77 +17,89 @@ from chiasm.v1.decoder_pb2_grpc import DecoderStub
 _NAMES_SHOWN = 20
 
 
-class Report(NamedTuple):
+class DecoderReport(NamedTuple):
+    """What a decoder said of itself when it was last probed."""
+
     description: wire.DecoderDescribeResponse
     load: wire.DecoderLoadResponse
-    missing_features: frozenset[str]  # this release's, which the decoder's lacks
+    missing_features: frozenset[str]  # features of the gateway's release that the decoder's release lacks
 
 
-Decoder: TypeAlias = Peer[Any, Report]
+Decoder: TypeAlias = Peer[Any, DecoderReport]
 
 
 @dataclass(frozen=True)
-class Model:
+class ServedModel:
+    """A model that requests can name, with the limits that the gateway needs to know."""
+
     name: str  # the first of its served names
     max_model_len: int
     media_limits: Mapping[str, int]
-    revision: str = ""  # if the request asked for one
+    revision: str = ""  # the rollout revision, if the request asked for one
 
 
-class Directory(ABC):
-    def __init__(self, pool: PeerPool[Any, Report]) -> None:
+class Discovery(ABC):
+    """Knows the current models and decoders, from a list of addresses or from Kubernetes."""
+
+    def __init__(self, pool: PeerPool[Any, DecoderReport]) -> None:
         self.pool = pool
-        self.held: Counter[str] = Counter()  # requests that wait for a decoder, by model
+        self.held: Counter[str] = Counter()  # the requests that wait for a scale-up from zero, by model
 
     @abstractmethod
-    def following(self) -> AbstractAsyncContextManager[object]:
-        """The directory is kept current inside it."""
+    def watching(self) -> AbstractAsyncContextManager[object]:
+        """Returns a context manager inside which the models and decoders are kept current."""
 
     @abstractmethod
-    def models(self) -> Mapping[str, Model]:
-        """By every served name."""
+    def models(self) -> Mapping[str, ServedModel]:
+        """Returns the models, each under every one of its served names."""
 
     @abstractmethod
-    def find(self, name: str | None, revision: str) -> Model: ...
+    def find(self, name: str | None, revision: str) -> ServedModel:
+        """Returns the model that a request names, or raises. `revision` is empty unless the request asks for one."""
 
     @abstractmethod
-    async def decoders(self, model: Model, has_media: bool) -> list[Decoder]:
-        """At least one that can take a request now."""
+    async def decoders(self, model: ServedModel, has_media: bool) -> list[Decoder]:
+        """Returns at least one decoder that can take a request now, or raises. It may wait for a scale-up."""
 
     @abstractmethod
     def revision_of(self, decoder: Decoder) -> Hashable:
-        """Equal for decoders that may go on with each other's answers."""
+        """Returns a value that is equal for decoders that can resume each other's generations."""
 
     @abstractmethod
-    def require_healthy(self) -> None: ...
+    def require_healthy(self) -> None:
+        """Raises if the gateway's health check should fail."""
 
 
-class ListedDecoders(Directory):
-    """The decoders at some addresses, each of which says what it serves."""
+class StaticDiscovery(Discovery):
+    """Finds decoders at the addresses or DNS names in --decoder-address, and asks each what it serves."""
 
     def __init__(self, addresses: list[str], tls_dir: str | None = None) -> None:
         super().__init__(PeerPool("decoder", addresses, DecoderStub, probe, tls_dir))
 
-    def following(self) -> AbstractAsyncContextManager[object]:
+    def watching(self) -> AbstractAsyncContextManager[object]:
         return self.pool
 
-    def models(self) -> dict[str, Model]:
-        """A model stays listed while its decoder restarts."""
-        return {
-            name: Model(each.served_names[0], each.max_model_len, each.media_limits)
-            for each in (peer.report.description for peer in self.pool.peers if peer.report)
-            for name in each.served_names
-        }
+    def models(self) -> dict[str, ServedModel]:
+        """Lists what each decoder last reported, so a model stays listed while its decoder restarts."""
+        models = {}
+        for peer in self.pool.peers:
+            if peer.report:
+                description = peer.report.description
+                names = description.served_names
+                for name in names:
+                    models[name] = ServedModel(names[0], description.max_model_len, description.media_limits)
+        return models
 
-    def find(self, name: str | None, revision: str) -> Model:
+    def find(self, name: str | None, revision: str) -> ServedModel:
         if revision:
             raise InvalidRequestError(f"{REVISION_HEADER} applies only to a gateway in a cluster.")
-        if name not in (models := self.models()):
-            self.pool.ready()  # or the name may be right, and its decoder still loading
+        models = self.models()
+        if name not in models:
+            self.pool.ready()  # raises if no decoder is ready: the name may be right, and its decoder still loading
         return choose_model(models, name)
 
-    async def decoders(self, model: Model, has_media: bool) -> list[Decoder]:
-        if ready := serving(model, self.pool.ready()):
+    async def decoders(self, model: ServedModel, has_media: bool) -> list[Decoder]:
+        if ready := ready_for(model, self.pool.ready()):
             return ready
         raise UnavailableError(f"No decoder of {model.name} is ready.")
 
@@ -95,25 +107,30 @@ class ListedDecoders(Directory):
         return decoder.report and decoder.report.description.system_fingerprint
 
     def require_healthy(self) -> None:
+        """Raises unless some decoder is ready and has no problem with its encoders."""
         problems = [peer.report.load.encoder_problem for peer in self.pool.ready() if peer.report]
         if all(problems):
             raise UnavailableError(problems[0])
 
 
-def choose_model(models: Mapping[str, Model], name: str | None) -> Model:
-    """The name may be left out if there is only one model."""
+def choose_model(models: Mapping[str, ServedModel], name: str | None) -> ServedModel:
+    """Looks a model up by name. The name may be left out if there is only one model."""
     if name is not None and name in models:
         return models[name]
     if name is None and len({model.name for model in models.values()}) == 1:
         return next(iter(models.values()))
-    served = ", ".join([*list(models)[:_NAMES_SHOWN], *["..."] * (len(models) > _NAMES_SHOWN)]) or "none"
+    shown = list(models)[:_NAMES_SHOWN]
+    if len(models) > _NAMES_SHOWN:
+        shown.append("...")
+    served = ", ".join(shown) or "none"
     if name is None:
         raise InvalidRequestError(f"model is required. Served: {served}.", param="model")
     problem = f"The model {name[:200]!r} is not served here. Served: {served}."
     raise NotFoundError(problem, param="model", code="model_not_found")
 
 
-def serving(model: Model, decoders: list[Decoder]) -> list[Decoder]:
+def ready_for(model: ServedModel, decoders: list[Decoder]) -> list[Decoder]:
+    """Returns those of the decoders that are healthy and serve the model."""
     return [
         each
         for each in decoders
@@ -121,7 +138,8 @@ def serving(model: Model, decoders: list[Decoder]) -> list[Decoder]:
     ]
 
 
-async def probe(stub: Any) -> Report:
+async def probe(stub: Any) -> DecoderReport:
+    """Asks a decoder for its description and its load."""
     description = await stub.Describe(wire.DecoderDescribeRequest(), timeout=PROBE_TIMEOUT)
     load = await stub.Load(wire.DecoderLoadRequest(), timeout=PROBE_TIMEOUT)
-    return Report(description, load, features.DECODER.missing_from(description.features))
+    return DecoderReport(description, load, features.DECODER.missing_from(description.features))

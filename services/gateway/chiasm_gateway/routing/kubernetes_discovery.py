@@ -1,6 +1,6 @@
-"""The directory of a cluster: ModelDeployments say which revision serves a name, and pods say where it runs.
+"""Service discovery in Kubernetes: ModelDeployments say which revision serves a name, and pods say where it runs.
 
-Requests are routed from memory alone, so they go on while the API server or the operator is down.
+Requests are routed from memory alone, so they keep working while the API server or the operator is down.
 """
 
 import asyncio
@@ -22,47 +22,53 @@ from chiasm.errors import NotFoundError, UnavailableError
 from chiasm.net.replica_pool import PeerPool
 from chiasm.settings import DECODER_PORT, GatewaySettings
 from chiasm.v1.decoder_pb2_grpc import DecoderStub
-from chiasm_gateway.routing.activator import Demand
-from chiasm_gateway.routing.discovery import Decoder, Directory, Model, choose_model, probe, serving
+from chiasm_gateway.routing.activator import Activator
+from chiasm_gateway.routing.discovery import Decoder, Discovery, ServedModel, choose_model, probe, ready_for
 
 log = logging.getLogger(__name__)
 
-_PROBE_INTERVAL = 2  # pods report their own failures sooner
-_HOLD_POLL = 0.05
+_PROBE_INTERVAL = 2  # seconds; it can be long, because the pod watch reports failures sooner
+_HOLD_POLL = 0.05  # seconds between checks, for a request that waits for a scale-up
 
 
 class _Route(NamedTuple):
+    """One revision, active or candidate, of a ModelDeployment."""
+
     resource: Key
     status: Status
     revision: Revision
 
 
-class ClusterDirectory(Directory):
+class KubernetesDiscovery(Discovery):
+    """Watches ModelDeployments and decoder pods, and holds requests while a model scales up from zero."""
+
     def __init__(self, settings: GatewaySettings) -> None:
         super().__init__(PeerPool("decoder", [], DecoderStub, probe, settings.tls_dir, _PROBE_INTERVAL))
         self._settings = settings
-        self._demand = Demand(settings.operator_address)
+        self._activator = Activator(settings.operator_address)
         self._statuses: dict[Key, Status] = {}
-        self._pods: dict[Key, tuple[str, str, str]] = {}  # of ready decoders: namespace, revision and address
+        self._pods: dict[Key, tuple[str, str, str]] = {}  # each ready decoder's namespace, revision and address
         self._addresses: dict[tuple[str, str], list[str]] = {}  # by namespace and revision
-        self._revisions: dict[str, tuple[str, str]] = {}  # the same, by address
-        self._by_name: dict[str, _Route] = {}
+        self._revisions: dict[str, tuple[str, str]] = {}  # the namespace and revision, by address
+        self._by_name: dict[str, _Route] = {}  # the active revision, or the candidate if none is active yet
         self._by_revision: dict[str, _Route] = {}
-        self._models: dict[str, Model] = {}
+        self._models: dict[str, ServedModel] = {}  # only those that have an active revision with a description
 
     @asynccontextmanager
-    async def following(self) -> AsyncIterator[None]:
-        namespace, decoders = self._settings.namespace, f"{objects.MANAGED},{objects.ROLE_LABEL}=decoder"
+    async def watching(self) -> AsyncIterator[None]:
+        namespace = self._settings.namespace
+        decoder_selector = f"{objects.MANAGED},{objects.ROLE_LABEL}=decoder"
         async with (
             Kube.connect() as kube,
             self.pool,
-            self._demand,
-            kube.following(objects.POD, namespace, decoders, self.see_pods),
-            kube.following(objects.MODEL_DEPLOYMENT, namespace, "", self.see_resources),
+            self._activator,
+            kube.following(objects.POD, namespace, decoder_selector, self._on_pod_changes),
+            kube.following(objects.MODEL_DEPLOYMENT, namespace, "", self._on_model_deployment_changes),
         ):
             yield
 
-    def see_pods(self, changes: Mapping[Key, Json | None]) -> None:
+    def _on_pod_changes(self, changes: Mapping[Key, Json | None]) -> None:
+        """Updates the decoders' addresses from changed pods. None stands for a deleted pod."""
         for key, pod in changes.items():
             self._pods.pop(key, None)
             if pod and (address := objects.ready_address(pod, DECODER_PORT)):
@@ -73,7 +79,8 @@ class ClusterDirectory(Directory):
         self._revisions = {address: (namespace, revision) for namespace, revision, address in self._pods.values()}
         self.pool.use(set(self._revisions))
 
-    def see_resources(self, changes: Mapping[Key, Json | None]) -> None:
+    def _on_model_deployment_changes(self, changes: Mapping[Key, Json | None]) -> None:
+        """Updates the routes from changed ModelDeployments. None stands for a deleted one."""
         for key, resource in changes.items():
             if resource is None:
                 self._statuses.pop(key, None)
@@ -82,40 +89,39 @@ class ClusterDirectory(Directory):
                 self._statuses[key] = Status.model_validate(resource.get("status", {}))
             except ValidationError as error:
                 log.warning("Keeping the last status of %s, as the new one cannot be read: %s", key, error)
-        routes = [
-            _Route(key, status, revision)
-            for key, status in self._statuses.items()
-            for revision in filter(None, [status.candidate, status.active])
-        ]
-        self._by_revision = {route.revision.name: route for route in routes}
-        self._by_name = {
-            name: route
-            for route in routes
-            if route.revision is (route.status.active or route.status.candidate)
-            for name in route.revision.served_names
-        }
+        self._rebuild_routes()
+
+    def _rebuild_routes(self) -> None:
+        self._by_revision, self._by_name = {}, {}
+        for key, status in self._statuses.items():
+            for revision in (status.candidate, status.active):
+                if revision:
+                    self._by_revision[revision.name] = _Route(key, status, revision)
+            if default := status.active or status.candidate:
+                for name in default.served_names:
+                    self._by_name[name] = _Route(key, status, default)
         self._models = {
-            name: _describe(route)
+            name: _served_model(route)
             for name, route in sorted(self._by_name.items())
             if route.status.active and route.revision.description
         }
 
-    def models(self) -> dict[str, Model]:
+    def models(self) -> dict[str, ServedModel]:
         return self._models
 
-    def find(self, name: str | None, revision: str) -> Model:
+    def find(self, name: str | None, revision: str) -> ServedModel:
         if revision:
             route = self._by_revision.get(revision)
             if not route or name not in (None, *route.revision.served_names):
                 problem = f"The model has no active or candidate revision {revision[:64]!r}."
                 raise NotFoundError(problem, code="revision_not_found")
-            return replace(_describe(route), revision=revision)
+            return replace(_served_model(route), revision=revision)
         if name in self._by_name and name not in self._models:
-            raise _not_ready(self._by_name[name])
+            raise _not_ready_error(self._by_name[name])
         return choose_model(self._models, name)
 
-    async def decoders(self, model: Model, has_media: bool) -> list[Decoder]:
-        if ready := self._ready(model, has_media):
+    async def decoders(self, model: ServedModel, has_media: bool) -> list[Decoder]:
+        if ready := self._usable_decoders(model, has_media):
             return ready
         if self.held[model.name] >= self._settings.max_held_requests:
             raise UnavailableError(f"{model.name} is waking, and {self.held[model.name]} requests wait for it already.")
@@ -124,7 +130,7 @@ class ClusterDirectory(Directory):
             deadline = time.monotonic() + self._settings.hold_timeout
             while time.monotonic() < deadline:
                 await asyncio.sleep(_HOLD_POLL)
-                if ready := self._ready(model, has_media):
+                if ready := self._usable_decoders(model, has_media):
                     return ready
             raise UnavailableError(f"{model.name} did not wake within {self._settings.hold_timeout:g} seconds.")
         finally:
@@ -134,41 +140,48 @@ class ClusterDirectory(Directory):
         return self._revisions[decoder.address]
 
     def require_healthy(self) -> None:
-        """One broken model must not take the gateway away from the others."""
+        """Never raises, because one broken model must not take the gateway out of service for the others."""
 
-    def _ready(self, model: Model, has_media: bool) -> list[Decoder]:
-        """Empty if waiting may help, in which case the operator is told."""
+    def _usable_decoders(self, model: ServedModel, has_media: bool) -> list[Decoder]:
+        """Returns the decoders that can take a request now.
+
+        If there are none, it returns an empty list when waiting may help, and raises when it cannot. For a revision
+        that holds requests, it also signals the demand to the operator.
+        """
         route = self._by_revision.get(model.revision) if model.revision else self._by_name.get(model.name)
         if route is None:
             raise UnavailableError(f"{model.name} was removed during the request.")
         is_active = route.revision is route.status.active
         if not is_active and not model.revision:
-            raise _not_ready(route)
+            raise _not_ready_error(route)
         known = self.pool.at(self._addresses.get((route.resource.namespace, route.revision.name), []))
-        ready = usable = serving(model, known)
+        ready = usable = ready_for(model, known)
         if has_media:
             # An encoder that is being scaled away still answers probes for a while.
-            are_gone = is_active and route.revision.has_own_encoders and not route.status.encoder.desired
-            usable = [each for each in ready if each.report and not each.report.load.encoder_problem and not are_gone]
+            if is_active and route.revision.has_own_encoders and not route.status.encoder.desired:
+                usable = []
+            else:
+                usable = [each for each in ready if each.report and not each.report.load.encoder_problem]
         if usable:
             return usable
         if route.revision.holds_requests:
-            self._demand.tell(route.resource, route.revision.name, "encoder" if has_media else "decoder")
-        elif not ready and all(each.report or each.problem for each in known):
-            raise _not_ready(route)
-        else:
-            return ready  # which say themselves what is wrong with the encoders
-        return []
+            self._activator.signal_demand(route.resource, route.revision.name, "encoder" if has_media else "decoder")
+            return []
+        if ready:
+            return ready  # these decoders will signal_demand the client what is wrong with the encoders
+        if all(each.report or each.problem for each in known):
+            raise _not_ready_error(route)
+        return []  # a new pod has not been probed yet
 
 
-def _describe(route: _Route) -> Model:
+def _served_model(route: _Route) -> ServedModel:
     if (description := route.revision.description) is None:
-        raise _not_ready(route)
-    return Model(route.revision.served_names[0], description.max_model_len, description.media_limits)
+        raise _not_ready_error(route)
+    return ServedModel(route.revision.served_names[0], description.max_model_len, description.media_limits)
 
 
-def _not_ready(route: _Route) -> UnavailableError:
-    """Only the reason: the message may describe the cluster, which is no business of the API's clients."""
+def _not_ready_error(route: _Route) -> UnavailableError:
+    """Returns an error with the status condition's reason, but not its message, which may describe the cluster."""
     condition = route.status.condition("Ready" if route.revision is route.status.active else "UpToDate")
     reason = f" ({condition.reason})" if condition and condition.status == "False" else ""
     return UnavailableError(f"No decoder of {route.revision.served_names[0]} is ready{reason}.")

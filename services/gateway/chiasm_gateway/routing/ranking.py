@@ -1,4 +1,4 @@
-"""Which of the ready decoders can serve a request, and in what order they should be tried."""
+"""Orders the ready decoders for a request: by prefix-cache affinity, bounded by load."""
 
 import hashlib
 import math
@@ -12,32 +12,43 @@ from chiasm.output.wire import syntax_from_wire
 from chiasm.v1 import decoder_pb2 as wire
 from chiasm_gateway.routing.discovery import Decoder
 
-EARLY_USAGE = "GenerateRequest.early_usage"  # changes no answer, so it is just left out for a decoder that lacks it
+EARLY_USAGE = "GenerateRequest.early_usage"  # changes no output, so it is just left unset for a decoder that lacks it
 
-_LOAD_TOLERANCE = 1.25  # of the mean, before a conversation leaves the decoder that has its prefix
-_OPENING = 256  # characters or tokens of a prompt that is no chat
+_LOAD_TOLERANCE = 1.25  # a conversation leaves the decoder that has its prefix at this multiple of the mean load
+_AFFINITY_PREFIX = 256  # the characters or tokens of a raw prompt that decide its decoder
 
-Request: TypeAlias = wire.GenerateRequest | wire.ScoreRequest | wire.TokenizeRequest | wire.DetokenizeRequest
+DecoderRequest: TypeAlias = wire.GenerateRequest | wire.ScoreRequest | wire.TokenizeRequest | wire.DetokenizeRequest
 
 
-def needs_encoder(request: Request) -> bool:
-    request = prompted(request)
+def unwrap_score(request: DecoderRequest) -> wire.GenerateRequest | wire.TokenizeRequest | wire.DetokenizeRequest:
+    """Returns the GenerateRequest inside a ScoreRequest, and any other request as it is."""
+    return request.request if isinstance(request, wire.ScoreRequest) else request
+
+
+def needs_encoder(request: DecoderRequest) -> bool:
+    request = unwrap_score(request)
     return not isinstance(request, wire.DetokenizeRequest) and has_media(request.chat)
 
 
-def rank(request: Request, ready: list[Decoder]) -> list[Decoder]:
-    """Leaves out decoders of a release that does not fit the request. If that is all of them, it raises the reason."""
+def rank(request: DecoderRequest, ready: list[Decoder]) -> list[Decoder]:
+    """Returns the decoders in the order in which to try them: by rendezvous hash, with the overloaded ones last.
+
+    Decoders of a release that is incompatible with the request are left out. If all are, it raises the first reason.
+    """
     reasons = {decoder: _incompatibility(request, decoder) for decoder in ready}
     capable = [decoder for decoder, reason in reasons.items() if reason is None]
     if not capable and (reason := next(iter(reasons.values()), None)):
         raise reason
     if len(capable) <= 1:
         return capable
-    most = math.ceil(_LOAD_TOLERANCE * (sum(peer.in_flight for peer in capable) + 1) / len(capable))
-    return sorted(by_affinity(_conversation_key(prompted(request)), capable), key=lambda peer: peer.in_flight >= most)
+    total_load = sum(peer.in_flight for peer in capable) + 1  # with this request
+    max_load = math.ceil(_LOAD_TOLERANCE * total_load / len(capable))
+    preferred = by_affinity(_affinity_key(unwrap_score(request)), capable)
+    return sorted(preferred, key=lambda peer: peer.in_flight >= max_load)
 
 
-def _incompatibility(request: Request, decoder: Decoder) -> ChiasmError | None:
+def _incompatibility(request: DecoderRequest, decoder: Decoder) -> ChiasmError | None:
+    """Returns an error if the decoder lacks a feature of the request, or uses an unknown tool-call format."""
     if report := decoder.report:
         try:
             features.DECODER.require_supported(request, report.missing_features - {EARLY_USAGE})
@@ -48,15 +59,17 @@ def _incompatibility(request: Request, decoder: Decoder) -> ChiasmError | None:
     return None
 
 
-def prompted(request: Request) -> wire.GenerateRequest | wire.TokenizeRequest | wire.DetokenizeRequest:
-    return request.request if isinstance(request, wire.ScoreRequest) else request
+def _affinity_key(request: DecoderRequest) -> bytes:
+    """Hashes what a conversation's later turns, and new questions about the same image, have in common.
 
-
-def _conversation_key(request: Request) -> bytes:
-    """What later turns and new questions have in common: the first question's picture, or else its text."""
+    That is the first media item of the first user message, or else that message's text, or a raw prompt's beginning.
+    """
     if not isinstance(request, wire.GenerateRequest):
         return b""
     parts = next((message.content for message in request.chat.messages if message.role == "user"), ())
-    picture = next((part.media.data or part.media.digest.encode() for part in parts if part.HasField("media")), None)
-    opening = f"{request.raw_text.text[:_OPENING]}{request.token_ids.ids[:_OPENING]}"
-    return hashlib.sha256(picture or "".join([opening, *(part.text for part in parts)]).encode()).digest()
+    media = next((part.media.data or part.media.digest.encode() for part in parts if part.HasField("media")), None)
+    if media:
+        return hashlib.sha256(media).digest()
+    prefix = f"{request.raw_text.text[:_AFFINITY_PREFIX]}{request.token_ids.ids[:_AFFINITY_PREFIX]}"
+    text = "".join([prefix, *(part.text for part in parts)])
+    return hashlib.sha256(text.encode()).digest()

@@ -1,4 +1,4 @@
-"""What a client has been sent of an answer, kept so that another decoder can go on from there."""
+"""Keeps the output of a generation so far, so that another decoder can resume it."""
 
 from array import array
 from collections import defaultdict
@@ -15,17 +15,20 @@ class _Choice:
     finish_reason: wire.FinishReason.ValueType = wire.FINISH_REASON_UNSPECIFIED
 
 
-class AnswerSoFar:
-    """It takes about eight bytes a token. Log-probabilities are left out, because resuming does not need them."""
+class ResumeState:
+    """The token ids, text and finish reason of each choice, as far as they have been passed on.
+
+    It takes about eight bytes per token. Log-probabilities are left out, because resuming does not need them.
+    """
 
     def __init__(self) -> None:
-        self.tokens = 0
+        self.tokens = 0  # over all choices
         self._start = wire.Start()
         self._cached_tokens = 0
         self._choices = defaultdict[int, _Choice](_Choice)
 
     def add(self, response: wire.GenerateResponse) -> int:
-        """Returns the bytes by which it has grown."""
+        """Appends a response, and returns the number of bytes by which the state has grown."""
         if not self.tokens:
             self._start.CopyFrom(response.start)
             self._cached_tokens = response.usage.cached_tokens
@@ -39,10 +42,13 @@ class AnswerSoFar:
             size += choice.token_ids.itemsize * len(token_ids) + len(text)
         return size
 
-    def is_whole(self, request: wire.GenerateRequest) -> bool:
-        return sum(bool(choice.finish_reason) for choice in self._choices.values()) == (request.n or 1)
+    def is_complete(self, request: wire.GenerateRequest) -> bool:
+        """Returns whether every choice of the request has finished."""
+        finished = sum(1 for choice in self._choices.values() if choice.finish_reason)
+        return finished == (request.n or 1)
 
     def put_into(self, request: wire.GenerateRequest) -> None:
+        """Sets the request's `so_far`, from which a decoder resumes. It does nothing before the first token."""
         if not self.tokens:
             return
         request.so_far.CopyFrom(
@@ -54,7 +60,10 @@ class AnswerSoFar:
             )
 
     def require_continuation(self, first: wire.GenerateResponse) -> None:
-        """Checks the first response of a resumed call. A decoder of a release that cannot resume would begin again."""
+        """Checks that the first response of a resumed call continues this generation, and clears its repeated `start`.
+
+        A decoder of a release that cannot resume would begin again. Such a decoder sends no prompt fingerprint.
+        """
         if not first.start.prompt_fingerprint or first.start != self._start:
             raise MismatchError("The decoder went away during the request, and no other can resume its answer.")
         first.ClearField("start")

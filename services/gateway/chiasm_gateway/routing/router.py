@@ -1,15 +1,14 @@
-"""The gateway's calls to the decoders: which one gets a request, and which one next if that fails."""
+"""Sends each request to a decoder, and fails over to another if that one is full or goes away."""
 
 import asyncio
-import copy
 import hashlib
 import logging
 import time
-from collections.abc import AsyncIterator, Hashable, Iterator
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager, contextmanager, suppress
+from collections.abc import Hashable, Iterator
+from contextlib import aclosing, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import grpc
 from google.protobuf.message import Message
@@ -17,228 +16,241 @@ from google.protobuf.message import Message
 from chiasm.errors import ChiasmError, UnavailableError
 from chiasm.net.quarantine import Crashes, Quarantine
 from chiasm.net.rpc import STOPPING, UNREACHABLE, error_from_status
-from chiasm.net.uploads import Files, can_upload, uploaded
+from chiasm.net.uploads import Files
 from chiasm.settings import GatewayOptions
 from chiasm.system.resources import MIB
 from chiasm.v1 import decoder_pb2 as wire
 from chiasm_gateway import metrics
-from chiasm_gateway.routing.discovery import Decoder, Directory, Model, serving
-from chiasm_gateway.routing.failover import Failure, Tries
-from chiasm_gateway.routing.multiplexer import Line, Responses
-from chiasm_gateway.routing.ranking import EARLY_USAGE, Request, needs_encoder, prompted, rank
-from chiasm_gateway.routing.resume_state import AnswerSoFar
-from chiasm_gateway.routing.usage import Tally, estimate_tokens
+from chiasm_gateway.routing.discovery import Decoder, Discovery, ServedModel, ready_for
+from chiasm_gateway.routing.failover import FailoverState, Failure
+from chiasm_gateway.routing.multiplexer import MultiplexClient
+from chiasm_gateway.routing.ranking import EARLY_USAGE, DecoderRequest, needs_encoder, rank
+from chiasm_gateway.routing.resume_state import ResumeState
+from chiasm_gateway.routing.streams import ResponseStream
+from chiasm_gateway.routing.uploads import with_files
+from chiasm_gateway.routing.usage import UsageMeter, estimate_tokens
 
 log = logging.getLogger(__name__)
 
-_SHARED_BYTES = 4 * MIB  # a larger request would hold up those behind it on a line
+_MAX_MULTIPLEXED_BYTES = 4 * MIB  # a larger request would hold up those behind it on the shared stream
 _POLL_SECONDS = 0.2
 _NO_FILES: Files = {}
 _DIFFERENT_IN_A_RETRY = {"request_id", "traceparent", "so_far", "early_usage"}
-
-_Request = TypeVar("_Request", bound=Request)
+# An older decoder passes on UNREACHABLE when it has lost an encoder.
+_FAILURE_BY_CODE = {STOPPING: Failure.MISSED, UNREACHABLE: Failure.LOST}
 
 
 @dataclass
 class _Call:
-    """One request on its way from decoder to decoder."""
+    """The state of one request across all of its tries."""
 
-    model: Model
-    request: Request
-    tries: Tries
-    waits_for_restart: bool
-    answer: AnswerSoFar = field(default_factory=AnswerSoFar)
-    revision: Hashable = None  # of the last decoder
-    passed: set[Decoder] = field(default_factory=set)  # they are asked again only after a wait
-    error: UnavailableError | None = None  # of the last try
+    model: ServedModel
+    request: DecoderRequest
+    failover: FailoverState
+    waits_for_restart: bool  # whether it waits for a decoder to come back even if it is no suspect
+    output: ResumeState = field(default_factory=ResumeState)
+    revision: Hashable = None  # that of the last decoder tried
+    failed: set[Decoder] = field(default_factory=set)  # these are tried again only after a wait
+    error: UnavailableError | None = None  # that of the last try
 
 
-class Decoders:
-    def __init__(self, directory: Directory, options: GatewayOptions) -> None:
-        self._directory = directory
+class Router:
+    """Makes all of the gateway's calls to decoders. `ranking` orders the decoders, and `failover` limits the tries."""
+
+    def __init__(self, discovery: Discovery, options: GatewayOptions) -> None:
+        self._discovery = discovery
         self._options = options
-        self._lines: dict[Decoder, Line] = {}
+        self._multiplexers: dict[Decoder, MultiplexClient] = {}
         self._quarantine = Quarantine()
-        # A decoder takes one suspect at a time, until its first token, so that another crash points at the right one.
-        self._probations: dict[Decoder, Tries] = {}
+        # A decoder runs one suspect at a time, until its first token, so that another crash points at the right one.
+        self._running_suspects: dict[Decoder, FailoverState] = {}
 
     async def generate(
-        self, model: Model, request: wire.GenerateRequest, tally: Tally, files: Files = _NO_FILES
-    ) -> Responses:
-        """One unbroken answer, however many decoders it takes. Every response has choices."""
-        with self._calling(model, request, tally, waits_for_restart=True) as call:
-            while not call.answer.is_whole(request):
-                decoder = await self._choose(call)
-                call.answer.put_into(request)
-                with self._trying(call, decoder):
+        self, model: ServedModel, request: wire.GenerateRequest, meter: UsageMeter, files: Files = _NO_FILES
+    ) -> ResponseStream:
+        """Yields one unbroken generation, and resumes it on another decoder after a failure.
+
+        Every response that it yields has at least one choice.
+        """
+        with self._track_call(model, request, meter, waits_for_restart=True) as call:
+            while not call.output.is_complete(request):
+                decoder = await self._choose_decoder(call)
+                call.output.put_into(request)
+                with self._attempt(call, decoder):
                     async with (
-                        _sending(request, files, decoder) as sent,
-                        aclosing(self._open(decoder, sent, tally)) as responses,
+                        with_files(request, files, decoder) as sent,
+                        aclosing(self._open_stream(decoder, sent, meter)) as responses,
                     ):
                         is_first = True
                         async for response in responses:
-                            if not response.choices:  # it has only the prompt's usage
+                            if not response.choices:  # it carries only the prompt's usage
                                 continue
                             if is_first:
-                                self._note_first_response(call, decoder, response)
+                                self._on_first_response(call, decoder, response)
                                 is_first = False
-                            tally.buffer.add(call.answer.add(response))
+                            meter.buffer.add(call.output.add(response))
                             yield response
                     return
 
-    async def ask(
-        self, model: Model, method: str, request: Request, files: Files = _NO_FILES, tally: Tally | None = None
+    async def call_unary(
+        self,
+        model: ServedModel,
+        method: str,
+        request: DecoderRequest,
+        files: Files = _NO_FILES,
+        meter: UsageMeter | None = None,
     ) -> Any:
-        """A call with one reply. It is tried on the other decoders too, but only a suspect waits for a restart."""
-        with self._calling(model, request, tally, waits_for_restart=False) as call:
+        """Calls a unary method of the Decoder service, such as "Tokenize", and returns its response.
+
+        It fails over to the other ready decoders, but waits for one to restart only if the request is a suspect.
+        """
+        with self._track_call(model, request, meter, waits_for_restart=False) as call:
             while True:
-                decoder = await self._choose(call)
-                with self._trying(call, decoder):
-                    async with _sending(request, files, decoder) as sent:
-                        reply = await getattr(decoder.stub, method)(sent)
-                    self._note_progress(call, decoder)
-                    return reply
+                decoder = await self._choose_decoder(call)
+                with self._attempt(call, decoder):
+                    async with with_files(request, files, decoder) as sent:
+                        response = await getattr(decoder.stub, method)(sent)
+                    self._record_progress(call, decoder)
+                    return response
 
     @contextmanager
-    def _calling(self, model: Model, request: Request, tally: Tally | None, waits_for_restart: bool) -> Iterator[_Call]:
-        """A request that ends as a suspect goes into the quarantine, where its client's retry finds it."""
+    def _track_call(
+        self, model: ServedModel, request: DecoderRequest, meter: UsageMeter | None, waits_for_restart: bool
+    ) -> Iterator[_Call]:
+        """Creates a call's state. If the call ends as a suspect, it is quarantined, where a client's retry finds it."""
         now = time.monotonic()
         earlier = Crashes() if self._quarantine.is_empty(now) else self._quarantine.get(_digest(request), now)
-        tries = Tries(self._options.max_tries, self._options.resume_timeout, earlier, now)
-        if tally and isinstance(request, wire.GenerateRequest | wire.ScoreRequest):
-            tally.estimate = estimate_tokens(request)
+        failover = FailoverState(self._options.max_tries, self._options.resume_timeout, earlier, now)
+        if meter and isinstance(request, wire.GenerateRequest | wire.ScoreRequest):
+            meter.estimate = estimate_tokens(request)
         try:
-            yield _Call(model, request, tries, waits_for_restart)
+            yield _Call(model, request, failover, waits_for_restart)
         except ChiasmError:
-            if tally:
-                tally.estimate = 0  # a refusal is free
+            if meter:
+                meter.estimate = 0  # a refused request is not charged
             raise
         finally:
-            if tries.crashes.losses and tries.crashes != earlier:
-                self._quarantine.put(_digest(request), tries.crashes, time.monotonic())
-            elif earlier.losses and not tries.crashes.losses:
+            if failover.is_suspect and failover.crashes != earlier:
+                self._quarantine.put(_digest(request), failover.crashes, time.monotonic())
+            elif earlier.losses and not failover.is_suspect:
                 self._quarantine.clear(_digest(request))
 
     @contextmanager
-    def _trying(self, call: _Call, decoder: Decoder) -> Iterator[None]:
-        """Swallows a failure that another decoder might not have, and notes it in the call."""
-        call.revision, was_connected = self._directory.revision_of(decoder), decoder.is_connected
-        if call.tries.crashes.losses:
-            self._probations.setdefault(decoder, call.tries)
+    def _attempt(self, call: _Call, decoder: Decoder) -> Iterator[None]:
+        """Wraps one try. A failure that another decoder might not have is recorded in the call, and suppressed."""
+        call.revision = self._discovery.revision_of(decoder)
+        was_connected = decoder.is_connected
+        if call.failover.is_suspect:
+            self._running_suspects.setdefault(decoder, call.failover)
         decoder.in_flight += 1
         try:
             yield
-        except (grpc.RpcError, UnavailableError) as failure:
-            error = error_from_status(failure, "decoder") if isinstance(failure, grpc.RpcError) else failure
+        except (grpc.RpcError, UnavailableError) as raised:
+            error = error_from_status(raised, "decoder") if isinstance(raised, grpc.RpcError) else raised
             if not isinstance(error, UnavailableError):
-                raise error from failure
-            if error.code == UNREACHABLE and isinstance(failure, grpc.RpcError):
-                self._directory.pool.set_problem(decoder, error)
-                kind = Failure.MISSED if not was_connected else Failure.LOST if decoder.is_silent else Failure.CRASHED
-            else:  # an older decoder passes on the code of an encoder that it has lost
-                kind = {STOPPING: Failure.MISSED, UNREACHABLE: Failure.LOST}.get(error.code or "", Failure.REFUSED)
-            call.tries.note(kind, bool(call.answer.tokens), time.monotonic())
-            call.passed.add(decoder)
+                raise error from raised
+            if error.code == UNREACHABLE and isinstance(raised, grpc.RpcError):
+                self._discovery.pool.set_problem(decoder, error)
+                failure = _classify_disconnect(decoder, was_connected)
+            else:
+                failure = _FAILURE_BY_CODE.get(error.code or "", Failure.REFUSED)
+            call.failover.record_failure(failure, bool(call.output.tokens), time.monotonic())
+            call.failed.add(decoder)
             call.error = error
         finally:
             decoder.in_flight -= 1
-            self._end_probation(call, decoder)
+            self._release_suspect(call, decoder)
 
-    def _note_first_response(self, call: _Call, decoder: Decoder, response: wire.GenerateResponse) -> None:
-        if call.answer.tokens:
-            call.answer.require_continuation(response)
+    def _on_first_response(self, call: _Call, decoder: Decoder, response: wire.GenerateResponse) -> None:
+        if call.output.tokens:
+            call.output.require_continuation(response)
             metrics.RESUMPTIONS.labels(call.model.name).inc()
             log.info("The answer is resumed on the decoder at %s", decoder.address)
-        self._note_progress(call, decoder)
+        self._record_progress(call, decoder)
 
-    def _note_progress(self, call: _Call, decoder: Decoder) -> None:
-        call.tries.note_progress()
-        self._end_probation(call, decoder)
+    def _record_progress(self, call: _Call, decoder: Decoder) -> None:
+        call.failover.record_progress()
+        self._release_suspect(call, decoder)
 
-    def _end_probation(self, call: _Call, decoder: Decoder) -> None:
-        if self._probations.get(decoder) is call.tries:
-            del self._probations[decoder]
+    def _release_suspect(self, call: _Call, decoder: Decoder) -> None:
+        """Lets the decoder take another suspect, if this call was its current one."""
+        if self._running_suspects.get(decoder) is call.failover:
+            del self._running_suspects[decoder]
 
-    async def _choose(self, call: _Call) -> Decoder:
-        """The decoder for the next try. If there is none, it waits as long as the call may, and then raises."""
-        tries = call.tries
-        tries.require_another()
-        if not (call.error or tries.crashes.losses):
-            return (await self._ready(call))[0]
+    async def _choose_decoder(self, call: _Call) -> Decoder:
+        """Returns the decoder for the next try. If there is none, it waits as long as the call may, and then raises."""
+        failover = call.failover
+        failover.require_tries_left()
+        if not call.error and not failover.is_suspect:
+            return (await self._ranked_decoders(call))[0]
         while True:
             ready: list[Decoder] = []
             with suppress(UnavailableError):
-                ready = await self._ready(call)
-            if tries.is_confined(now := time.monotonic()):
-                ready = [each for each in ready if each.ready_since > tries.crashes.since]
-                ready = [each for each in ready if each not in self._probations]
-            if others := [each for each in ready if each not in call.passed]:
-                return others[0]
-            if not (tries.may_wait(now) and (call.waits_for_restart or tries.crashes.losses)):
-                raise self._giving_up(call)
-            call.passed.clear()
+                ready = await self._ranked_decoders(call)
+            now = time.monotonic()
+            if failover.needs_restarted_decoder(now):
+                ready = [each for each in ready if each.ready_since > failover.crashes.since]
+                ready = [each for each in ready if each not in self._running_suspects]
+            if untried := [each for each in ready if each not in call.failed]:
+                return untried[0]
+            wants_to_wait = call.waits_for_restart or failover.is_suspect
+            if not (wants_to_wait and failover.may_wait(now)):
+                raise self._final_error(call)
+            call.failed.clear()
             await asyncio.sleep(_POLL_SECONDS)
 
-    async def _ready(self, call: _Call) -> list[Decoder]:
-        """The best first. An answer that has begun stays with its revision."""
-        if not call.answer.tokens:
-            return rank(call.request, await self._directory.decoders(call.model, needs_encoder(call.request)))
-        peers = serving(call.model, self._directory.pool.peers)
-        return rank(call.request, [each for each in peers if self._directory.revision_of(each) == call.revision])
+    async def _ranked_decoders(self, call: _Call) -> list[Decoder]:
+        """Returns the decoders that can take the call, the best first. Once it has output, it stays on its revision."""
+        if not call.output.tokens:
+            return rank(call.request, await self._discovery.decoders(call.model, needs_encoder(call.request)))
+        peers = ready_for(call.model, self._discovery.pool.peers)
+        return rank(call.request, [each for each in peers if self._discovery.revision_of(each) == call.revision])
 
-    def _giving_up(self, call: _Call) -> UnavailableError:
+    def _final_error(self, call: _Call) -> UnavailableError:
+        """Returns the error for a call that no decoder could take."""
         waited = f"{self._options.resume_timeout:g} seconds (--resume-timeout)"
-        if call.tries.crashes.losses:
+        if call.failover.is_suspect:
             problem = f"The decoder crashed during this request, and no restarted one could take it within {waited}."
         elif call.error and not (call.error.code == UNREACHABLE and call.waits_for_restart):
             return call.error
         else:
-            problem = f"{call.error} No other could go on with it within {waited}."
+            problem = f"{call.error} No other decoder could resume the request within {waited}."
         return UnavailableError(problem, code=UNREACHABLE)
 
-    def _open(self, decoder: Decoder, request: wire.GenerateRequest, tally: Tally) -> Responses:
-        request.early_usage = bool(decoder.report and EARLY_USAGE not in decoder.report.missing_features)
-        if not (decoder.report and decoder.report.description.generates_many) or request.ByteSize() > _SHARED_BYTES:
-            return self._alone(decoder, request, tally)
-        if decoder not in self._lines:
-            self._lines[decoder] = Line(decoder.stub, partial(self._lines.pop, decoder))
-        return self._lines[decoder].generate(request, tally)
-
-    async def _alone(self, decoder: Decoder, request: wire.GenerateRequest, tally: Tally) -> Responses:
-        call = decoder.stub.Generate(request)
-        try:
-            while (response := await call.read()) is not grpc.aio.EOF:
-                tally.usage.MergeFrom(response.usage)
-                yield response
-        finally:
-            call.cancel()
+    def _open_stream(self, decoder: Decoder, request: wire.GenerateRequest, meter: UsageMeter) -> ResponseStream:
+        """Starts the generation on the decoder's shared GenerateMany stream if it can, and else as its own RPC."""
+        report = decoder.report
+        request.early_usage = bool(report and EARLY_USAGE not in report.missing_features)
+        can_multiplex = report and report.description.generates_many
+        if not can_multiplex or request.ByteSize() > _MAX_MULTIPLEXED_BYTES:
+            return _generate_alone(decoder, request, meter)
+        if decoder not in self._multiplexers:
+            self._multiplexers[decoder] = MultiplexClient(decoder.stub, partial(self._multiplexers.pop, decoder))
+        return self._multiplexers[decoder].generate(request, meter)
 
 
-@asynccontextmanager
-async def _sending(request: _Request, files: Files, decoder: Decoder) -> AsyncIterator[_Request]:
-    """Uploads the files that a request names. A decoder of a release with no `Upload` gets a copy with them inside."""
-    prompt = prompted(request)
-    if not files or isinstance(prompt, wire.DetokenizeRequest):
-        yield request
-    elif decoder.report and can_upload(decoder.report.missing_features):
-        async with AsyncExitStack() as uploads:
-            for data in files.values():
-                await uploads.enter_async_context(uploaded(decoder.stub, data, prompt.cache_salt))
-            yield request
-    else:
-        yield _with_files_inside(copy.deepcopy(request), files)
+async def _generate_alone(decoder: Decoder, request: wire.GenerateRequest, meter: UsageMeter) -> ResponseStream:
+    """Runs the request as a Generate RPC of its own."""
+    rpc = decoder.stub.Generate(request)
+    try:
+        while (response := await rpc.read()) is not grpc.aio.EOF:
+            meter.usage.MergeFrom(response.usage)
+            yield response
+    finally:
+        rpc.cancel()
 
 
-def _with_files_inside(request: Any, files: Files) -> Any:
-    chat = request.request.chat if isinstance(request, wire.ScoreRequest) else request.chat
-    for part in (part for message in chat.messages for part in message.content):
-        if part.media.digest in files:
-            part.media.data = files[part.media.digest]
-    return request
+def _classify_disconnect(decoder: Decoder, was_connected: bool) -> Failure:
+    """Says why a decoder was unreachable. `was_connected` is the state of its channel when the try began."""
+    if not was_connected:
+        return Failure.MISSED
+    if decoder.is_silent:
+        return Failure.LOST
+    return Failure.CRASHED
 
 
 def _digest(request: Message) -> bytes:
-    """Equal for a request and its client's retry."""
+    """Returns a request's key in the quarantine, which is the same when its client retries it."""
     hashed = hashlib.sha256(request.DESCRIPTOR.name.encode())
     for descriptor, value in request.ListFields():
         if descriptor.name in _DIFFERENT_IN_A_RETRY:
@@ -246,8 +258,8 @@ def _digest(request: Message) -> bytes:
         hashed.update(descriptor.name.encode())
         if isinstance(value, wire.GenerateRequest):
             hashed.update(_digest(value))
+        elif isinstance(value, Message):
+            hashed.update(value.SerializeToString(deterministic=True))
         else:
-            hashed.update(
-                value.SerializeToString(deterministic=True) if isinstance(value, Message) else repr(value).encode()
-            )
+            hashed.update(repr(value).encode())
     return hashed.digest()

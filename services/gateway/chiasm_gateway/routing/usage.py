@@ -1,4 +1,4 @@
-"""What one call to a decoder costs: the memory of its reply, and the tokens that its API key is charged."""
+"""Measures what one call to a decoder costs: the memory of its output, and the tokens charged to its API key."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -6,18 +6,22 @@ from dataclasses import dataclass, field
 from chiasm.net.admission import ReplyBuffer
 from chiasm.v1 import decoder_pb2 as wire
 
-_CHARACTERS_PER_TOKEN, _TOKENS_PER_FILE = 4, 256
+_CHARACTERS_PER_TOKEN = 4
+_TOKENS_PER_FILE = 256
 
 
 @dataclass
-class Tally:
-    buffer: ReplyBuffer
+class UsageMeter:
+    """The running cost of one prompt. The router keeps it current, so it is right even if the call is cancelled."""
+
+    buffer: ReplyBuffer  # counts the output that the gateway holds; all of a request's prompts share it
     usage: wire.Usage = field(default_factory=wire.Usage)  # as the decoder last reported it
-    estimate: int = 0  # is charged if the client leaves before the decoder has reported any
+    estimate: int = 0  # the tokens to charge if the client disconnects before the decoder has reported any
 
     @property
     def charged_tokens(self) -> int:
-        return self.usage.prompt_tokens + self.usage.completion_tokens or self.estimate
+        reported = self.usage.prompt_tokens + self.usage.completion_tokens
+        return reported or self.estimate
 
 
 def total_usage(usages: Collection[wire.Usage]) -> wire.Usage:
@@ -26,11 +30,11 @@ def total_usage(usages: Collection[wire.Usage]) -> wire.Usage:
 
 
 def estimate_tokens(request: wire.GenerateRequest | wire.ScoreRequest) -> int:
-    """A rough count, because the gateway has no tokenizer."""
+    """Estimates the tokens of a request's input from its size, because the gateway has no tokenizer."""
     if isinstance(request, wire.ScoreRequest):
         return estimate_tokens(request.request) + len(request.answer_token_ids)
     parts = [part for message in request.chat.messages for part in message.content]
     characters = len(request.raw_text.text) + sum(len(part.text) for part in parts)
     characters += sum(tool.ByteSize() for tool in request.chat.tools)
-    files = sum(part.HasField("media") for part in parts)
+    files = sum(1 for part in parts if part.HasField("media"))
     return 1 + len(request.token_ids.ids) + characters // _CHARACTERS_PER_TOKEN + files * _TOKENS_PER_FILE

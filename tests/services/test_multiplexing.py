@@ -1,4 +1,4 @@
-"""GenerateMany, and the gateway's use of it."""
+"""Multiplexing many generations over one GenerateMany stream, at the decoder's end and at the gateway's."""
 
 import asyncio
 import signal
@@ -14,10 +14,10 @@ from chiasm.net.admission import BufferLimit, MemoryAccount, ReplyBuffer
 from chiasm.settings import GatewayOptions
 from chiasm.v1 import decoder_pb2 as wire
 from chiasm.v1.decoder_pb2_grpc import DecoderStub
-from chiasm_gateway.routing.discovery import ListedDecoders
-from chiasm_gateway.routing.multiplexer import Line
-from chiasm_gateway.routing.router import Decoders
-from chiasm_gateway.routing.usage import Tally
+from chiasm_gateway.routing.discovery import StaticDiscovery
+from chiasm_gateway.routing.multiplexer import MultiplexClient
+from chiasm_gateway.routing.router import Router
+from chiasm_gateway.routing.usage import UsageMeter
 from tests.support.processes import Service, wait_until
 
 
@@ -29,8 +29,8 @@ def request(text, tokens=12, **sampling):
     )
 
 
-def tally():
-    return Tally(ReplyBuffer(MemoryAccount(BufferLimit("gateway", 1)), 2**20, "Too much is unread."))
+def meter():
+    return UsageMeter(ReplyBuffer(MemoryAccount(BufferLimit("gateway", 1)), 2**20, "Too much is unread."))
 
 
 def token_ids(responses):
@@ -55,8 +55,8 @@ def test_calls_on_one_stream_answer_fail_and_are_cancelled_each_on_its_own(tiny_
     wait_until(tiny_vlm.is_idle)
 
 
-class EarlierDecoders(ListedDecoders):
-    """They are described as a release with no GenerateMany does, and their stubs lack it."""
+class OldReleaseDiscovery(StaticDiscovery):
+    """Makes its decoders look like those of a release that has no GenerateMany."""
 
     async def decoders(self, model, has_media):
         [decoder] = await super().decoders(model, has_media)
@@ -64,25 +64,25 @@ class EarlierDecoders(ListedDecoders):
         return [replace(decoder, report=decoder.report._replace(description=wire.DecoderDescribeResponse()))]
 
 
-@pytest.mark.parametrize("kind", [ListedDecoders, EarlierDecoders])
-async def test_a_reader_that_is_late_leaves_or_times_out_harms_no_other(tiny_vlm, kind):
-    directory = kind(tiny_vlm.addresses("decoder"))
-    async with directory.following():
-        await asyncio.to_thread(wait_until, directory.models)
-        model, decoders = directory.find("tiny", ""), Decoders(directory, GatewayOptions())
+@pytest.mark.parametrize("discovery_class", [StaticDiscovery, OldReleaseDiscovery])
+async def test_a_reader_that_is_late_leaves_or_times_out_harms_no_other(tiny_vlm, discovery_class):
+    discovery = discovery_class(tiny_vlm.addresses("decoder"))
+    async with discovery.watching():
+        await asyncio.to_thread(wait_until, discovery.models)
+        model, router = discovery.find("tiny", ""), Router(discovery, GatewayOptions())
 
         async def read(responses):
             return token_ids([each async for each in responses])
 
-        late, leaving = (decoders.generate(model, request("Hi", tokens), tally()) for tokens in (50, 4000))
+        late, leaving = (router.generate(model, request("Hi", tokens), meter()) for tokens in (50, 4000))
         first = await anext(late)
         async with aclosing(leaving):
             await anext(leaving)
-        expected = await read(decoders.generate(model, request("Hi", 50), tally()))
+        expected = await read(router.generate(model, request("Hi", 50), meter()))
         assert token_ids([first]) + await read(late) == expected
         with pytest.raises(TimeoutError):
-            await asyncio.wait_for(read(decoders.generate(model, request("Hi", 4000), tally())), 0.01)
-        assert [peer.in_flight for peer in directory.pool.peers] == [0]
+            await asyncio.wait_for(read(router.generate(model, request("Hi", 4000), meter())), 0.01)
+        assert [peer.in_flight for peer in discovery.pool.peers] == [0]
     wait_until(tiny_vlm.is_idle)
 
 
@@ -90,13 +90,13 @@ async def test_a_stopping_decoder_finishes_its_calls_and_takes_no_new_one(tiny_v
     with Service("decoder", tiny_vlm_folder, "--limit-mm-per-prompt=image=0", "--shutdown-timeout=100") as decoder:
         async with grpc.aio.insecure_channel(decoder.address) as channel:
             retired = []
-            line = Line(DecoderStub(channel), lambda: retired.append(True))
-            running = line.generate(request("Hi", 2000), tally())
+            client = MultiplexClient(DecoderStub(channel), lambda: retired.append(True))
+            running = client.generate(request("Hi", 2000), meter())
             first = await anext(running)
             decoder.process.send_signal(signal.SIGTERM)
             with pytest.raises(errors.UnavailableError, match="shutting down"):
                 while True:
-                    assert [each async for each in line.generate(request("Hi", 1), tally())]
+                    assert [each async for each in client.generate(request("Hi", 1), meter())]
             assert retired == [True]
             assert len(token_ids([first, *[each async for each in running]])) == 2000
             assert await asyncio.to_thread(decoder.process.wait, 50) == 0

@@ -1,0 +1,61 @@
+"""Writes JSON responses and opens event streams, without blocking the event loop."""
+
+import asyncio
+
+import orjson
+from aiohttp import web
+
+from chiasm.documents import Json
+from chiasm_gateway.http.json_parts import json_parts
+
+_STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+_SLICE_BYTES = 256 * 1024
+_EVENT_STREAM = web.RequestKey("event_stream", web.StreamResponse)
+
+
+def json_response(body: Json) -> web.Response:
+    return web.Response(body=orjson.dumps(body), content_type="application/json")
+
+
+async def large_json_response(request: web.Request, body: Json) -> web.StreamResponse:
+    """Responds with a body that may contain a `GrowingString` or a `GrowingArray`.
+
+    A large body is written one slice at a time, and is never copied as a whole.
+    """
+    parts = list(json_parts(body))
+    size = sum(map(len, parts))
+    if size <= _SLICE_BYTES:
+        return web.Response(body=b"".join(parts), content_type="application/json")
+    response = web.StreamResponse(headers={"Content-Type": "application/json", "Content-Length": str(size)})
+    await response.prepare(request)
+    try:
+        unsent = bytearray()
+        for part in parts:
+            for start in range(0, len(part), _SLICE_BYTES):
+                unsent += part[start : start + _SLICE_BYTES]
+                if len(unsent) >= _SLICE_BYTES:
+                    await response.write(bytes(unsent))
+                    await asyncio.sleep(0)
+                    unsent.clear()
+        await response.write_eof(bytes(unsent))
+    except asyncio.CancelledError:
+        # This may be --request-timeout. Its error response cannot follow half a body, so the connection is dropped.
+        if request.transport:
+            request.transport.abort()
+        raise
+    return response
+
+
+async def open_event_stream(request: web.Request) -> web.StreamResponse:
+    """Sends the headers of a stream of server-sent events. From then on, an error is sent as its last event."""
+    stream = web.StreamResponse(headers=_STREAM_HEADERS)
+    await stream.prepare(request)
+    request[_EVENT_STREAM] = stream
+    return stream
+
+
+def event_stream_of(request: web.Request) -> web.StreamResponse | None:
+    """Returns the request's event stream, if one has been opened."""
+    if _EVENT_STREAM not in request:
+        return None
+    return request[_EVENT_STREAM]
