@@ -14,7 +14,7 @@ import atheris
 with atheris.instrument_imports(include=["chiasm", "chiasm_gateway"]):
     from chiasm.errors import InvalidRequestError
     from chiasm.output.formats import ALL_MARKERS, REASONING_FORMATS, TOOL_SYNTAXES
-    from chiasm.output.thought import Phase
+    from chiasm.output.reasoning import Phase
     from chiasm_gateway.http.request_context import RequestContext
     from chiasm_gateway.media.data_urls import read_data_url
     from chiasm_gateway.openai import schema, to_grpc

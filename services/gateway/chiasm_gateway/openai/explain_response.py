@@ -1,7 +1,7 @@
 """Builds the response to /v1/explain, which shows the prompt and the settings that a chat request would run with."""
 
 from chiasm.documents import Json
-from chiasm.output.thought import Phase
+from chiasm.output.reasoning import Phase
 from chiasm.output.wire import phase_from_wire
 from chiasm.v1 import decoder_pb2 as wire
 from chiasm_gateway.openai.response import token_text
