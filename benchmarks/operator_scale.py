@@ -1,4 +1,4 @@
-"""What many ModelDeployments cost the operator, on the test cluster. `make bench-operator` runs it.
+"""Measures the operator's cost with many ModelDeployments, on the test cluster. `make bench-operator` runs it.
 
 The pods run no process. One real decoder and encoder answer at all their addresses, so every check is really run.
 """

@@ -1,4 +1,4 @@
-"""How well rollout checks tell harmless changes from harmful ones, on the real SmolVLM.
+"""Measures how well rollout checks tell harmless changes from harmful ones, on the real SmolVLM.
 
 Each change is served by `chiasm serve`, and compared with a record taken at float32.
 """
@@ -32,12 +32,12 @@ class Change(NamedTuple):
     name: str
     is_harmful: bool
     flags: tuple[str, ...] = ()
-    edit: Edit | None = None  # of a copy of the checkpoint
+    edit: Edit | None = None  # applied to a copy of the checkpoint
     under_load: bool = False
 
 
 def rewritten(file: Path, content: bytes) -> None:
-    file.unlink()  # a link to the original
+    file.unlink()  # it is a symlink to the original, which must not be overwritten
     file.write_bytes(content)
 
 
@@ -75,26 +75,26 @@ def later_weights(folder: Path) -> None:
 BFLOAT16, CHUNKED = "--dtype=bfloat16", "--max-num-batched-tokens=23"
 CHANGES = [
     Change("Batched with 8 other streams", False, ("--max-num-seqs=16",), under_load=True),
-    Change("Chunks of 23 tokens, blocks of 32", False, (CHUNKED, "--block-size=32")),
+    Change("Prefill chunks of 23 tokens, KV blocks of 32", False, (CHUNKED, "--block-size=32")),
     Change("bfloat16", False, (BFLOAT16,)),
     Change("bfloat16, chunked and batched", False, (BFLOAT16, CHUNKED), under_load=True),
     Change("int8", True, (BFLOAT16, "--quantization=int8")),
-    Change("Pictures moved before the text", True, ("--media-placement=first",)),
+    Change("Images moved before the text", True, ("--media-placement=first",)),
     Change("Fewer tiles", True, ("--max-tiles=2",)),
     Change("One character of the template", True, edit=replacing("chat_template.json", "Assistant:", "Assistant: ")),
     Change("SmolVLM2's weights", True, edit=later_weights),
     Change(
-        "RoPE base 10,000 for 100,000",
+        "RoPE base 10,000 instead of 100,000",
         True,
         edit=replacing("config.json", '"rope_theta": 100000', '"rope_theta": 10000'),
     ),
-    Change("One layer's MLP lost", True, edit=changing_weights("text_model.layers.15.mlp.down", torch.zeros_like)),
+    Change("One layer's MLP zeroed", True, edit=changing_weights("text_model.layers.15.mlp.down", torch.zeros_like)),
     Change("5% noise in the language model", True, edit=changing_weights("text_model.layers", noise(0.05))),
     Change("1% noise in the language model", True, edit=changing_weights("text_model.layers", noise(0.01))),
-    Change("5% noise in the tower", True, edit=changing_weights("vision_model.encoder", noise(0.05))),
-    Change("Pixels normalized with 0.4 for 0.5", True, edit=replacing("preprocessor_config.json", "0.5", "0.4")),
+    Change("5% noise in the vision encoder", True, edit=changing_weights("vision_model.encoder", noise(0.05))),
+    Change("Pixels normalized with 0.4 instead of 0.5", True, edit=replacing("preprocessor_config.json", "0.5", "0.4")),
     Change(
-        "Bilinear resizing for Lanczos",
+        "Bilinear resizing instead of Lanczos",
         True,
         edit=replacing("preprocessor_config.json", '"resample": 1', '"resample": 2'),
     ),
@@ -134,14 +134,14 @@ async def serving(change: Change) -> AsyncIterator[HttpClient]:
             await server.wait()
 
 
-async def examine(change: Change, checks: list[Check], baseline: Mapping[str, Result]) -> dict[str, Result]:
+async def run_checks(change: Change, checks: list[Check], baseline: Mapping[str, Result]) -> dict[str, Result]:
     async def keep_busy(api: HttpClient, number: int) -> None:
         while True:
             messages = [{"role": "user", "content": f"Tell story number {number}."}]
             await api.post("/v1/chat/completions", {"messages": messages, "max_tokens": 100, "ignore_eos": True})
 
     async with serving(change) as api:
-        load = [asyncio.create_task(keep_busy(api, number)) for number in range(8 * change.under_load)]
+        load = [asyncio.create_task(keep_busy(api, number)) for number in range(8 if change.under_load else 0)]
         results = {check.key: await run_check(api, check, baseline.get(check.key)) for check in checks}
         for task in load:
             task.cancel()
@@ -157,7 +157,7 @@ def summary(checks: list[Check], baseline: Mapping[str, Result], results: Mappin
     pairs = [(baseline[check.key], results[check.key]) for check in checks]
     is_held = any(judge(check, results[check.key], baseline[check.key], DEFAULT_TOLERANCE) for check in checks)
     if any(before.prompt_fingerprint != after.prompt_fingerprint for before, after in pairs):
-        return f"another prompt, {'held' if is_held else 'passed'}"
+        return f"prompt differs, {'held' if is_held else 'passed'}"
     return f"{max(largest_shift(*pair)[0] for pair in pairs):.3f}, {'held' if is_held else 'passed'}"
 
 
@@ -168,11 +168,11 @@ async def main() -> None:
     arguments = parser.parse_args()
     built_in = list(built_in_checks())
     checks = built_in + [photo_check(path) for path in arguments.photos]
-    baseline = await examine(Change("float32", False), checks, {})
+    baseline = await run_checks(Change("float32", False), checks, {})
     everything = {"float32": baseline}
     print("| Change | Harmful | Built-in checks | With the photos | Same answers |\n|---|---|---|---|---|")
     for change in CHANGES:
-        results = everything[change.name] = await examine(change, checks, baseline)
+        results = everything[change.name] = await run_checks(change, checks, baseline)
         same = sum(results[key].token_ids == baseline[key].token_ids for key in baseline)
         verdicts = " | ".join(summary(each, baseline, results) for each in (built_in, checks))
         print(

@@ -1,13 +1,13 @@
-"""The program's entry."""
+"""The entry point of the `chiasm` command. It sets up signals before the slow imports."""
 
 import os
 import signal
 
 
 def start() -> None:
-    if os.getpid() == 1:  # in a container, where a signal with no handler would be ignored
+    if os.getpid() == 1:  # a container's first process ignores signals that it has no handler for
         signal.signal(signal.SIGTERM, lambda number, _: os._exit(128 + number))
-    usual = signal.signal(signal.SIGINT, signal.SIG_DFL)  # or Ctrl-C during the imports prints a traceback
+    usual = signal.signal(signal.SIGINT, signal.SIG_DFL)  # so that Ctrl-C during the imports prints no traceback
     from chiasm_cli.main import main
 
     signal.signal(signal.SIGINT, usual)

@@ -13,7 +13,7 @@ from typing import Any, cast
 
 import uvloop
 
-from chiasm.errors import ChiasmError, StartupError, is_out_of_memory
+from chiasm.errors import OUT_OF_MEMORY, ChiasmError, StartupError, append_error_code, is_out_of_memory
 from chiasm.settings import Process
 from chiasm.system.housekeeping import keep_house, raise_descriptor_limit
 from chiasm.system.resources import require_port, return_freed_memory
@@ -23,22 +23,23 @@ from chiasm_cli.commands import COMMANDS, Command
 from chiasm_cli.flags import add_flags, read_flags
 from chiasm_cli.serve.supervisor_channel import SupervisorChannel
 
-_OBJECTS_BETWEEN_SCANS = 20_000  # more than one step of a thousand streams holds for a moment
-_OUT_OF_MEMORY = "Not enough memory. Free some, raise this process's limit, or serve a smaller model."
+_GC_THRESHOLD = 20_000  # objects; more than one engine step for a thousand streams briefly allocates
+# Keep the first three words: operators of earlier releases recognize the failure by them.
+_OUT_OF_MEMORY_MESSAGE = "Not enough memory. Free some, raise this process's limit, or serve a smaller model."
 
 
 def main() -> None:
     arguments = _parser().parse_args()
-    command, lifeline = COMMANDS[arguments.command], SupervisorChannel.inherit()
+    command, supervisor = COMMANDS[arguments.command], SupervisorChannel.inherit()
     try:
         settings = read_flags(arguments, command.settings, command.positional)
-        set_up_logging(lifeline.name if lifeline else arguments.command, getattr(settings, "log_format", "text"))
+        set_up_logging(supervisor.name if supervisor else arguments.command, getattr(settings, "log_format", "text"))
         if isinstance(settings, Process):
             _require_ports(settings)
         if command.is_service:
             endpoint = getattr(settings, "otlp_traces_endpoint", None)
             with exporting(arguments.command, endpoint), suppress(asyncio.CancelledError):
-                uvloop.run(_run_service(command, settings, lifeline))
+                uvloop.run(_run_service(command, settings, supervisor))
         else:
             uvloop.run(importlib.import_module(command.module).run(settings))
     except KeyboardInterrupt:
@@ -48,12 +49,24 @@ def main() -> None:
     except Exception as error:
         if not isinstance(error, ChiasmError) and not is_out_of_memory(error):
             raise
-        message = str(error) if isinstance(error, ChiasmError) else _OUT_OF_MEMORY
-        if lifeline:
-            lifeline.report_failure(message)
+        message = failure_message(error)
+        if supervisor:
+            supervisor.report_failure(message)
         else:
             print(f"chiasm {arguments.command}: {message}", file=sys.stderr)
         sys.exit(command.error_status)
+
+
+def failure_message(error: Exception) -> str:
+    """Returns what to print for a `ChiasmError` or a failed allocation. A start-up failure ends with its error code.
+
+    The code is part of the text, so it also passes through `chiasm pair`, which repeats its child's message.
+    """
+    if isinstance(error, StartupError):
+        return append_error_code(str(error), error.code)
+    if isinstance(error, ChiasmError):
+        return str(error)
+    return append_error_code(_OUT_OF_MEMORY_MESSAGE, OUT_OF_MEMORY)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -74,26 +87,29 @@ def _require_ports(settings: Process) -> None:
         require_port(settings.host, settings.metrics_port, "--metrics-port")
 
 
-async def _run_service(command: Command, settings: Any, lifeline: SupervisorChannel | None) -> None:
-    """SIGTERM leaves the service's block, so that it drains. SIGINT cancels it, which skips or ends the draining."""
+async def _run_service(command: Command, settings: Any, supervisor: SupervisorChannel | None) -> None:
+    """Starts a service, and runs it until a signal arrives.
+
+    SIGTERM leaves the service's context normally, so that it drains. SIGINT cancels it, which skips or ends draining.
+    """
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # loading blocks the event loop, and leaves nothing to clean up
-    # What is made at start lives to the end. Scanning it again and again would slow the start, and pause streams.
+    # Objects created at start-up live until exit. Repeated GC scans of them would slow the start and pause streams.
     gc.disable()
     raise_descriptor_limit()
     async with importlib.import_module(command.module).running(settings):
         gc.collect()
         gc.freeze()
-        gc.set_threshold(_OBJECTS_BETWEEN_SCANS)
+        gc.set_threshold(_GC_THRESHOLD)
         gc.enable()
         return_freed_memory()
         loop, task, stop = asyncio.get_running_loop(), cast(asyncio.Task[None], asyncio.current_task()), asyncio.Event()
         loop.add_signal_handler(signal.SIGTERM, stop.set)
         loop.add_signal_handler(signal.SIGINT, task.cancel)
-        chores = [asyncio.create_task(keep_house())]
-        if lifeline:
-            chores.append(asyncio.create_task(lifeline.send_heartbeats()))
+        background = [asyncio.create_task(keep_house())]
+        if supervisor:
+            background.append(asyncio.create_task(supervisor.send_heartbeats()))
         try:
             await stop.wait()
         finally:
-            for chore in chores:
-                chore.cancel()
+            for each in background:
+                each.cancel()

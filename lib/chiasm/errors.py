@@ -1,8 +1,17 @@
-"""The few kinds of failure. `chiasm.net.rpc` maps them to gRPC status, and the gateway to HTTP status."""
+"""Declares Chiasm's exceptions. `chiasm.net.rpc` maps them to gRPC status codes, and the gateway to HTTP ones."""
+
+import re
+
+OUT_OF_MEMORY = "out_of_memory"  # the code of a `StartupError`, which the operator reports as OutOfMemory
+
+_ERROR_CODE = re.compile(r" \(error code: (\w+)\)$", re.MULTILINE)
 
 
 class ChiasmError(Exception):
-    """Its message is meant for the user. Raised as it is, it stands for a fault of ours."""
+    """The base of all errors whose message is meant for the user. Raised directly, it is an internal error.
+
+    `param` names the request field at fault, and `code` identifies the error for programs.
+    """
 
     def __init__(self, message: str, *, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
@@ -11,15 +20,15 @@ class ChiasmError(Exception):
 
 
 class InvalidRequestError(ChiasmError):
-    """Sending the same request again cannot help."""
+    """The request is invalid, so sending it again cannot help."""
 
 
 class NotFoundError(ChiasmError):
-    """An unknown model, or media named by a digest whose bytes are not here."""
+    """The model is unknown, or media was named by a digest whose bytes the server does not have."""
 
 
 class MismatchError(ChiasmError):
-    """Two parts that cannot work together: their fingerprints differ, or one is of a later release."""
+    """Two services cannot work together: their fingerprints differ, or one is of a later release."""
 
 
 class UnavailableError(ChiasmError):
@@ -34,7 +43,21 @@ class StartupError(ChiasmError):
     """A service cannot start. The message says what to change."""
 
 
+def append_error_code(message: str, code: str | None) -> str:
+    """Adds a code to the message that a service prints when it cannot start. The operator reads it from the pod's log.
+
+    The code goes last, because operators of earlier releases match the start of the message.
+    """
+    return f"{message.rstrip()} (error code: {code})" if code else message
+
+
+def split_error_code(text: str) -> tuple[str, str | None]:
+    """Undoes `append_error_code`, and returns the message and the code. Further log lines may follow the code."""
+    found = _ERROR_CODE.search(text)
+    return (text[: found.start()], found[1]) if found else (text, None)
+
+
 def is_out_of_memory(error: BaseException) -> bool:
-    """The failure surfaces in whichever library allocates next, each in its own words."""
+    """Tells whether an exception is a failed allocation. Any library may raise one, each with its own message."""
     signs = ("allocate memory", "out of memory", "bad_alloc", "failed to map segment")
     return isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)

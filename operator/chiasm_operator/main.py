@@ -1,4 +1,4 @@
-"""Puts an operator together."""
+"""Runs the operator: serves its HTTP routes, waits to become the leader, and then reconciles."""
 
 import asyncio
 
@@ -13,30 +13,34 @@ from chiasm.settings import OperatorSettings
 from chiasm.telemetry.http_server import listening
 from chiasm.telemetry.metrics import exposing
 from chiasm_operator import metrics
+from chiasm_operator.controller.condition_metrics import ConditionCollector
 from chiasm_operator.controller.leader_election import Lease
 from chiasm_operator.controller.reconciler import Reconciler
 from chiasm_operator.controller.watches import Watches
 
 
 async def run(settings: OperatorSettings) -> None:
-    Identity.find(settings.tls_dir)  # a broken one stops the start, and not each later call
+    Identity.find(settings.tls_dir)  # so that bad TLS files fail at start, and not in each later call
     async with Kube.connect() as kube:
         lease = Lease(kube, settings.own_namespace, settings.lease_seconds)
         reconciler = Reconciler(kube, settings, lease.require)
-        REGISTRY.register(metrics.Conditions(reconciler.store))
+        REGISTRY.register(ConditionCollector(reconciler.cache))
         async with listening(settings.host, settings.port, _routes(reconciler)), exposing(settings):
             await lease.acquire()
             metrics.LEADER.set(1)
-            await _lead(lease, reconciler, Watches(kube, reconciler.store, settings.namespace))
+            await _lead(lease, reconciler, Watches(kube, reconciler.cache, settings.namespace))
 
 
 async def _lead(lease: Lease, reconciler: Reconciler, watches: Watches) -> None:
-    """A leader that loses the Lease exits, and comes back as a standby that has forgotten all it knew."""
-    keeping = asyncio.create_task(lease.keep())
+    """Reconciles until the process is stopped or the Lease is lost.
+
+    A leader that loses the Lease exits, and is restarted as a standby with no state in memory.
+    """
+    renewing = asyncio.create_task(lease.keep())
 
     async def step_down() -> None:
         await reconciler.stop()
-        keeping.cancel()
+        renewing.cancel()
         await lease.release()
 
     try:
@@ -47,8 +51,8 @@ async def _lead(lease: Lease, reconciler: Reconciler, watches: Watches) -> None:
         raise StartupError(f"Cannot list the cluster's objects: {error}.{hint}") from error
     resyncing = asyncio.create_task(watches.keep_resyncing())
     watching = asyncio.create_task(watches.run(step_down))
-    await asyncio.wait([keeping, resyncing, watching], return_when=asyncio.FIRST_COMPLETED)
-    failed = [task for task in (keeping, resyncing) if task.done() and not task.cancelled()]
+    await asyncio.wait([renewing, resyncing, watching], return_when=asyncio.FIRST_COMPLETED)
+    failed = [task for task in (renewing, resyncing) if task.done() and not task.cancelled()]
     await reconciler.stop()
     for task in failed:
         task.result()
@@ -60,9 +64,10 @@ def _routes(reconciler: Reconciler) -> list[web.RouteDef]:
         return web.Response(text="ok")
 
     async def demand(request: web.Request) -> web.Response:
+        """A gateway calls this while it holds requests for a role that has no pod."""
         given = request.match_info
         resource = Key(given["namespace"], given["name"])
-        reconciler.note_demand(resource, given["revision"], "encoder" if given["role"] == "encoder" else "decoder")
+        reconciler.record_demand(resource, given["revision"], "encoder" if given["role"] == "encoder" else "decoder")
         return web.Response(status=204)
 
     return [

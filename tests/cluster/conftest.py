@@ -1,4 +1,4 @@
-"""One cluster for all tests. Each deletes its models, and none relies on another."""
+"""Provides one cluster for all tests. Each test's models are deleted after it, and no test relies on another."""
 
 import pytest
 
@@ -22,7 +22,7 @@ def cluster():
 
 @pytest.fixture(scope="session")
 def hollow_services(cluster):
-    """One real decoder and encoder that answer for every pod of the hollow image."""
+    """Runs one real decoder and encoder, which answer for every hollow pod (a pod that runs no process)."""
     folder, names = cluster.claim / "tiny", ["--served-model-name", "one", "two", "three", LONG_NAME]
     with Service(
         "pair", folder, "--host=", *names, port=50051, prefix=IN_HOLLOW_HOST, ready_line="Serving chiasm.v1.Decoder"
@@ -32,7 +32,7 @@ def hollow_services(cluster):
 
 @pytest.fixture
 def real(cluster):
-    """Creates a tiny model whose pods run."""
+    """Returns a function that creates a tiny model whose pods run real processes."""
 
     def create(name, **spec):
         usual = {"model": {"source": "pvc://checkpoints/tiny"}, "image": "quick:1", "encoder": {}}
@@ -43,7 +43,7 @@ def real(cluster):
 
 @pytest.fixture
 def hollow(real, hollow_services):
-    """Creates a model whose pods cost nothing, for tests of the operator alone."""
+    """Returns a function that creates a model whose pods run no process, for tests of the operator alone."""
     return lambda name, **spec: real(name, **{"image": HOLLOW, **spec})
 
 

@@ -1,4 +1,4 @@
-"""Children are put back, removed and left alone as the spec says."""
+"""Tests that the operator restores edited child objects, and leaves those that match alone."""
 
 import time
 
@@ -42,9 +42,9 @@ def test_what_is_deleted_or_edited_is_restored(cluster, hollow, long_name):
         ["patch", "--type=json", '--patch=[{"op": "remove", "path": "/metadata/ownerReferences"}]'],
         ["label", f"{objects.MANAGER_LABEL}-"],
     ):
-        verb = edit[: 1 + (edit[0] == "set")]
+        verb = edit[:2] if edit[0] == "set" else edit[:1]
         cluster.kubectl("-n", MODELS, *verb, f"deployment/{name}", *edit[len(verb) :])
-        wait_until(lambda: essence(cluster.get(objects.DEPLOYMENT, name)) == essence(wanted), 30)
+        wait_until(lambda: restored_parts(cluster.get(objects.DEPLOYMENT, name)) == restored_parts(wanted), 30)
     assert model.active == active
     wait_until(lambda: len(model.children(objects.POD)) == 2)
 
@@ -55,7 +55,7 @@ def test_what_is_deleted_or_edited_is_restored(cluster, hollow, long_name):
     cluster.kubectl("-n", MODELS, "delete", "service/mine")
 
 
-def essence(deployment):
+def restored_parts(deployment):
     return deployment["spec"], deployment["metadata"]["labels"], deployment["metadata"].get("ownerReferences")
 
 
@@ -87,10 +87,10 @@ def test_the_gateway_serves_and_deleting_works_with_no_operator(cluster, hollow)
         wait_until(lambda: not cluster.pods(component="operator"))
         cluster.control_plane.kill_api_server()
         try:
-            for picture in range(6):
+            for image_seed in range(6):
                 assert model.client.models.list().data
                 time.sleep(0.5)
-                assert model.ask(picture).choices
+                assert model.ask(image_seed).choices
         finally:
             cluster.control_plane.start_api_server()
         model.delete()

@@ -1,4 +1,4 @@
-"""The status gives the real cause, and one bad resource holds up no other."""
+"""Tests that the status names each failure's real cause, and that a failing model holds up no other."""
 
 import openai
 import pytest
@@ -43,7 +43,7 @@ def test_each_failure_is_named_beside_a_model_that_serves(cluster, real, hollow)
     assert good.wait_until_served().ask().choices
     assert [model.id for model in good.client.models.list()] == ["one"]
 
-    assert "one-encoder is refused: another object has that name" in good.wait_for("Degraded", "Rejected")
+    assert "Cannot apply the Service one-encoder: another object has that name" in good.wait_for("Degraded", "Rejected")
     assert cluster.get(objects.SERVICE, "one-encoder")["spec"]["selector"] == {"app": "mine"}
     cluster.kubectl("-n", MODELS, "delete", "service", "one-encoder")
     good.wait_for("Degraded", "AsExpected")
@@ -52,7 +52,7 @@ def test_each_failure_is_named_beside_a_model_that_serves(cluster, real, hollow)
 def test_a_served_name_has_one_holder_until_it_is_given_up(hollow):
     first = hollow("one", servedNames=["one", "two"]).wait_until_served()
     second = hollow("two")
-    assert second.wait_for("Ready", "NameTaken") == "The served name 'two' is taken by models/one."
+    assert second.wait_for("Ready", "NameTaken") == "The served name 'two' is taken by the ModelDeployment models/one."
     assert not second.children(objects.DEPLOYMENT)
     first.patch(servedNames=["one"])
     assert second.wait_until_served().ask().choices

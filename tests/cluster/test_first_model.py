@@ -1,3 +1,5 @@
+"""Tests serving a first model: from the Hub, text only, and with a colocated encoder."""
+
 import openai
 import pytest
 import yaml
@@ -57,14 +59,14 @@ def test_a_text_model_gets_no_encoder_and_a_commit_needs_no_look_up(cluster, rea
 
 def test_a_colocated_encoder_shares_the_decoders_container(cluster, real):
     model = real("paired", encoder={"colocate": True}).wait_until_served()
-    assert model.ask(picture=1).usage.prompt_tokens_details.image_tokens
+    assert model.ask(image_seed=1).usage.prompt_tokens_details.image_tokens
     [pod] = model.children(objects.POD)
     assert len(pod["spec"]["containers"]) == 1
     with EncoderClient(cluster.address("paired-encoder")) as encoder:
         assert encoder.load().encoded_units
 
     # The container's first process passes SIGTERM on, and the stream is finished.
-    chunks = model.ask(picture=2, tokens=3000, stream=True, stream_options={"include_usage": True})
+    chunks = model.ask(image_seed=2, tokens=3000, stream=True, stream_options={"include_usage": True})
     model.delete()
     assert list(chunks)[-1].usage.completion_tokens == 3000
     wait_until(lambda: not cluster.pods(model="paired"), 60)

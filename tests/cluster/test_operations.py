@@ -1,4 +1,4 @@
-"""The chart with mutual TLS, and its monitors, alerts and dashboard before a real Prometheus."""
+"""Tests the chart with mutual TLS, and its monitors, alerts and dashboard against a real Prometheus."""
 
 import json
 import os
@@ -35,7 +35,7 @@ def tls_dir(cluster, tmp_path):
 
 
 def scrape_jobs(monitor):
-    """What the Prometheus operator makes of a PodMonitor."""
+    """Yields the scrape jobs that the Prometheus operator would derive from a PodMonitor."""
     spec = monitor["spec"]
     wanted = {f"label_{key}": value for key, value in spec["selector"].get("matchLabels", {}).items()}
     wanted |= {f"label_{it['key']}": "|".join(it["values"]) for it in spec["selector"].get("matchExpressions", [])}
@@ -93,7 +93,7 @@ def test_a_stream_outlives_its_pod_over_tls_and_every_query_sees_the_stack(clust
             DecoderClient(cluster.address("watched-decoder"), 5).describe()
         assert DecoderClient(cluster.address("watched-decoder"), 5, tls_dir).describe().served_names == ["watched"]
 
-        chunks = model.ask(picture=0, tokens=3500, stream=True, stream_options={"include_usage": True})
+        chunks = model.ask(image_seed=0, tokens=3500, stream=True, stream_options={"include_usage": True})
         [pod] = cluster.pods(model="watched", role="decoder")
         pod.signal(signal.SIGKILL)
         assert list(chunks)[-1].usage.completion_tokens == 3500
@@ -101,8 +101,8 @@ def test_a_stream_outlives_its_pod_over_tls_and_every_query_sees_the_stack(clust
         panels = json.loads(board["data"]["chiasm.json"])["panels"]
         queries = [target["expr"] for panel in panels for target in panel["targets"]]
         queries = [query.replace("$model", "watched").replace("$__rate_interval", "5m") for query in queries]
-        for picture in range(1, 40):
-            model.ask(picture=picture)
+        for image_seed in range(1, 40):
+            model.ask(image_seed=image_seed)
             if not (empty := [query for query in queries if not values(query)]):
                 break
             time.sleep(1)  # for the next scrape

@@ -1,4 +1,4 @@
-"""How many operators act, on what, and with which rights."""
+"""Tests leader election, the watched scope, the limit on concurrent rollouts, and RBAC."""
 
 import itertools
 import signal
@@ -19,15 +19,15 @@ def test_one_namespace_needs_only_roles_and_a_frozen_leader_never_acts_again(clu
         cluster.call("POST", objects.MODEL_DEPLOYMENT.path(SYSTEM), outside)
 
         standby, leader = sorted(cluster.pods(component="operator"), key=lambda pod: "gets the traffic" in log(pod))
-        assert "Leading" in log(leader)
-        assert "Leading" not in log(standby)
+        assert "is now the leader" in log(leader)
+        assert "is now the leader" not in log(standby)
         leader.signal(signal.SIGSTOP)
         model.patch(decoder={"replicas": 2})
         wait_until(lambda: model.status["decoder"]["ready"] == 2)
         model.patch(decoder={"replicas": 3})
         leader.signal(signal.SIGCONT)
         wait_until(lambda: "is lost" in log(leader) and model.status["decoder"]["ready"] == 3)
-        assert "go from" not in log(leader)
+        assert "Scaled the" not in log(leader)
         assert "status" not in cluster.get(objects.MODEL_DEPLOYMENT, "outside", SYSTEM)
         cluster.call("DELETE", objects.MODEL_DEPLOYMENT.path(SYSTEM, "outside"))
     finally:

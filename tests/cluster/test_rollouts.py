@@ -1,4 +1,4 @@
-"""Checked rollouts, with real services."""
+"""Tests checked rollouts, with real encoders and decoders."""
 
 import signal
 
@@ -16,7 +16,7 @@ DATED = "{{ strftime_now('%Y-%m-%d %H:%M:%S') }}" + tiny.TEMPLATE
 
 
 def kill_operator_at_each_step(cluster, model):
-    """Returns the list that the steps are added to."""
+    """Kills the operator whenever the rollout enters a new phase. Returns a list that collects those phases."""
     steps = []
 
     def see():
@@ -50,14 +50,14 @@ def test_a_harmless_upgrade_under_load_with_the_operator_killed_at_each_step(clu
 def test_upgrades_that_change_answers_are_held_then_reverted_or_approved(cluster, real, tmp_path):
     first = cluster.hub.publish("test/tiny", cluster.claim / "tiny")
     model = real("held", model={"source": "hf://test/tiny", **PRIVATE_HUB}).wait_until_served()
-    old, answer = model.active, model.ask(picture=1).choices[0].message.content
+    old, answer = model.active, model.ask(image_seed=1).choices[0].message.content
     record, client = tmp_path / "record.json", ["--url", cluster.url, "--api-key", API_KEY, "--model=held"]
     assert chiasm("check", *client, "--record", record).returncode == 0
 
     def hold(**spec):
         model.patch(**spec)
         model.wait_for("UpToDate", "Held")
-        assert (model.active, model.ask(picture=1).choices[0].message.content) == (old, answer)
+        assert (model.active, model.ask(image_seed=1).choices[0].message.content) == (old, answer)
         return {finding["check"]: finding for finding in model.status["candidate"]["findings"]}
 
     [(name, finding)] = hold(media={"placement": "first"}).items()
@@ -85,17 +85,17 @@ def test_upgrades_that_change_answers_are_held_then_reverted_or_approved(cluster
     second = cluster.hub.publish("test/tiny", tiny.save_vision_model(tmp_path / "retrained", seed=1))
     findings = hold(decoder={"maxNumSeqs": 8})
     assert (model.status["active"]["commit"], model.status["candidate"]["commit"]) == (first, second)
-    assert all("is not as likely" in it["problem"] and "promptDifference" not in it for it in findings.values())
+    assert all("likelihood has changed" in it["problem"] and "promptDifference" not in it for it in findings.values())
     assert len(findings) == 3
 
     header = {"X-Chiasm-Revision": model.status["candidate"]["name"]}
-    tried = model.ask(picture=1, extra_headers=header).choices[0].message.content
+    tried = model.ask(image_seed=1, extra_headers=header).choices[0].message.content
     assert tried != answer
     with pytest.raises(openai.NotFoundError, match="no active or candidate revision"):
         model.ask(extra_headers={"X-Chiasm-Revision": candidate})
     approve = model.condition("UpToDate")["message"].rpartition("kubectl ")[2].split()
     cluster.kubectl(*approve)
-    wait_until(lambda: model.active != old and model.ask(picture=1).choices[0].message.content == tried)
+    wait_until(lambda: model.active != old and model.ask(image_seed=1).choices[0].message.content == tried)
     assert model.condition("UpToDate")["reason"] == "Current"
 
 
@@ -112,7 +112,7 @@ def test_recreate_rolls_back_and_a_candidate_that_never_starts_harms_nothing(clu
     model.wait_for("Ready", "Replacing")
     wait_until(lambda: not model.children(objects.POD, revision=old))
     assert model.ask().choices[0].message.content == answer  # held by the gateway until the rollback is over
-    assert "The model is shown another prompt" in model.wait_for("UpToDate", "RolledBack")
+    assert "The prompt that the model receives has changed" in model.wait_for("UpToDate", "RolledBack")
     assert model.active == old
 
     model.patch(decoder={"chatTemplate": None, "maxNumSeqs": 8})

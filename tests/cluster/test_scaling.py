@@ -1,3 +1,5 @@
+"""Tests autoscaling, scaling to zero, and external autoscalers."""
+
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,7 +10,7 @@ from tests.support.pictures import blotches, image_part, saved, user
 from tests.support.processes import Service, wait_until
 
 
-def test_pictures_add_encoders_only_and_an_idle_model_sleeps_until_a_request_comes(cluster, real):
+def test_images_add_encoders_only_and_an_idle_model_sleeps_until_a_request_comes(cluster, real):
     tiny.save_vision_model(cluster.claim / "slow-tower", tower_layers=64)
     windows = {"max": 2, "scaleUpSeconds": 2, "scaleDownSeconds": 3600}
     model = real(
@@ -22,8 +24,8 @@ def test_pictures_add_encoders_only_and_an_idle_model_sleeps_until_a_request_com
     def keep_showing(number):
         while not done.is_set():
             number += 100
-            picture = image_part(saved(blotches(200, 200, seed=number)))
-            model.client.chat.completions.create(model="elastic", messages=[user(picture)], max_tokens=1)
+            image = image_part(saved(blotches(200, 200, seed=number)))
+            model.client.chat.completions.create(model="elastic", messages=[user(image)], max_tokens=1)
 
     with ThreadPoolExecutor(8) as threads:
         showing = [threads.submit(keep_showing, number) for number in range(8)]
@@ -42,7 +44,7 @@ def test_pictures_add_encoders_only_and_an_idle_model_sleeps_until_a_request_com
 
     model.patch(decoder={"autoscaling": {"scaleDownSeconds": 3600}})
     model.wait_for("Ready", "Asleep")
-    assert model.ask(picture=1).usage.prompt_tokens_details.image_tokens
+    assert model.ask(image_seed=1).usage.prompt_tokens_details.image_tokens
     assert (model.status["decoder"]["desired"], model.status["encoder"]["desired"]) == (1, 1)
 
 

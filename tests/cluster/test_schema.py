@@ -1,4 +1,4 @@
-"""Mistakes fail at `kubectl apply` and at `helm install`."""
+"""Tests that invalid specs and chart values fail at `kubectl apply` and at `helm install`."""
 
 import json
 
@@ -15,28 +15,28 @@ ASK = {"name": "a", "messages": [{"role": "user", "content": "Hi"}]}
 MISTAKES = [
     ({"model": {"source": "owner/model"}}, "hf://owner/model or pvc://claim/path"),
     ({"model": {"source": "hf://a/b@main"}}, "a branch or commit goes in revision"),
-    ({"model": {"source": "pvc://claim/a/../.."}}, "must not climb"),
+    ({"model": {"source": "pvc://claim/a/../.."}}, "must not contain .."),
     ({"model": {"source": "pvc://claim", "revision": "v1"}}, "apply only to an hf:// source"),
     ({"model": {"source": "hf://a/b", "dtype": "int3"}}, 'Unsupported value: "int3"'),
     ({"model": {"source": "hf://a/b", "quantization": "int8"}, "decoder": {"gpus": 1}}, "only on CPUs"),
     ({"decoder": {"maxModelLength": 8}}, "unknown field"),
     ({"decoder": {"maxNumSeqs": 0}}, "should be greater than 0"),
-    ({"decoder": {"maxModelLen": 64, "kvCacheTokens": 32}}, "must hold one request"),
+    ({"decoder": {"maxModelLen": 64, "kvCacheTokens": 32}}, "must be at least maxModelLen"),
     ({"decoder": {"autoscaling": {"min": 3, "max": 2}}}, "min must not be above max"),
     ({"decoder": {"autoscaling": {"min": 0}}}, "max is required"),
-    ({"decoder": {"autoscaling": {"mode": "external", "max": 2}}}, "the HPA has min and max"),
+    ({"decoder": {"autoscaling": {"mode": "external", "max": 2}}}, "set min and max on the HPA"),
     ({"decoder": {"resources": {"limits": {"memory": "8GB"}}}}, "should match"),
     ({"decoder": {"resources": {"limits": {"cpu": -1}}}}, "greater than or equal to 0"),
-    ({"decoder": {"resources": {"limits": {"nvidia.com/gpu": 1}}}}, "ask for GPUs with gpus"),
+    ({"decoder": {"resources": {"limits": {"nvidia.com/gpu": 1}}}}, "request GPUs with the gpus field"),
     ({"decoder": {"podOverrides": {"priorityClassName": "high"}}}, "unknown field"),
     ({"decoder": {"tolerations": [{"efect": "NoSchedule"}]}}, "unknown field"),
     ({"encoder": {"colocate": True, "replicas": 2}}, "no pods of its own"),
     ({"encoder": {}, "media": {"limits": {"image": 0, "video": 0}}}, "leave encoder out"),
     ({"parsers": {"reasoning": "r2"}}, 'Unsupported value: "r2"'),
-    ({"parsers": {"reasoningStart": "<a>"}}, "go together"),
+    ({"parsers": {"reasoningStart": "<a>"}}, "must be set together"),
     ({"servedNames": ["a", "a"]}, "Duplicate value"),
     ({"rollout": {"checks": [ASK, ASK]}}, "Duplicate value"),
-    ({"rollout": {"checks": [ASK | {"expect": {}}]}}, "expect is empty"),
+    ({"rollout": {"checks": [ASK | {"expect": {}}]}}, "expect needs contains"),
 ]
 
 

@@ -1,4 +1,4 @@
-"""Scoring a given answer, and `chiasm check`."""
+"""Tests the scoring of a given answer, `chiasm check`, and how results are judged."""
 
 import json
 
@@ -11,17 +11,17 @@ from chiasm.client import message
 from tests.support.pictures import blotches, image_part, saved, user
 from tests.support.processes import chiasm
 
-PICTURE = saved(blotches(90, 60, seed=77))
+IMAGE = saved(blotches(90, 60, seed=77))
 
 
 def test_a_score_is_the_answers_own_likelihood_computed_afresh(tiny_vlm):
-    request = {"messages": [user(image_part(PICTURE), "Score")], "max_tokens": 12, "logprobs": True, "temperature": 2}
+    request = {"messages": [user(image_part(IMAGE), "Score")], "max_tokens": 12, "logprobs": True, "temperature": 2}
     [choice] = tiny_vlm.post("/v1/chat/completions", request | {"return_token_ids": True, "seed": 1})[1]["choices"]
     expected = pytest.approx([entry["logprob"] for entry in choice["logprobs"]["content"]], abs=1e-3)
     before = tiny_vlm.encoders[0].load().cached_units
     _, scored = tiny_vlm.post("/v1/chat/score", request | {"answer_token_ids": choice["token_ids"]})
     assert [entry["logprob"] for entry in scored["logprobs"]] == expected
-    assert tiny_vlm.decoder.score([message("user", PICTURE, "Score")], choice["token_ids"]) == expected
+    assert tiny_vlm.decoder.score([message("user", IMAGE, "Score")], choice["token_ids"]) == expected
     assert tiny_vlm.encoders[0].load().cached_units == before + 2 * 7  # the prefix cache would have asked for none
     assert tiny_vlm.is_idle()
 
@@ -68,7 +68,7 @@ UNFETCHABLE = {"type": "image_url", "image_url": {"url": "ftp://example.invalid/
         ("", "neither a list of checks"),
         ("- {name: 2025-13-45}", "not one YAML"),
         ("spec: {rollout: {tolerance: -1}}", "mistake, at tolerance"),
-        (json.dumps([{"name": "far", "messages": [user(UNFETCHABLE)]}]), "The check far lacks its media"),
+        (json.dumps([{"name": "far", "messages": [user(UNFETCHABLE)]}]), "Cannot fetch the media of the check far"),
     ],
 )
 def test_an_error_is_told_from_a_difference(tiny_vlm, tmp_path, content, words):
@@ -87,12 +87,12 @@ def test_an_answer_to_what_was_refused_is_a_change():
         ({"logprobs_of_baseline": [-1.2, -0.1]}, None),
         ({"logprobs_of_baseline": [-1.0, -2.0]}, "its token 2, 'b', went from a log-probability of -0.10 to -2.00"),
         ({"logprobs_of_baseline": None}, "was not scored"),
-        ({"answer": "</think>ab"}, "read as another answer"),
+        ({"answer": "</think>ab"}, "parsed into a different answer"),
         ({"settings": {"stop tokens": []}}, 'stop tokens changed from ["x"] to []'),
         ({"token_ids": [1, 3], "logprobs": [-1, -0.05]}, None),
-        ({"token_ids": [3, 2], "logprobs": [-0.3, -0.1]}, "part at token 1, where 'a' has gained at least 0.70"),
+        ({"token_ids": [3, 2], "logprobs": [-0.3, -0.1]}, "diverge at token 1, where 'a' has gained at least 0.70"),
         ({"token_ids": [1]}, "ends after 1 tokens"),
-        ({"refusal": "No pictures."}, "refused: No pictures."),
+        ({"refusal": "No images."}, "refused: No images."),
     ],
 )
 def test_verdicts(changes, words):

@@ -1,3 +1,5 @@
+"""Tests the autoscaling policy on made-up loads."""
+
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -8,11 +10,11 @@ POLICY = Autoscaling(scale_up_seconds=3, scale_down_seconds=10)
 
 
 def follow(loads, current=1):
-    """The count after each second, for a load in replicas. None is a second in which no pod answers."""
+    """Returns the replica count after each second of `loads`, given in replicas. None means that no pod answers."""
     autoscaler, counts = Autoscaler(), []
     for second, load in enumerate(loads):
         samples = {} if load is None or not current else {"pod": Sample(load, 0, min(load, 0.5), 0)}
-        counts.append(current := autoscaler.advise(second, current, samples, POLICY))
+        counts.append(current := autoscaler.recommend(second, current, samples, POLICY))
     return counts
 
 
@@ -28,18 +30,18 @@ def test_a_model_sleeps_only_after_a_whole_window_of_known_idleness():
 
 def test_work_between_two_samples_counts():
     autoscaler = Autoscaler()
-    assert {autoscaler.advise(now, 1, {"pod": Sample(0, 0, 0, now // 5)}, POLICY) for now in range(40)} == {1}
+    assert {autoscaler.recommend(now, 1, {"pod": Sample(0, 0, 0, now // 5)}, POLICY) for now in range(40)} == {1}
 
 
 def test_the_cache_counts_like_the_queue():
     autoscaler, full = Autoscaler(), dict.fromkeys("ab", Sample(0, 1.4, 1, 0))
-    assert [autoscaler.advise(now, 2, full, POLICY) for now in range(5)][-1] == 3
+    assert [autoscaler.recommend(now, 2, full, POLICY) for now in range(5)][-1] == 3
 
 
 def test_replicas_that_are_well_used_stay_though_nothing_queues():
     def last_count(use):
         autoscaler, samples = Autoscaler(), dict.fromkeys("abcd", Sample(0, 0, use, 0))
-        return [autoscaler.advise(now, 4, samples, POLICY) for now in range(30)][-1]
+        return [autoscaler.recommend(now, 4, samples, POLICY) for now in range(30)][-1]
 
     assert [last_count(use) for use in (0.9, 0.3, 0.01)] == [4, 2, 1]
 

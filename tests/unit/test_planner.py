@@ -1,3 +1,5 @@
+"""Tests the planner's rollouts and status on a simulated cluster."""
+
 from datetime import timedelta
 
 import pytest
@@ -7,10 +9,10 @@ from hypothesis import strategies as st
 from chiasm.cluster.objects import REVISION_LABEL, Key
 from chiasm.cluster.status import Status
 from chiasm.settings import OperatorSettings
-from chiasm_operator.controller.claims import Fleet
+from chiasm_operator.controller.claims import Claims
 from chiasm_operator.plan import planner
-from chiasm_operator.plan.observed import Move
-from chiasm_operator.plan.tasks import Examine, Failure
+from chiasm_operator.plan.observed import ScaleRecommendation
+from chiasm_operator.plan.tasks import Failure, RunChecks
 from tests.support.simulation import EXIT, Simulation
 
 CHECK = {"name": "cat", "messages": [{"role": "user", "content": "What is it?"}], "expect": {"contains": "dog"}}
@@ -51,14 +53,14 @@ def test_whatever_is_edited_and_wherever_the_operator_dies_only_checked_revision
         each["spec"]["selector"][REVISION_LABEL] for each in model.of("Service") if "clusterIP" not in each["spec"]
     } == {model.status.active.name}
     idle = model.plan()
-    assert (idle.status, idle.events, idle.errands, model.status.draining) == (model.status, [], [], [])
-    assert sorted(map(str, idle.children + idle.spared)) == sorted(map(str, model.children.values()))
+    assert (idle.status, idle.events, idle.tasks, model.status.draining) == (model.status, [], [], [])
+    assert sorted(map(str, idle.children + idle.kept)) == sorted(map(str, model.children.values()))
 
 
-def test_a_newer_operator_does_not_redraw_running_pods_even_if_their_record_is_deleted(monkeypatch):
+def test_a_newer_operator_does_not_rebuild_pod_templates_even_if_their_record_is_deleted(monkeypatch):
     model = Simulation().settle()
     before = model.of("Deployment")
-    monkeypatch.setattr(planner, "draw_templates", lambda *_: {"decoder": {"new": 1}, "encoder": {"new": 1}})
+    monkeypatch.setattr(planner, "build_templates", lambda *_: {"decoder": {"new": 1}, "encoder": {"new": 1}})
     assert model.settle().of("Deployment") == before
     model.children = {name: child for name, child in model.children.items() if name[0] != "ControllerRevision"}
     assert model.settle().of("Deployment") == before
@@ -126,7 +128,7 @@ def test_a_held_revision_gives_up_its_pods_until_someone_tries_it():
 
 def test_a_sleeping_model_wakes_to_record_a_new_check():
     model = Simulation(decoder=SLEEPY).settle()
-    model.extras["moves"] = {"decoder": Move(1, 0)}
+    model.extras["recommendations"] = {"decoder": ScaleRecommendation(1, 0)}
     old = model.settle().status.active
     assert (model.reason("Ready"), model.replicas(old)) == ("Asleep", [0, 0])
     model.edit(image="newer", rollout={"checks": [CHECK | {"expect": {"contains": "CAT"}}]})
@@ -136,12 +138,12 @@ def test_a_sleeping_model_wakes_to_record_a_new_check():
 
 def test_a_check_that_the_active_revision_cannot_answer_holds_the_candidate():
     model = Simulation().settle()
-    model.extras["refusals"] = {model.status.active.name: "No."}
+    model.extras["rejections"] = {model.status.active.name: "No."}
     model.pods = []
     model.edit(image="newer", rollout={"checks": [CHECK | {"expect": None}]})
     model.reconcile()
     model.reconcile()
-    model._run, run = lambda errand: None if errand.revision == model.status.active.name else run(errand), model._run
+    model._run, run = lambda task: None if task.revision == model.status.active.name else run(task), model._run
     assert "nothing to compare" in model.settle().status.candidate.findings[0].problem
 
 
@@ -160,7 +162,7 @@ def test_recreate_has_a_deadline_and_never_runs_two_revisions():
 
 
 def starting(strategy, **spec):
-    """A model whose candidate has its Deployments, and no pod yet."""
+    """Returns a model whose candidate has its Deployments, but no pod yet."""
     model = Simulation(rollout={"strategy": strategy}, **spec).settle()
     model.edit(image="newer")
     model.pods = [] if strategy == "Recreate" else model.pods
@@ -170,7 +172,7 @@ def starting(strategy, **spec):
     return model
 
 
-def test_recreate_bears_one_failure_and_holds_requests_until_the_old_revision_is_back():
+def test_recreate_tolerates_one_failure_and_holds_requests_until_the_old_revision_is_back():
     model = starting("Recreate")
     model.run_pods()
     for restarts, state, reason in [
@@ -195,7 +197,7 @@ def test_a_pod_on_a_dead_node_holds_nothing_up():
         assert not model.status.candidate or model.replicas(model.status.candidate) == replicas
 
 
-def test_an_eviction_is_named_while_it_is_news():
+def test_an_eviction_is_reported_while_it_is_recent():
     model = Simulation().settle()
     evicted = {"phase": "Failed", "reason": "Evicted", "message": "Low on ephemeral-storage."}
     model.pods[:1] = [model.pods[0] | {"status": status} for status in (evicted, {})]
@@ -229,7 +231,7 @@ def test_a_late_change_of_the_rules_gives_a_fresh_attempt(rollout):
 
 def test_a_candidate_whose_checks_cannot_run_can_be_approved():
     model = starting("Surge")
-    model._run, run = lambda errand: Failure("No.") if isinstance(errand, Examine) else run(errand), model._run
+    model._run, run = lambda task: Failure("No.") if isinstance(task, RunChecks) else run(task), model._run
     assert model.settle().reason() == "CheckError"
     model.resource["metadata"]["annotations"] = {"chiasm.dev/approve": model.status.candidate.name}
     assert model.settle().reason() == "Current"
@@ -250,20 +252,20 @@ def test_a_failure_is_given_in_the_services_own_words():
 
 
 def test_turns_and_names_are_handed_on():
-    fleet, one, two = Fleet(1), Key("a", "one"), Key("b", "two")
+    claims, one, two = Claims(1), Key("a", "one"), Key("b", "two")
     rolling, queued = Simulation().settle(), Simulation("other").settle()
     queued.extras["may_roll"] = False
     for model in (rolling, queued):
         model.edit(image="newer")
         model.reconcile()
         model.reconcile()
-    fleet.note(one, rolling.status)
-    assert (fleet.note(two, queued.status), queued.reason(), queued.replicas(queued.status.candidate)) == (
+    claims.update(one, rolling.status)
+    assert (claims.update(two, queued.status), queued.reason(), queued.replicas(queued.status.candidate)) == (
         [],
         "Queued",
         [],
     )
-    assert (fleet.may_roll(one), fleet.may_roll(two)) == (True, False)
-    assert fleet.taken(two, ["model", "other"]) == {"model": "a/one"}
-    assert fleet.note(one, Status()) == [two]
-    assert fleet.may_roll(two) and not fleet.taken(two, ["model"])
+    assert (claims.may_roll(one), claims.may_roll(two)) == (True, False)
+    assert claims.taken(two, ["model", "other"]) == {"model": "a/one"}
+    assert claims.update(one, Status()) == [two]
+    assert claims.may_roll(two) and not claims.taken(two, ["model"])

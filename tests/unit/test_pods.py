@@ -1,3 +1,5 @@
+"""Tests pod templates, the names of child objects, and that stored objects and generated files stay valid."""
+
 import argparse
 import json
 import re
@@ -109,8 +111,8 @@ def test_what_an_earlier_release_stored_opens_whole_and_starts_no_rollout():
     model.status, model.children = Status.model_validate(stored["status"]), dict(enumerate(stored["children"]))
     model.run_pods()
     planned = model.plan()
-    assert (planned.status.revision_count, planned.status.candidate.phase, planned.errands) == (2, "Held", [])
-    assert {check.key for check in built_in_checks()} & planned.spared[0]["data"]["results"].keys()
+    assert (planned.status.revision_count, planned.status.candidate.phase, planned.tasks) == (2, "Held", [])
+    assert {check.key for check in built_in_checks()} & planned.kept[0]["data"]["results"].keys()
 
 
 def test_the_crd_and_its_page_are_current():

@@ -1,1 +1,1 @@
-"""Checks that compare what two servers show a model, and what it says. `chiasm check` and the operator run them."""
+"""Rollout checks, which compare two servers' prompts and answers. `chiasm check` and the operator run them."""

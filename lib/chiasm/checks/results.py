@@ -1,4 +1,7 @@
-"""What a server made of a check. Results are stored, so add fields with defaults, and never rename or retype one."""
+"""Declares the result of running one check on one server.
+
+Results are stored, so add fields with defaults, and never rename or retype one.
+"""
 
 from typing import Any
 
@@ -6,15 +9,15 @@ from chiasm.documents import Document
 
 
 class Result(Document):
-    refusal: str | None = None  # the server's error, in which case there is nothing else
+    refusal: str | None = None  # the server's error if it refused the request; no other field is then set
     prompt: str = ""
     prompt_fingerprint: str = ""
-    media: list[str] = []  # a line for each picture or video
-    settings: dict[str, Any] = {}  # what decides answers besides the prompt and the weights
+    media: list[str] = []  # a line for each image or video
+    settings: dict[str, Any] = {}  # stop tokens, parsers and default sampling, which also affect answers
     answer: str = ""
     reasoning: str = ""
-    was_cut: bool = False
+    was_cut: bool = False  # whether the answer ended at max_tokens
     token_ids: list[int] = []
     tokens: list[str] = []
     logprobs: list[float] = []
-    logprobs_of_baseline: list[float] | None = None  # of the earlier answer's tokens, if there was one to score
+    logprobs_of_baseline: list[float] | None = None  # the baseline's answer as this server scores it, if comparable

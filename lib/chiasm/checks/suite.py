@@ -1,4 +1,4 @@
-"""What a check is, and the built-in ones."""
+"""Declares a rollout check, and the built-in checks."""
 
 import base64
 from functools import cache, cached_property
@@ -11,41 +11,62 @@ from chiasm.documents import Declaration, Json, rules, short_digest
 
 DEFAULT_TOLERANCE = 0.25
 Tolerance = Annotated[
-    float, Field(ge=0, description="How far the log-probability of any token of a recorded answer may move, in nats.")
+    float,
+    Field(
+        ge=0,
+        description="The largest change, in nats, that a check allows in the log-probability of any token of the "
+        "recorded answer.",
+    ),
 ]
 
 _TEMPLATE_DATE = "2025-01-01"
-_BUILT_IN = "built-in/"  # no name of a user's has a slash
+_BUILT_IN = "built-in/"  # a user's check cannot have a slash in its name
 _FIXED_OPTIONS = {"model", "messages", "stream", "n", "max_tokens", "max_completion_tokens", "temperature"}
 
 _Phrase = Annotated[str | None, Field(min_length=1, max_length=4096)]
 
 
 class Expect(Declaration):
-    model_config = rules({"has(self.contains) || has(self.excludes) || has(self.equals)": "expect is empty"})
+    model_config = rules(
+        {"has(self.contains) || has(self.excludes) || has(self.equals)": "expect needs contains, excludes or equals"}
+    )
 
-    contains: _Phrase = Field(default=None, description="Text that the answer must have, in any case.")
-    excludes: _Phrase = Field(default=None, description="Text that it must not have, in any case.")
-    equals: _Phrase = Field(default=None, description="The whole answer, apart from spaces around it.")
+    contains: _Phrase = Field(default=None, description="Text that the answer must contain, ignoring case.")
+    excludes: _Phrase = Field(default=None, description="Text that the answer must not contain, ignoring case.")
+    equals: _Phrase = Field(default=None, description="The exact answer, ignoring white space around it.")
 
 
 class Check(Declaration):
-    name: str = Field(pattern="^[A-Za-z0-9][A-Za-z0-9 ._-]*$", max_length=63, description="Shown when it fails.")
-    messages: list[dict[str, Any]] = Field(min_length=1, description="As in a chat completion.")
-    options: dict[str, Any] = Field(default={}, description="More fields of the request, such as tools.")
-    max_tokens: int = Field(default=256, ge=1, le=8192, description="The longest answer, with its reasoning.")
-    expect: Expect | None = Field(default=None, description="What must hold of the answer, whatever the model.")
+    """A chat request whose prompt and answer must stay the same from one revision to the next."""
+
+    name: str = Field(
+        pattern="^[A-Za-z0-9][A-Za-z0-9 ._-]*$",
+        max_length=63,
+        description="The check's name, which is shown when it fails.",
+    )
+    messages: list[dict[str, Any]] = Field(
+        min_length=1, description="The messages to send, as in a chat completion request."
+    )
+    options: dict[str, Any] = Field(
+        default={}, description="Further fields of the chat completion request, such as tools."
+    )
+    max_tokens: int = Field(default=256, ge=1, le=8192, description="Maximum tokens to generate, reasoning included.")
+    expect: Expect | None = Field(
+        default=None,
+        description="Conditions on the answer, without its reasoning. They apply even with no earlier revision to "
+        "compare with.",
+    )
 
     @field_validator("options")
     @classmethod
-    def _leave_fixed_options(cls, options: Json) -> Json:
+    def _reject_fixed_options(cls, options: Json) -> Json:
         if fixed := sorted(options.keys() & _FIXED_OPTIONS):
-            raise ValueError(f"a check sets {fixed[0]} itself")
+            raise ValueError(f"{fixed[0]} cannot be an option, because the check sets it")
         return options
 
     @property
     def may_be_refused(self) -> bool:
-        """Not every model takes the built-in picture."""
+        """Whether a refusal passes. It does for the built-in image checks, since not every model takes images."""
         return self.name.startswith(f"{_BUILT_IN}image")
 
     @property
@@ -59,13 +80,13 @@ class Check(Declaration):
 
     @cached_property
     def key(self) -> str:
-        """Its results are recorded under this, so they outlive a change of name or expectation."""
+        """The hash of the request. Results are recorded under it, so they outlive a change of name or expectation."""
         return short_digest(self.request)
 
 
 @cache
 def built_in_checks() -> tuple[Check, ...]:
-    """Changing one would orphan its recorded results: add another."""
+    """Returns the checks that always run. Changing one would orphan its recorded results, so add another instead."""
     drawing = base64.b64encode(files(__package__).joinpath("drawing.png").read_bytes()).decode()
     image = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{drawing}"}}
     text = {"type": "text", "text": "Describe this picture."}

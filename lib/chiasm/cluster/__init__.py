@@ -1,1 +1,1 @@
-"""What the operator and the gateway both know of Kubernetes."""
+"""Kubernetes code that the operator and the gateway share."""

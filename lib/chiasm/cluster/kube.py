@@ -1,4 +1,9 @@
-"""The API server, in plain JSON. The `kubernetes` package finds the credentials and keeps them fresh."""
+"""Calls and watches the Kubernetes API server, with objects as plain JSON.
+
+The `kubernetes` package finds the credentials and keeps them fresh. Its client and `Watch` are not used: the client
+escapes emoji as surrogate pairs, which are invalid in the YAML of a server-side apply, and `Watch` neither lists again
+after its history has expired nor reports the deletions that it missed.
+"""
 
 import asyncio
 import logging
@@ -20,23 +25,27 @@ from chiasm.errors import ChiasmError, StartupError
 
 log = logging.getLogger(__name__)
 
-WATCH_SECONDS = 120  # a watch that has died in silence is replaced after this
+WATCH_SECONDS = 120  # each watch is renewed after this, in case its connection has died silently
 _CALL_SECONDS = 30
-_PAGE = 500
+_PAGE_SIZE = 500
 _LONGEST_EVENT = 16 * 2**20
 _NOT_PLAIN_YAML = re.compile(r"[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]")
 _CONTENT_TYPES = {"APPLY": "application/apply-patch+yaml", "PATCH": "application/merge-patch+json"}
 
-Observer: TypeAlias = Callable[[Mapping[Key, Json | None]], None]  # None stands for an object that is gone
+ChangeHandler: TypeAlias = Callable[[Mapping[Key, Json | None]], None]  # None stands for a deleted object
 
 
 class KubeError(ChiasmError):
+    """The API server returned an error, or could not be reached."""
+
     def __init__(self, message: str, status: int = 0) -> None:
         super().__init__(message)
         self.status = status  # 0 if the API server gave no answer
 
 
 class Kube:
+    """A client for the API server. Open it with `connect`."""
+
     def __init__(self, session: aiohttp.ClientSession, configuration: Configuration) -> None:
         self.configuration = configuration
         self._session = session
@@ -44,7 +53,7 @@ class Kube:
     @classmethod
     @asynccontextmanager
     async def connect(cls) -> AsyncIterator["Kube"]:
-        """As the pod's ServiceAccount, or else as kubectl would."""
+        """Connects as the pod's ServiceAccount, or else with the kubeconfig that kubectl would use."""
         configuration = Configuration()
         try:
             if "KUBERNETES_SERVICE_HOST" in os.environ and "KUBECONFIG" not in os.environ:
@@ -52,19 +61,22 @@ class Kube:
             else:
                 await config.load_kube_config(client_configuration=configuration, persist_config=False)
         except (config.ConfigException, OSError) as error:
-            raise StartupError(f"There is no cluster to use. Run this in a pod, or set KUBECONFIG. {error}") from error
+            raise StartupError(f"No Kubernetes cluster found. Run this in a pod, or set KUBECONFIG. {error}") from error
         connector = aiohttp.TCPConnector(ssl=RESTClientObject(configuration).ssl_context)
         async with aiohttp.ClientSession(connector=connector, read_bufsize=_LONGEST_EVENT) as session:
             yield cls(session, configuration)
 
     async def authorization(self) -> str | None:
+        """Returns the current value of the Authorization header, if the cluster uses tokens."""
         header: str | None = await self.configuration.get_api_key_with_prefix("BearerToken")
         return header
 
     async def call(self, method: str, path: str, body: Json | None = None, **query: str) -> Json:
-        """APPLY is a forced server-side apply, and PATCH a merge patch."""
+        """Sends one request. The method APPLY is a forced server-side apply, and PATCH is a merge patch."""
         if body is not None:
-            query |= {"fieldManager": MANAGER} | ({"force": "true"} if method == "APPLY" else {})
+            query["fieldManager"] = MANAGER
+            if method == "APPLY":
+                query["force"] = "true"
         async with self._request(method, path, body, query, _CALL_SECONDS) as response:
             return dict(orjson.loads(await response.read()))
 
@@ -77,9 +89,9 @@ class Kube:
             return None
 
     async def list(self, kind: Kind, namespace: str | None, selector: str) -> tuple[dict[Key, Json], str]:
-        """The objects, and the version from which to watch them."""
+        """Returns all matching objects, and the resourceVersion from which to watch them."""
         items: dict[Key, Json] = {}
-        query = {"labelSelector": selector, "limit": str(_PAGE)}
+        query = {"labelSelector": selector, "limit": str(_PAGE_SIZE)}
         while True:
             page = await self.call("GET", kind.path(namespace), None, **query)
             items |= {key_of(item): item for item in page["items"]}
@@ -88,10 +100,16 @@ class Kube:
             query["continue"] = page["metadata"]["continue"]
 
     @asynccontextmanager
-    async def following(self, kind: Kind, namespace: str | None, selector: str, see: Observer) -> AsyncIterator[None]:
-        """Entered once `see` has been shown every object. It then gets each change, also those of an outage."""
+    async def following(
+        self, kind: Kind, namespace: str | None, selector: str, on_change: ChangeHandler
+    ) -> AsyncIterator[None]:
+        """Lists and then watches a kind in the background, as an informer does.
+
+        The block is entered once `on_change` has been given every object. It then gets each change, including those
+        that happened during an outage.
+        """
         listed = asyncio.Event()
-        task = asyncio.create_task(self._follow(kind, namespace, selector, see, listed))
+        task = asyncio.create_task(self._follow(kind, namespace, selector, on_change, listed))
         try:
             await listed.wait()
             yield
@@ -99,27 +117,32 @@ class Kube:
             task.cancel()
 
     async def _follow(
-        self, kind: Kind, namespace: str | None, selector: str, see: Observer, listed: asyncio.Event
+        self, kind: Kind, namespace: str | None, selector: str, on_change: ChangeHandler, listed: asyncio.Event
     ) -> None:
         known: set[Key] = set()
         last_problem = ""
         while True:
             try:
                 items, version = await self.list(kind, namespace, selector)
-                see(dict.fromkeys(known) | items)
+                on_change(dict.fromkeys(known) | items)  # a known object that is not listed has been deleted
                 known, last_problem = set(items), ""
                 listed.set()
                 async for change, item in self._changes(kind.path(namespace), selector, version):
-                    (known.discard if change == "DELETED" else known.add)(key_of(item))
-                    see({key_of(item): None if change == "DELETED" else item})
-            except Exception as error:  # or the gateway would never learn of another change
+                    key = key_of(item)
+                    if change == "DELETED":
+                        known.discard(key)
+                        on_change({key: None})
+                    else:
+                        known.add(key)
+                        on_change({key: item})
+            except Exception as error:  # if this loop ended, the gateway would never learn of another change
                 if str(error) != last_problem:
-                    log.warning("Cannot follow %s: %s", kind.plural, error, exc_info=not isinstance(error, KubeError))
+                    log.warning("Cannot watch %s: %s", kind.plural, error, exc_info=not isinstance(error, KubeError))
                 last_problem = str(error)
             await asyncio.sleep(1)
 
     async def _changes(self, path: str, selector: str, version: str) -> AsyncIterator[tuple[str, Json]]:
-        """Ends when the server no longer has that part of the history."""
+        """Yields (event type, object) for each change since `version`, until the server no longer has that history."""
         query = {"watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": str(WATCH_SECONDS)}
         while True:
             query |= {"labelSelector": selector, "resourceVersion": version}
@@ -158,7 +181,7 @@ class Kube:
 
 
 def _encode(body: Json) -> bytes:
-    """The server reads an apply as YAML, which takes fewer characters unescaped than JSON does."""
+    """Serializes a body. The server parses an apply as YAML, which allows fewer unescaped characters than JSON."""
     return _NOT_PLAIN_YAML.sub(lambda found: f"\\u{ord(found[0]):04x}", orjson.dumps(body).decode()).encode()
 
 

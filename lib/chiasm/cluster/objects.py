@@ -1,4 +1,4 @@
-"""Kinds, labels, and reading objects as the API server returns them."""
+"""Declares the Kubernetes kinds and labels that Chiasm uses, and reads fields from objects in JSON form."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ MODEL_LABEL = "chiasm.dev/model"
 ROLE_LABEL = "chiasm.dev/role"
 REVISION_LABEL = "chiasm.dev/revision"
 MANAGER_LABEL, MANAGER = "app.kubernetes.io/managed-by", "chiasm"
-MANAGED = f"{MANAGER_LABEL}={MANAGER}"  # selects all that the operator makes
+MANAGED = f"{MANAGER_LABEL}={MANAGER}"  # the label selector for every object that the operator creates
 
 
 class Key(NamedTuple):
@@ -26,10 +26,10 @@ class Kind(NamedTuple):
     plural: str
 
     def path(self, namespace: str | None, *rest: str) -> str:
+        """Returns the API path of the kind's collection, followed by `rest`, such as a name and a subresource."""
         root = "apis" if "/" in self.api_version else "api"
-        return "/".join(
-            ["", root, self.api_version, *(["namespaces", namespace] if namespace else []), self.plural, *rest]
-        )
+        scope = ["namespaces", namespace] if namespace else []
+        return "/".join(["", root, self.api_version, *scope, self.plural, *rest])
 
 
 MODEL_DEPLOYMENT = Kind("ModelDeployment", "chiasm.dev/v1alpha1", "modeldeployments")
@@ -54,6 +54,7 @@ def label(item: Json, name: str) -> str:
 
 
 def is_leaving(item: Json) -> bool:
+    """Tells whether an object is being deleted."""
     return "deletionTimestamp" in item["metadata"]
 
 
@@ -66,4 +67,5 @@ def is_ready(pod: Json) -> bool:
 
 
 def ready_address(pod: Json, port: int) -> str | None:
+    """Returns a pod's IP:port, or None if the pod is not ready."""
     return join_address(pod["status"]["podIP"], port) if is_ready(pod) and "podIP" in pod["status"] else None

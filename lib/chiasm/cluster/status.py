@@ -1,6 +1,6 @@
-"""A ModelDeployment's status. It is all that the operator remembers, and all that the gateway is told.
+"""Declares a ModelDeployment's status, which is the operator's memory and all that it tells the gateway.
 
-Stored objects must open in every later release: add fields with defaults, and never rename or retype one.
+Every later release must be able to read stored objects: add fields with defaults, and never rename or retype one.
 """
 
 from datetime import datetime
@@ -16,31 +16,57 @@ ROLES: tuple[Role, Role] = ("decoder", "encoder")
 
 
 class Description(Document):
-    max_model_len: int = Field(description="The most tokens in a prompt and its answer.")
-    media_limits: dict[str, int] = Field(default={}, description="The most items of each kind in a request.")
-    reasoning_parser: str | None = Field(default=None, description="How reasoning is marked.")
-    tool_call_parser: str | None = Field(default=None, description="How tool calls are written.")
-    dtype: str = Field(default="", description="The decoder's precision.")
-    system_fingerprint: str = Field(default="", description="As in the replies.")
+    """What a revision's decoder reported in its Describe call."""
+
+    max_model_len: int = Field(description="The context length: maximum tokens in a prompt and its answer together.")
+    media_limits: dict[str, int] = Field(default={}, description="Maximum images and videos in one request, by kind.")
+    reasoning_parser: str | None = Field(default=None, description="The reasoning parser in use, if any.")
+    tool_call_parser: str | None = Field(default=None, description="The tool call parser in use, if any.")
+    dtype: str = Field(default="", description="The data type in which the decoder computes.")
+    system_fingerprint: str = Field(default="", description="The system_fingerprint that the revision's replies carry.")
 
 
 class Revision(Document):
-    name: str = Field(description="The value of its chiasm.dev/revision label.")
-    number: int = Field(description="Counts from 1.")
-    phase: str = Field(description="Queued, Recording, Starting, Checking, Held, RolledBack, Active or Draining.")
-    since: datetime = Field(description="When it entered that phase. Checking counts from Starting.")
-    spec_digest: str = Field(description="Of the images, and of the parts of the spec that decide its pods.")
-    source: str = Field(description="The model's source.")
-    ref: str | None = Field(default=None, description="The branch, tag or commit that was asked for.")
-    commit: str | None = Field(default=None, description="The commit that it is pinned to.")
-    image: str = Field(description="The decoder's image.")
-    served_names: list[str] = Field(min_length=1, description="The names that it answers to.")
-    takes_media: bool | None = Field(default=None, description="Whether it needs an encoder, once that is known.")
-    colocated: bool = Field(default=False, description="Whether its encoder runs in the decoder's container.")
-    holds_requests: bool = Field(default=False, description="Whether the gateway waits for it when it has no pod.")
-    description: Description | None = Field(default=None, description="What its decoder said of itself.")
-    judged_by: str | None = Field(default=None, description="A digest of a candidate's rollout settings and approval.")
-    findings: list[Finding] = Field(default=[], description="Why it was held or rolled back.")
+    """One version of a model's encoder and decoder, with its pod templates frozen."""
+
+    name: str = Field(description="The revision's name, which its pods carry in the chiasm.dev/revision label.")
+    number: int = Field(description="The revision's sequence number, counted from 1.")
+    phase: str = Field(
+        description="The rollout phase: Queued, Recording, Starting, Checking, Held, RolledBack, Active or Draining."
+    )
+    since: datetime = Field(
+        description="When the revision entered its phase. In Checking, this is when it entered Starting."
+    )
+    spec_digest: str = Field(
+        description="A hash of the container images and of the spec fields that determine the revision's pods."
+    )
+    source: str = Field(description="The spec.model.source that the revision serves.")
+    ref: str | None = Field(
+        default=None, description="The Hub branch, tag or commit that spec.model.revision asked for."
+    )
+    commit: str | None = Field(default=None, description="The Hub commit that the revision's pods load.")
+    image: str = Field(description="The container image of the revision's decoder.")
+    served_names: list[str] = Field(min_length=1, description="The model names under which the revision is served.")
+    takes_media: bool | None = Field(
+        default=None,
+        description="Whether the model takes images or videos, and so needs an encoder. Unset until that is known.",
+    )
+    colocated: bool = Field(default=False, description="Whether the encoder runs in the decoder's container.")
+    holds_requests: bool = Field(
+        default=False,
+        description="Whether the gateway holds requests, instead of failing them, while the revision has no ready pod.",
+    )
+    description: Description | None = Field(
+        default=None, description="The limits and parsers that the revision's decoder reported."
+    )
+    judged_by: str | None = Field(
+        default=None,
+        description="For a candidate, a hash of spec.rollout and of its approval. When that changes, the checks run "
+        "again.",
+    )
+    findings: list[Finding] = Field(
+        default=[], description="The failed checks for which the revision was held or rolled back."
+    )
 
     @property
     def has_own_encoders(self) -> bool:
@@ -48,46 +74,67 @@ class Revision(Document):
 
     @property
     def roles(self) -> tuple[Role, ...]:
-        """Those that have a Deployment."""
-        return ROLES if self.has_own_encoders else ROLES[:1]
+        """The roles that have a Deployment of their own."""
+        return ROLES if self.has_own_encoders else ("decoder",)
 
 
 class Replicas(Document):
-    desired: int = Field(default=0, description="How many the active revision should have.")
-    replicas: int = Field(default=0, description="How many it has.")
-    ready: int = Field(default=0, description="How many of those are ready.")
-    requested: int | None = Field(default=None, description="The spec's replicas when last read.")
-    deployment: str | None = Field(default=None, description="The active revision's Deployment.")
-    selector: str | None = Field(default=None, description="Selects its pods.")
-    address: str | None = Field(default=None, description="The gRPC Service, which follows the active revision.")
+    desired: int = Field(default=0, description="The number of pods that the active revision should have in this role.")
+    replicas: int = Field(default=0, description="The number of pods that the active revision has in this role.")
+    ready: int = Field(default=0, description="The number of the active revision's pods in this role that are ready.")
+    requested: int | None = Field(
+        default=None,
+        description="The role's replicas in the spec when the operator last read it. A difference means that it was "
+        "edited.",
+    )
+    deployment: str | None = Field(
+        default=None, description="The name of the active revision's Deployment for this role."
+    )
+    selector: str | None = Field(
+        default=None, description="The label selector of the active revision's pods in this role."
+    )
+    address: str | None = Field(
+        default=None,
+        description="The host and port of the role's gRPC Service, which always leads to the active revision.",
+    )
 
 
 class Condition(Document):
-    type: str = Field(description="Ready, UpToDate or Degraded.")
-    status: str = Field(description="True or False.")
-    reason: str = Field(description="The cause, in one word.")
-    message: str = Field(description="The cause, in full.")
-    observed_generation: int = Field(description="The generation that it describes.")
-    last_transition_time: datetime = Field(description="When its status last changed.")
+    type: str = Field(description="The kind of condition: Ready, UpToDate or Degraded.")
+    status: str = Field(description="Whether the condition holds: True or False.")
+    reason: str = Field(description="The cause of the condition's status, as one CamelCase word.")
+    message: str = Field(description="The cause of the condition's status, in a sentence.")
+    observed_generation: int = Field(description="The metadata.generation that the condition describes.")
+    last_transition_time: datetime = Field(description="When the condition last changed between True and False.")
 
 
 _BY_TYPE = Field(json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]})
 
 
 class Status(Document):
-    observed_generation: int = Field(default=0, description="The generation that the operator last acted on.")
-    conditions: Annotated[list[Condition], _BY_TYPE] = Field(default=[], description="How the model is, and why.")
+    observed_generation: int = Field(
+        default=0, description="The metadata.generation that the operator last reconciled."
+    )
+    conditions: Annotated[list[Condition], _BY_TYPE] = Field(
+        default=[], description="Whether the model is Ready, UpToDate and Degraded, each with its cause."
+    )
     active: Revision | None = Field(default=None, description="The revision that gets the traffic.")
-    candidate: Revision | None = Field(default=None, description="The revision that is to replace it.")
-    draining: list[Revision] = Field(default=[], description="Revisions that are finishing their requests.")
-    revision_count: int = Field(default=0, description="How many revisions there have been.")
-    rolling: bool = Field(default=False, description="Whether it counts against the operator's limit on rollouts.")
-    decoder: Replicas = Field(default_factory=Replicas, description="The decoders.")
-    encoder: Replicas = Field(default_factory=Replicas, description="The encoders.")
+    candidate: Revision | None = Field(
+        default=None, description="The new revision that is being rolled out, or that has failed its checks."
+    )
+    draining: list[Revision] = Field(
+        default=[], description="Replaced or abandoned revisions whose pods are finishing their requests."
+    )
+    revision_count: int = Field(default=0, description="The number of revisions created so far.")
+    rolling: bool = Field(
+        default=False, description="Whether the model now counts against the operator's --max-rollouts."
+    )
+    decoder: Replicas = Field(default_factory=Replicas, description="The replica counts and address of the decoders.")
+    encoder: Replicas = Field(default_factory=Replicas, description="The replica counts and address of the encoders.")
 
     @property
     def revisions(self) -> list[Revision]:
-        """Those that may get requests."""
+        """The revisions that may get requests: the active one and the candidate."""
         return [revision for revision in (self.active, self.candidate) if revision]
 
     def of(self, role: Role) -> Replicas:

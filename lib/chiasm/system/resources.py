@@ -1,4 +1,4 @@
-"""What this process may use: memory, cores and ports. A container's limits count."""
+"""Finds the memory, cores and ports that this process may use, within its container's limits."""
 
 import ctypes
 import math
@@ -8,19 +8,20 @@ from pathlib import Path
 
 import psutil
 
-from chiasm.errors import StartupError
+from chiasm.errors import OUT_OF_MEMORY, StartupError
 
 MIB = 2**20
 GIB = 2**30
 
-# Measured: torch, the kernel compiler and working memory, before any weights.
+# The measured memory of an encoder or decoder before it loads weights: torch, the kernel compiler and working memory.
 RUNTIME_BYTES = 450 * MIB
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # parameters of glibc's mallopt
 _CGROUP = Path("/sys/fs/cgroup")
 
 
 def free_memory() -> int:
+    """Returns the bytes that this process can still allocate, within the machine's and its cgroups' limits."""
     free = [psutil.virtual_memory().available]
     for folder in _cgroup_folders():
         limit, statistics = _words(folder / "memory.max"), _words(folder / "memory.stat")
@@ -31,37 +32,45 @@ def free_memory() -> int:
 
 
 def require_memory(needed: int, free: int, purpose: str, remedy: str) -> None:
+    """Raises a `StartupError` with the code `OUT_OF_MEMORY` if `needed` bytes are more than `free`."""
     if needed > free:
+        # Keep the first three words: operators of earlier releases recognize the failure by them.
         raise StartupError(
             f"Not enough memory: {needed / GIB:.1f} GiB is needed for {purpose}, and {free / GIB:.1f} GiB is free. "
-            f"{remedy}"
+            f"{remedy}",
+            code=OUT_OF_MEMORY,
         )
 
 
 def return_freed_memory() -> None:
-    """glibc keeps what a burst of work has freed, unless it is asked."""
+    """Returns freed heap memory to the system. glibc would otherwise keep what a burst of work has freed."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 
 
 def reuse_freed_memory() -> None:
-    """glibc would hand each large activation back to the system, and fault its pages in again for the next."""
+    """Makes glibc keep large freed blocks for reuse.
+
+    It would otherwise return each large activation to the system, and fault its pages in again for the next.
+    """
     if configure := getattr(ctypes.CDLL(None), "mallopt", None):
-        configure(_M_MMAP_THRESHOLD, 32 * MIB)  # the most that it allows
+        configure(_M_MMAP_THRESHOLD, 32 * MIB)  # glibc's maximum
         configure(_M_TRIM_THRESHOLD, 128 * MIB)
 
 
 def usable_cpus() -> set[int]:
+    """Returns the logical CPUs that this process may run on."""
     return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
 
 
 def busy_seconds(cpus: set[int]) -> float:
-    """The time that all processes together have spent on these CPUs."""
+    """Returns the CPU time that all processes together have spent on these CPUs."""
     times = psutil.cpu_times(percpu=True)
     return sum(each.user + each.nice + each.system for cpu, each in enumerate(times) if cpu in cpus)
 
 
 def usable_cores() -> int:
+    """Counts the physical cores, capped by this process's CPU affinity and its cgroups' CPU quotas."""
     cores = [psutil.cpu_count(logical=False) or os.cpu_count() or 1, len(usable_cpus())]
     for folder in _cgroup_folders():
         quota = _words(folder / "cpu.max")
@@ -75,12 +84,12 @@ def join_address(host: str, port: int) -> str:
 
 
 def reachable_host(host: str) -> str:
-    """Where this machine reaches a server that listens on `host`."""
+    """Returns the address at which this machine reaches a server that listens on `host`."""
     return {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
 
 
 def require_port(host: str, port: int, flag: str = "--port") -> None:
-    """Fail now, and not after a long download or load."""
+    """Raises if the port cannot be bound, so that a service fails now and not after a long download or load."""
     try:
         family = socket.getaddrinfo(host or None, port, flags=socket.AI_PASSIVE)[0][0]
         socket.create_server((host, port), family=family).close()
@@ -100,7 +109,7 @@ def free_ports(count: int) -> list[int]:
 
 
 def _cgroup_folders() -> list[Path]:
-    """This process's cgroup (version 2) and those above it, each of which may set a limit."""
+    """Returns this process's cgroup (version 2) and those above it, each of which may set a limit."""
     own = next((word[4:] for word in _words(Path("/proc/self/cgroup")) if word.startswith("0::/")), "")
     return [_CGROUP / folder for folder in (Path(own), *Path(own).parents)]
 

@@ -1,1 +1,1 @@
-"""The ModelDeployment resource: its spec, its CRD and the names of its children."""
+"""Declares the ModelDeployment resource: its spec, its CRD and the names of its child objects."""

@@ -1,4 +1,4 @@
-"""Prints the CustomResourceDefinition, or with `--reference` its page of the docs."""
+"""Prints the ModelDeployment CRD, or with `--reference` the docs page that lists its fields."""
 
 import sys
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from chiasm.cluster.status import Status
 from chiasm.documents import Json
 from chiasm_operator.api.spec import Spec
 
-_COLUMNS = [  # name, path, type, and 1 for `-o wide` only
+_COLUMNS = [  # name, path, type, and priority (1 shows the column only with `-o wide`)
     ("Ready", '.status.conditions[?(@.type=="Ready")].status', "string", 0),
     ("State", '.status.conditions[?(@.type=="Ready")].reason', "string", 0),
     ("Rollout", '.status.conditions[?(@.type=="UpToDate")].reason', "string", 0),
@@ -25,7 +25,7 @@ _COLUMNS = [  # name, path, type, and 1 for `-o wide` only
 ]
 _INTRODUCTION = """# ModelDeployment
 
-`make docs` writes this page and the CRD from one declaration. Only `spec.model.source` is required.
+`make docs` generates this page and the CRD from the same source. Only `spec.model.source` is required.
 [Kubernetes](kubernetes.md) shows the resource in use.
 """
 
@@ -38,8 +38,11 @@ def definition() -> Json:
         "description": "A model that Chiasm serves.",
         "required": ["spec"],
         "properties": {
-            "spec": {"description": "What to serve, and how.", **_schema(Spec, with_defaults=True)},
-            "status": {"description": "What the operator has made of it.", **_schema(Status, with_defaults=False)},
+            "spec": {"description": "Which model to serve, and how.", **_schema(Spec, with_defaults=True)},
+            "status": {
+                "description": "The state that the operator last observed.",
+                **_schema(Status, with_defaults=False),
+            },
         },
     }
     scale = {
@@ -79,7 +82,7 @@ def reference() -> str:
 
 
 def _schema(model: type[BaseModel], *, with_defaults: bool) -> Json:
-    """From pydantic's JSON Schema to the structural subset that Kubernetes takes."""
+    """Converts a pydantic model's JSON Schema to the structural subset that Kubernetes accepts."""
     whole = model.model_json_schema()
     definitions = whole.pop("$defs")
 
@@ -87,7 +90,7 @@ def _schema(model: type[BaseModel], *, with_defaults: bool) -> Json:
         node = dict(given)
         choices = [choice for choice in node.pop("anyOf", []) if choice != {"type": "null"}]
         node = {key: value for choice in choices for key, value in choice.items()} | node
-        if len(choices) > 1:
+        if len(choices) > 1:  # a resource quantity
             del node["type"], node["maxLength"]
             node |= {"x-kubernetes-int-or-string": True}
         node = definitions.get(node.pop("$ref", "").rpartition("/")[2], {}) | node
@@ -98,7 +101,7 @@ def _schema(model: type[BaseModel], *, with_defaults: bool) -> Json:
         node = {key: value for key, value in node.items() if key not in del_keys}
         if "exclusiveMinimum" in node:
             node |= {"minimum": node["exclusiveMinimum"], "exclusiveMinimum": True}
-        if node.pop("x-always", False):
+        if node.pop("x-always", False):  # the API server creates this object if the user leaves it out
             node["default"] = {}
         elif with_defaults and isinstance(default, str | int | float):
             node["default"] = default
@@ -112,19 +115,24 @@ def _schema(model: type[BaseModel], *, with_defaults: bool) -> Json:
     return converted
 
 
-def _rows(schema: Json, prefix: str, seen: dict[str, str]) -> Iterator[str]:
-    """`seen` has the first path of each shape, which is not spelled out again."""
+def _rows(schema: Json, prefix: str, first_paths: dict[str, str]) -> Iterator[str]:
+    """Yields a Markdown table row for each field, nested ones included.
+
+    `first_paths` remembers where each object type was first listed, so that later uses can refer to it.
+    """
     for name, field in schema["properties"].items():
-        inner = field.get("items", field)
         path, meaning = prefix + name, field["description"]
         if "enum" in field and "One of" not in meaning:
             meaning += f" One of {', '.join(field['enum'])}."
         if field.get("default", {}) != {}:
             meaning += f" Default: {field['default']}.".replace("False", "false")
-        first = seen.setdefault(str(inner["properties"]), path) if "properties" in inner else None
-        yield f"| `{path}` | {meaning}{f' With the fields of `{first}`.' if first not in (None, path) else ''} |\n"
-        if first == path:
-            yield from _rows(inner, f"{path}{'' if inner is field else '[]'}.", seen)
+        inner = field.get("items", field)
+        first_path = first_paths.setdefault(str(inner["properties"]), path) if "properties" in inner else None
+        if first_path not in (None, path):
+            meaning += f" Has the same fields as `{first_path}`."
+        yield f"| `{path}` | {meaning} |\n"
+        if first_path == path:
+            yield from _rows(inner, f"{path}[]." if "items" in field else f"{path}.", first_paths)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""The names and labels of a model's children. A resource's name may be too long for them, or have dots."""
+"""Derives the names and labels of a model's child objects.
+
+A ModelDeployment's name may have dots or be too long for them. It is then shortened, and made unique by a hash.
+"""
 
 import re
 from dataclasses import dataclass
@@ -21,16 +24,17 @@ class Names:
 
     @cached_property
     def label(self) -> str:
+        """The value of the chiasm.dev/model label."""
         is_short = len(self.resource) <= _LONGEST_LABEL
         return self.resource if is_short else self._with_digest(self.resource, _LONGEST_LABEL)
 
     @cached_property
     def stem(self) -> str:
-        """Begins every child's name. A Service's must begin with a letter."""
+        """The prefix of every child's name. It begins with a letter, as a Service's name must."""
         plain = re.sub("^(?=[0-9])", "m", self.resource.replace(".", "-"))
-        return (
-            plain if plain == self.resource and len(plain) <= _LONGEST_STEM else self._with_digest(plain, _LONGEST_STEM)
-        )
+        if plain == self.resource and len(plain) <= _LONGEST_STEM:
+            return plain
+        return self._with_digest(plain, _LONGEST_STEM)
 
     def child(self, *parts: str) -> str:
         return "-".join([self.stem, *parts])
@@ -42,5 +46,5 @@ class Names:
     def labels(self, revision: str = "", role: str = "") -> dict[str, str]:
         return {MANAGER_LABEL: MANAGER, **self.selector(revision, role)}
 
-    def _with_digest(self, text: str, most: int) -> str:
-        return f"{text[: most - 9].rstrip('-.')}-{short_digest(self.resource)[:8]}"
+    def _with_digest(self, text: str, max_length: int) -> str:
+        return f"{text[: max_length - 9].rstrip('-.')}-{short_digest(self.resource)[:8]}"

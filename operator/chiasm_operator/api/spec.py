@@ -1,6 +1,6 @@
-"""A ModelDeployment's spec. The CRD is derived from it, and its engine settings from the flags.
+"""Declares a ModelDeployment's spec. The CRD is generated from it, and its engine settings come from the flags.
 
-Stored objects must open in every later release: add fields with defaults, and never change a default.
+Every later release must be able to read stored objects: add fields with defaults, and never change a default.
 """
 
 from typing import Annotated, Any, Literal
@@ -27,16 +27,16 @@ Quantity = (
 
 class Section(Declaration):
     def settings(self) -> Json:
-        """The services' settings that it changes from their defaults."""
+        """Returns the service settings that this section changes from their defaults, by setting name."""
         changed = self.model_dump(exclude_defaults=True)
         return {_SETTING_OF[name]: value for name, value in changed.items() if name in _SETTING_OF}
 
 
-_SETTING_OF: dict[str, str] = {}  # by field
+_SETTING_OF: dict[str, str] = {}  # spec field name -> setting name
 
 
 def _with_settings(*names: str, **renamed: str) -> Any:
-    """A base class whose fields are those of the flags."""
+    """Creates a base class with a field for each named flag. `renamed` maps a field's name to its setting's."""
     settings = {name: name for name in names} | renamed
     _SETTING_OF.update(settings)
     declared = {name: ServeSettings.model_fields[setting] for name, setting in settings.items()}
@@ -45,45 +45,64 @@ def _with_settings(*names: str, **renamed: str) -> Any:
 
 
 class TokenSecret(Declaration):
-    name: _ObjectName = Field(description="A Secret in this namespace.")
-    key: _KeyName = Field(default="token", description="The key that holds the token.")
+    name: _ObjectName = Field(description="The name of a Secret in the ModelDeployment's namespace.")
+    key: _KeyName = Field(default="token", description="The key in the Secret that holds the Hugging Face token.")
 
 
 class CaConfigMap(Declaration):
-    name: _ObjectName = Field(description="A ConfigMap in this namespace.")
-    key: _KeyName = Field(default="ca.crt", description="The key that holds the certificates, as PEM.")
+    name: _ObjectName = Field(description="The name of a ConfigMap in the ModelDeployment's namespace.")
+    key: _KeyName = Field(
+        default="ca.crt", description="The key in the ConfigMap that holds the CA certificates, as PEM."
+    )
 
 
 class Hub(Declaration):
-    mirror: _Url | None = Field(default=None, description="A server to use in place of https://huggingface.co.")
-    proxy: _Url | None = Field(default=None, description="An HTTP proxy through which to reach it.")
-    ca_config_map: CaConfigMap | None = Field(default=None, description="The only authorities to trust for it.")
+    mirror: _Url | None = Field(
+        default=None, description="The URL of a Hub mirror to use instead of https://huggingface.co."
+    )
+    proxy: _Url | None = Field(
+        default=None, description="The URL of an HTTP proxy through which to reach the Hub or mirror."
+    )
+    ca_config_map: CaConfigMap | None = Field(
+        default=None, description="CA certificates to trust for the Hub or mirror, instead of the system's."
+    )
 
 
-class Model(_with_settings("dtype", "quantization", "load_format", "stuck_timeout")):  # type: ignore[misc]
+class ModelSpec(_with_settings("dtype", "quantization", "load_format", "stuck_timeout")):  # type: ignore[misc]
     model_config = rules(
         {
             f"self.source.matches('^(hf://{_HUB_NAME}(/{_HUB_NAME})?|pvc://{_DNS_NAME}(/.*)?)$')": (
                 "source must be hf://owner/model or pvc://claim/path; a branch or commit goes in revision"
             ),
-            "!self.source.matches('/[.][.](/|$)')": "source must not climb with ..",
+            "!self.source.matches('/[.][.](/|$)')": "source must not contain .. as a path segment",
             "self.source.startsWith('hf://') || !(has(self.revision) || has(self.tokenSecret) || has(self.cacheClaim) "
             "|| has(self.hub))": "revision, tokenSecret, cacheClaim and hub apply only to an hf:// source",
         }
     )
 
-    source: str = Field(max_length=1024, description="hf://owner/model, or pvc://claim/path for a folder on a volume.")
+    source: str = Field(
+        max_length=1024,
+        description="Where the checkpoint is: hf://owner/model on the Hugging Face Hub, or pvc://claim/path for a "
+        "folder on a PersistentVolumeClaim.",
+    )
     revision: str | None = Field(
         default=None,
         pattern=r"^[A-Za-z0-9_][^\s]*$",
         max_length=255,
-        description="A branch, tag or full commit. Each revision pins it to a commit. Default: main.",
+        description="The Hub branch, tag or full commit hash to load. A branch or tag is resolved to a commit at the "
+        "start of each rollout. Default: main.",
     )
-    token_secret: TokenSecret | None = Field(default=None, description="A token, for a private or gated model.")
+    token_secret: TokenSecret | None = Field(
+        default=None, description="The Secret with a Hugging Face token, for a private or gated model."
+    )
     cache_claim: _ObjectName | None = Field(
-        default=None, description="A ReadWriteMany claim that keeps downloads. Default: each pod downloads its own."
+        default=None,
+        description="A ReadWriteMany PersistentVolumeClaim in which all pods share their downloads. Default: each pod "
+        "downloads the model itself.",
     )
-    hub: Hub | None = Field(default=None, description="How to reach the Hub from a closed network.")
+    hub: Hub | None = Field(
+        default=None, description="How to reach the Hugging Face Hub from a network with no direct internet access."
+    )
 
     @property
     def hub_name(self) -> str | None:
@@ -91,12 +110,15 @@ class Model(_with_settings("dtype", "quantization", "load_format", "stuck_timeou
 
 
 class Limits(Declaration):
-    image: _Count | None = Field(default=None, description="The most pictures in a request. Default: 16.")
-    video: _Count | None = Field(default=None, description="The most videos in a request. Default: 2.")
+    image: _Count | None = Field(default=None, description="Maximum images in one request. Default: 16.")
+    video: _Count | None = Field(default=None, description="Maximum videos in one request. Default: 2.")
 
 
 class Media(_with_settings("max_tiles", "max_video_frames", placement="media_placement")):  # type: ignore[misc]
-    limits: Limits = Field(default=Limits(), description="With both at 0 there is no encoder.")
+    limits: Limits = Field(
+        default=Limits(),
+        description="Limits on media in one request. With image and video both at 0, no encoder is started.",
+    )
 
 
 _PARSERS = _with_settings(
@@ -107,8 +129,10 @@ _PARSERS = _with_settings(
 class Parsers(_PARSERS):  # type: ignore[misc, valid-type]
     model_config = rules(
         {
-            "has(self.reasoningStart) == has(self.reasoningEnd)": "reasoningStart and reasoningEnd go together",
-            "!has(self.reasoningStart) || self.reasoning == 'auto'": "give either reasoning or tags of your own",
+            "has(self.reasoningStart) == has(self.reasoningEnd)": (
+                "reasoningStart and reasoningEnd must be set together"
+            ),
+            "!has(self.reasoningStart) || self.reasoning == 'auto'": "set either reasoning or reasoningStart, not both",
         }
     )
 
@@ -117,75 +141,116 @@ class Autoscaling(Declaration):
     model_config = rules(
         {
             "self.mode == 'external' || has(self.max)": "max is required, unless mode is external",
-            "self.mode != 'external' || (!has(self.max) && !has(self.min))": "with external, the HPA has min and max",
+            "self.mode != 'external' || (!has(self.max) && !has(self.min))": (
+                "with mode external, set min and max on the HPA"
+            ),
             "!has(self.min) || !has(self.max) || self.min <= self.max": "min must not be above max",
         }
     )
 
     mode: Literal["operator", "external"] = Field(
-        default="operator", description="external leaves the Deployment's replicas to an HPA or KEDA."
+        default="operator",
+        description="Who sets the replica count: the operator, from the pods' load, or an external autoscaler such as "
+        "an HPA or KEDA.",
     )
     min: _Count | None = Field(
-        default=None, description="With 0 it sleeps when idle, and a request wakes it. Default: 1."
+        default=None,
+        description="Minimum replicas. With 0, the role scales to zero when idle, and a request wakes it. Default: 1.",
     )
-    max: Annotated[_Count, Field(ge=1)] | None = Field(default=None, description="The most replicas.")
-    scale_up_seconds: _Seconds = Field(default=10, description="How long load must last before replicas are added.")
-    scale_down_seconds: _Seconds = Field(default=300, description="How long it must be gone before they are removed.")
+    max: Annotated[_Count, Field(ge=1)] | None = Field(
+        default=None, description="Maximum replicas. Required unless mode is external."
+    )
+    scale_up_seconds: _Seconds = Field(
+        default=10, description="Seconds that high load must last before replicas are added."
+    )
+    scale_down_seconds: _Seconds = Field(
+        default=300, description="Seconds that load must stay low before replicas are removed."
+    )
 
 
 class EncoderAutoscaling(Autoscaling):
-    target_queue: int = Field(default=32, ge=1, description="Queued units, such as tiles, for each replica.")
+    target_queue: int = Field(
+        default=32,
+        ge=1,
+        description="Target number of queued units (image tiles, groups of video frames or whole images) per encoder.",
+    )
 
 
 class DecoderAutoscaling(Autoscaling):
-    target_queue: int = Field(default=4, ge=1, description="Sequences waiting for each replica.")
-    target_kv_use: float = Field(default=0.7, gt=0, le=1, description="The share of each KV cache in use.")
+    target_queue: int = Field(default=4, ge=1, description="Target number of waiting sequences per decoder.")
+    target_kv_use: float = Field(
+        default=0.7, gt=0, le=1, description="Target fraction of each decoder's KV cache in use."
+    )
 
 
 class Resources(Declaration):
     model_config = rules(
         {
             f"!has(self.{side}) || !('nvidia.com/gpu' in self.{side} || 'amd.com/gpu' in self.{side})": (
-                "ask for GPUs with gpus, which also chooses the image"
+                "request GPUs with the gpus field, which also selects the container image"
             )
             for side in ("requests", "limits")
         }
     )
 
     requests: dict[str, Quantity] = Field(
-        default={}, max_length=16, description="As for a container. Write 0.5 as 500m."
+        default={},
+        max_length=16,
+        description="The container's resource requests. Write fractions with a suffix: 500m, not 0.5.",
     )
-    limits: dict[str, Quantity] = Field(default={}, max_length=16, description="As for a container. GPUs go in gpus.")
+    limits: dict[str, Quantity] = Field(
+        default={},
+        max_length=16,
+        description="The container's resource limits. Request GPUs with the gpus field instead.",
+    )
 
 
 class Toleration(Declaration):
-    key: str | None = Field(default=None, description="The taint's key. Default: any.")
-    operator: Literal["Equal", "Exists"] | None = Field(default=None, description="How values are compared.")
-    value: str | None = Field(default=None, description="The taint's value.")
-    effect: Literal["NoSchedule", "PreferNoSchedule", "NoExecute"] | None = Field(
-        default=None, description="The taint's effect."
+    key: str | None = Field(default=None, description="The key of the taint to tolerate. Default: any key.")
+    operator: Literal["Equal", "Exists"] | None = Field(
+        default=None, description="Equal matches the taint's value, and Exists matches any value."
     )
-    toleration_seconds: int | None = Field(default=None, description="How long NoExecute is borne.")
+    value: str | None = Field(default=None, description="The taint value to match.")
+    effect: Literal["NoSchedule", "PreferNoSchedule", "NoExecute"] | None = Field(
+        default=None, description="The taint effect to match. Default: any effect."
+    )
+    toleration_seconds: int | None = Field(
+        default=None, description="Seconds to tolerate a NoExecute taint before the pod is evicted."
+    )
 
 
 class PodOverrides(Declaration):
-    metadata: Json = Field(default={}, description="Labels and annotations.")
-    spec: Json = Field(default={}, description="A part of a pod's spec. The container is named after its role.")
+    metadata: Json = Field(default={}, description="Labels and annotations to add to the pods.")
+    spec: Json = Field(
+        default={},
+        description="A partial pod spec to merge in. The container is named decoder or encoder, after its role.",
+    )
 
 
-class Pods(Declaration):
-    replicas: _Count = Field(default=1, description="How many pods. With autoscaling, the number to go on from.")
+class RoleSpec(Declaration):
+    """The pod settings that the encoder and the decoder have in common."""
+
+    replicas: _Count = Field(
+        default=1,
+        description="The number of pods. With autoscaling it is the initial count, and a change to it resets the "
+        "count.",
+    )
     gpu_resource: str = Field(
         default="nvidia.com/gpu",
         pattern=f"^{_DNS_NAME}/[-A-Za-z0-9_.]+$",
-        description="The resource that gpus asks for.",
+        description="The Kubernetes resource name under which gpus are requested.",
     )
-    resources: Resources = Field(default=Resources(), description="CPU and memory.")
-    node_selector: dict[str, str] = Field(default={}, description="As for a pod.")
-    tolerations: list[Toleration] = Field(default=[], description="As for a pod.")
-    affinity: Json = Field(default={}, description="As for a pod.")
-    topology_spread_constraints: list[Json] = Field(default=[], description="As for a pod.")
-    pod_overrides: PodOverrides = Field(default=PodOverrides(), description="Merged into the pod template last.")
+    resources: Resources = Field(default=Resources(), description="The container's CPU and memory requests and limits.")
+    node_selector: dict[str, str] = Field(default={}, description="The pods' nodeSelector, as in a pod spec.")
+    tolerations: list[Toleration] = Field(default=[], description="The pods' tolerations, as in a pod spec.")
+    affinity: Json = Field(default={}, description="The pods' affinity, as in a pod spec.")
+    topology_spread_constraints: list[Json] = Field(
+        default=[], description="The pods' topologySpreadConstraints, as in a pod spec."
+    )
+    pod_overrides: PodOverrides = Field(
+        default=PodOverrides(),
+        description="Changes that are merged into the generated pod template last, as by a strategic merge patch.",
+    )
 
 
 _ENCODER = _with_settings(
@@ -213,7 +278,7 @@ _DECODER = _with_settings(
     "enforce_eager",
     "chat_template",
 )
-_OF_OWN_PODS = [
+_POD_FIELDS = [  # which a colocated encoder must not set
     "gpus",
     "autoscaling",
     "resources",
@@ -224,10 +289,10 @@ _OF_OWN_PODS = [
 ]
 
 
-class Encoder(_ENCODER, Pods):  # type: ignore[misc, valid-type]
+class EncoderSpec(_ENCODER, RoleSpec):  # type: ignore[misc, valid-type]
     model_config = rules(
         {
-            f"!self.colocate || (self.replicas == 1 && {' && '.join(f'!has(self.{it})' for it in _OF_OWN_PODS)} "
+            f"!self.colocate || (self.replicas == 1 && {' && '.join(f'!has(self.{it})' for it in _POD_FIELDS)} "
             "&& !has(self.podOverrides))": "a colocated encoder has no pods of its own: set replicas, GPUs, resources "
             "and placement on the decoder"
         }
@@ -237,39 +302,59 @@ class Encoder(_ENCODER, Pods):  # type: ignore[misc, valid-type]
         default=None,
         ge=0,
         le=1,
-        description="Default: 1 if the decoder has any, and then also its gpuResource, nodeSelector and tolerations.",
+        description="GPUs per encoder pod. Default: 1 if the decoder has GPUs, in which case the encoder also "
+        "inherits the decoder's gpuResource, nodeSelector and tolerations.",
     )
-    colocate: bool = Field(default=False, description="Run it in the decoder's container, on its first GPU.")
-    autoscaling: EncoderAutoscaling | None = Field(default=None, description="Follows the queued units.")
+    colocate: bool = Field(
+        default=False,
+        description="Run the encoder in the decoder's container, on its first GPU, instead of in pods of its own.",
+    )
+    autoscaling: EncoderAutoscaling | None = Field(
+        default=None, description="Scale the encoders by the length of their queues."
+    )
 
 
-class Decoder(_DECODER, Pods):  # type: ignore[misc, valid-type]
+class DecoderSpec(_DECODER, RoleSpec):  # type: ignore[misc, valid-type]
     model_config = rules(
         {
             "!has(self.maxModelLen) || !has(self.kvCacheTokens) || self.kvCacheTokens >= self.maxModelLen": (
-                "kvCacheTokens must hold one request of maxModelLen"
+                "kvCacheTokens must be at least maxModelLen"
             )
         }
     )
 
-    gpus: int = Field(default=0, ge=0, le=64, description="For each pod. It is also the tensor-parallel size.")
-    autoscaling: DecoderAutoscaling | None = Field(default=None, description="Follows the queue and the KV cache.")
+    gpus: int = Field(
+        default=0,
+        ge=0,
+        le=64,
+        description="GPUs per decoder pod, which is also the tensor-parallel size. With 0 the decoder runs on the CPU.",
+    )
+    autoscaling: DecoderAutoscaling | None = Field(
+        default=None, description="Scale the decoders by their waiting sequences and their KV cache use."
+    )
 
 
 _BY_NAME = Field(json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["name"]})
 _DISTINCT = Field(json_schema_extra={"x-kubernetes-list-type": "set"})
 
 
-class Rollout(Declaration):
+class RolloutSpec(Declaration):
     strategy: Literal["Surge", "Recreate"] = Field(
-        default="Surge", description="Surge starts a revision beside the active one. Recreate stops that one first."
+        default="Surge",
+        description="Surge starts a new revision beside the active one. Recreate stops the active one first, and so "
+        "needs no spare GPUs.",
     )
     checks: Annotated[list[Check], _BY_NAME] = Field(
-        default=[], max_length=32, description="Requests to compare revisions on, besides the built-in ones."
+        default=[],
+        max_length=32,
+        description="Requests on which a new revision is compared with the active one before it gets traffic, in "
+        "addition to the built-in checks.",
     )
     tolerance: Tolerance = DEFAULT_TOLERANCE
     progress_deadline_seconds: _Seconds = Field(
-        default=3600, description="How long a revision may take to start and be checked, before Recreate rolls it back."
+        default=3600,
+        description="Seconds that a new revision may take to start and finish its checks. After that, Surge reports "
+        "DeadlineExceeded and Recreate rolls back.",
     )
 
 
@@ -287,25 +372,44 @@ class Spec(Declaration):
         }
     )
 
-    model: Model = Field(description="The checkpoint.")
+    model: ModelSpec = Field(description="The checkpoint to serve, and how to load it.")
     served_names: Annotated[list[Annotated[str, Field(pattern="^[!-~]+$", max_length=253)]], _DISTINCT] = Field(
-        default=[], max_length=16, description="The names that clients ask for. Default: the resource's name."
+        default=[],
+        max_length=16,
+        description="The model names that clients use in requests. Default: the ModelDeployment's name.",
     )
     image: str | None = Field(
-        default=None, pattern=r"^\S+$", description="Pins both roles' image. Default: the operator's, for CPU or CUDA."
+        default=None,
+        pattern=r"^\S+$",
+        description="Pins the container image of both encoder and decoder. Default: the operator's CPU or CUDA image.",
     )
-    media: Media = Field(default=Media(), description="Pictures and videos.")
-    parsers: Parsers = Field(default=Parsers(), description="How reasoning and tool calls are told from the answer.")
-    encoder: Encoder | None = Field(default=None, description="Left out: one, if the checkpoint has a vision tower.")
+    media: Media = Field(default=Media(), description="How images and videos are limited and preprocessed.")
+    parsers: Parsers = Field(
+        default=Parsers(), description="How reasoning and tool calls are parsed from the model's output."
+    )
+    encoder: EncoderSpec | None = Field(
+        default=None,
+        description="The encoder pods, which run the vision encoder. Default: one pod, if the model takes images or "
+        "videos.",
+    )
     # The scale subresource needs decoder.replicas in every stored object.
-    decoder: Decoder = Field(default=Decoder(), json_schema_extra={"x-always": True}, description="The language model.")
-    drain_seconds: _Seconds = Field(default=120, description="How long a stopping pod may finish its requests.")
-    rollout: Rollout = Field(default=Rollout(), description="How one revision replaces another.")
+    decoder: DecoderSpec = Field(
+        default=DecoderSpec(),
+        json_schema_extra={"x-always": True},
+        description="The decoder pods, which run the language model.",
+    )
+    drain_seconds: _Seconds = Field(
+        default=120, description="Seconds that a terminating pod gives its running requests to finish."
+    )
+    rollout: RolloutSpec = Field(
+        default=RolloutSpec(), description="How a new revision is checked, and how it replaces the active one."
+    )
 
-    def of(self, role: Role) -> Decoder | Encoder:
+    def of(self, role: Role) -> DecoderSpec | EncoderSpec:
+        """Returns a role's section. An encoder that gets a GPU by default inherits the decoder's placement."""
         if role == "decoder":
             return self.decoder
-        encoder = self.encoder or Encoder()
+        encoder = self.encoder or EncoderSpec()
         if encoder.gpus is not None or not self.decoder.gpus:
             return encoder
         inherited = {"gpu_resource", "node_selector", "tolerations"} - encoder.model_dump(exclude_defaults=True).keys()
@@ -323,9 +427,12 @@ class Spec(Declaration):
     def media_limits(self) -> dict[str, int]:
         return dict(self.media.limits.to_json())
 
-    def digest(self, images: Json) -> str:
-        """Of what decides the pods. Defaults are left out, so a field that a later release adds changes nothing."""
+    def digest(self, operator_pod_settings: Json) -> str:
+        """Hashes everything that determines the pods. A new digest starts a rollout.
+
+        Defaults are left out, so a field that a later release adds changes no digest.
+        """
         scaling = {"replicas", "autoscaling"}
         without: Any = {"image": True, "rollout": True, "encoder": scaling, "decoder": scaling}
         fields = self.model_dump(exclude_defaults=True, exclude=without)
-        return short_digest([{name: value for name, value in fields.items() if value}, images])
+        return short_digest([{name: value for name, value in fields.items() if value}, operator_pod_settings])

@@ -1,4 +1,4 @@
-"""From the load on one role's pods to the number that it should have. It is pure: samples bring their own time."""
+"""Computes a role's replica count from the load on its pods. This is pure: the caller passes the time in."""
 
 import math
 from collections import deque
@@ -8,29 +8,32 @@ from typing import NamedTuple
 
 from chiasm_operator.api.spec import Autoscaling
 
-_SLACK = 0.1  # of a replica, so that a load at its target does not flap
-_TARGET_USE = 0.7
+_SLACK = 0.1  # in replicas; keeps a load that is right at its target from flapping
+_TARGET_USE = 0.7  # scaling down keeps enough replicas for their mean utilization to stay within this
 
 
 class Sample(NamedTuple):
-    """Of one pod. `queue` and `cache` are in replicas: 1 is a pod at its target."""
+    """The load on one pod. `queue` and `cache` (KV cache use) are relative to their targets: 1 is at the target."""
 
     queue: float
     cache: float
-    use: float  # 0 when idle, and 1 when more work would have to wait
-    work_done: int  # a counter, which shows the work between two samples
+    use: float  # utilization: 0 when idle, and 1 when more work would have to wait
+    work_done: int  # a running total, which reveals work done between two samples
 
 
 class _Need(NamedTuple):
+    """The replicas that the load called for at one moment, and the utilization summed over all pods."""
+
     moment: float
     replicas: int
     use: float
 
 
 class Autoscaler:
-    """It adds what was needed throughout one window, and removes what was needed at no time in another.
+    """Recommends one role's replica count.
 
-    Enough replicas leave no queue, so those that are well used stay too.
+    It adds replicas that were needed throughout the scale-up window, and removes those that were needed at no time in
+    the scale-down window. With enough replicas nothing queues, so well-utilized replicas stay too.
     """
 
     def __init__(self) -> None:
@@ -38,9 +41,9 @@ class Autoscaler:
         self._work_done: dict[str, int] = {}
         self._current = 0
 
-    def advise(self, now: float, current: int, samples: Mapping[str, Sample], policy: Autoscaling) -> int:
-        """`samples` are by pod, from those that answered."""
-        if current > self._current:  # a replica is given a whole window, also after a restart or a wake
+    def recommend(self, now: float, current: int, samples: Mapping[str, Sample], policy: Autoscaling) -> int:
+        """Records the load, and returns the replica count. `samples` has an entry for each pod that answered."""
+        if current > self._current:  # a new replica stays a whole window, also after an operator restart or a wake-up
             self._needs.append(_Need(now, current, 0))
         self._current = current
         use = sum(each.use for each in samples.values())
@@ -57,7 +60,7 @@ class Autoscaler:
         is_used = any(each.use or each.work_done != self._work_done.get(pod) for pod, each in samples.items())
         self._work_done = {pod: each.work_done for pod, each in samples.items()}
         load = max(sum(each.queue for each in samples.values()), sum(each.cache for each in samples.values()))
-        return max(int(is_used), math.ceil(load - _SLACK))
+        return max(1 if is_used else 0, math.ceil(load - _SLACK))
 
     def _within(self, start: float) -> list[_Need]:
         return [need for need in self._needs if need.moment >= start]

@@ -1,4 +1,4 @@
-"""The operator's copy of the cluster. Watches, its own writes and full listings all feed it."""
+"""Keeps the operator's in-memory copy of the cluster, fed by watches, full listings and replies to its own writes."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -10,11 +10,15 @@ from chiasm.documents import Json
 from chiasm_operator.api.names import Names
 from chiasm_operator.plan.manifests import CHILD_KINDS
 
+# Each watched kind, with its label selector.
 WATCHED = {objects.MODEL_DEPLOYMENT: "", **dict.fromkeys([*CHILD_KINDS.values(), objects.POD], objects.MANAGED)}
 
 
-class Store:
-    """Objects are grouped by model: a namespace and the value of the model label."""
+class ObjectCache:
+    """Holds the watched objects, grouped by model, and calls `on_change` with the model whenever one changes.
+
+    A model's key is its namespace and the value of its chiasm.dev/model label.
+    """
 
     def __init__(self, on_change: Callable[[Key], None]) -> None:
         self._on_change = on_change
@@ -22,7 +26,7 @@ class Store:
         self._by_model: defaultdict[Key, dict[tuple[Kind, Key], Json]] = defaultdict(dict)
 
     def models(self) -> list[Key]:
-        """The oldest first."""
+        """Returns the keys of all models, oldest first."""
         resources = self._items[objects.MODEL_DEPLOYMENT].values()
         return [_model_of(each) for each in sorted(resources, key=lambda each: each["metadata"]["creationTimestamp"])]
 
@@ -30,7 +34,7 @@ class Store:
         return [item for (kind, _), item in self._by_model.get(model, {}).items() if kind in kinds]
 
     def put(self, kind: Kind, given: Json) -> None:
-        """A watch may lag behind the reply to a write, so an older version is passed over."""
+        """Stores an object, unless the cache has a newer version: a watch may lag behind the reply to a write."""
         known = self._items[kind].get(key_of(given))
         if known is None or _version(known) < _version(given):
             self._replace(kind, key_of(given), given)
@@ -41,13 +45,13 @@ class Store:
             self._replace(kind, key_of(given), None)
 
     async def resync(self, kube: Kube, namespace: str | None) -> None:
-        """A watch that starts again says nothing of what was deleted meanwhile."""
+        """Lists every watched kind and corrects the cache. A restarted watch does not report deletions it missed."""
         for kind, selector in WATCHED.items():
             before = dict(self._items[kind])
             listed, _ = await kube.list(kind, namespace, selector)
             for key in before.keys() | listed.keys():
                 known, item = self._items[kind].get(key), listed.get(key)
-                is_untouched = known is before.get(key)  # or else the listing may be the older of the two
+                is_untouched = known is before.get(key)  # otherwise the listing may be older than the cache
                 if is_untouched and (known and _version(known)) != (item and _version(item)):
                     self._replace(kind, key, item)
 
@@ -78,7 +82,7 @@ def _version(item: Json) -> int:
 
 
 def _trimmed(kind: Kind, item: Json) -> Json:
-    """Without the bulk that no plan reads. A listing leaves out each item's kind."""
+    """Returns an object without the bulky fields that no plan reads, and with its kind, which listings leave out."""
     others = [
         entry
         for entry in item["metadata"].get("managedFields", [])

@@ -1,10 +1,10 @@
-"""Tells whether a child is as it was applied."""
+"""Detects drift: differences between a live child object and the manifest that the operator applied."""
 
 from typing import Any
 
 from chiasm.documents import Json
 
-# What others may set: an autoscaler's count, and the mark of `kubectl rollout restart`.
+# The fields that others may set: an autoscaler's replica count, and the annotation of `kubectl rollout restart`.
 _OPEN_PATHS = (
     ("f:replicas",),
     ("f:template", "f:metadata", "f:annotations", "f:kubectl.kubernetes.io/restartedAt"),
@@ -12,7 +12,11 @@ _OPEN_PATHS = (
 
 
 def contains(live: Any, wanted: Any) -> bool:
-    """The API server adds defaults, and leaves out empty values. A missing false may mean true, so it is no match."""
+    """Tells whether `live` has every value of `wanted`.
+
+    The API server adds defaults and leaves out empty values, and both still match. A missing boolean may default to
+    true, so it does not match false.
+    """
     if isinstance(wanted, dict):
         return isinstance(live or {}, dict) and all(contains((live or {}).get(key), it) for key, it in wanted.items())
     if isinstance(wanted, list):
@@ -21,18 +25,23 @@ def contains(live: Any, wanted: Any) -> bool:
 
 
 def foreign_fields(entry: Json) -> Json:
-    """The part of a spec that one entry of managedFields holds and should not. Applying would leave it in place."""
+    """Returns the spec fields that one managedFields entry owns, except those that others may set.
+
+    A server-side apply by the operator would leave such fields in place.
+    """
     return _without_open_paths(entry.get("fieldsV1", {}).get("f:spec", {}), ())
 
 
 def take_over(entries: list[Json], manager: str) -> list[Json]:
-    """managedFields in which `manager` holds all foreign fields, so that its next apply removes them."""
+    """Rewrites managedFields so that `manager` owns all foreign fields, and its next apply removes them."""
     own = next((each for each in entries if each["manager"] == manager and each["operation"] == "Apply"), None)
     others, taken = [], own["fieldsV1"] if own else {}
     for entry in entries:
-        if entry is not own and (foreign := foreign_fields(entry)):
+        if entry is own:
+            continue
+        if foreign := foreign_fields(entry):
             taken = _union(taken, {"f:spec": foreign})
-        elif entry is not own:
+        else:
             others.append(entry)
     heading = {
         "manager": manager,

@@ -1,4 +1,7 @@
-"""Lets one operator act at a time. Clocks are never compared: each side counts from what it saw itself."""
+"""Elects one leader among the operator's replicas, through a Kubernetes Lease.
+
+Clocks are never compared between machines: each replica times the Lease from when it saw or wrote it.
+"""
 
 import asyncio
 import logging
@@ -28,30 +31,32 @@ class Lease:
         self._valid_until = 0.0
 
     def require(self) -> None:
-        """Before each write, which a process that was frozen must not make."""
+        """Raises unless this operator still leads. Call it before each write: the process may have been paused."""
         if time.monotonic() >= self._valid_until:
             raise KubeError("This operator is no longer the leader.")
 
     async def acquire(self) -> None:
-        seen, since, last_news = None, 0.0, ""
+        """Waits until the Lease is free or has expired, and takes it."""
+        last_spec, since, last_message = None, 0.0, ""
         while True:
             try:
                 self._record = await self._kube.get(LEASE, self._key) or {}
-                if (spec := self._record.get("spec", {})) != seen:
-                    seen, since = spec, time.monotonic()
+                if (spec := self._record.get("spec", {})) != last_spec:
+                    last_spec, since = spec, time.monotonic()
                 if not spec.get("holderIdentity") or time.monotonic() - since > spec.get("leaseDurationSeconds", 0):
                     await self._write(self._identity)
-                    log.info("Leading, as %s", self._identity)
+                    log.info("This operator is now the leader, as %s", self._identity)
                     return
-                news = f"Standing by for {spec['holderIdentity']}"
+                message = f"Standing by while {spec['holderIdentity']} is the leader"
             except KubeError as error:
-                news = f"Cannot take the Lease {self._key}: {error}"
-            if news != last_news:
-                log.info("%s", last_news := news)
+                message = f"Cannot take the Lease {self._key}: {error}"
+            if message != last_message:
+                log.info("%s", message)
+                last_message = message
             await asyncio.sleep(self._seconds / 15)
 
     async def keep(self) -> None:
-        """Ends only by raising."""
+        """Renews the Lease again and again, and raises once it is lost."""
         delay = self._seconds / 4
         while True:
             await asyncio.sleep(delay)
@@ -62,11 +67,11 @@ class Lease:
                 delay = self._seconds / 4
             except (KubeError, TimeoutError) as error:
                 if time.monotonic() >= self._valid_until:
-                    raise ChiasmError(f"The Lease {self._key} is lost. {error}") from error
+                    raise ChiasmError(f"Exiting, because the leader Lease {self._key} is lost. {error}") from error
                 delay = self._seconds / 15
 
     async def release(self) -> None:
-        """So that a standby need not wait."""
+        """Gives the Lease up, so that a standby need not wait for it to expire."""
         with suppress(KubeError, TimeoutError):
             self.require()
             async with asyncio.timeout(2):
@@ -86,7 +91,7 @@ class Lease:
     async def _write(self, holder: str) -> None:
         started, stamp = time.monotonic(), datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
         spec = {"holderIdentity": holder, "leaseDurationSeconds": self._seconds, "renewTime": stamp}
-        metadata = self._record.get("metadata") or self._key._asdict()  # with the version that it was read at
+        metadata = self._record.get("metadata") or self._key._asdict()  # its resourceVersion makes a race a conflict
         method, path = ("PUT", LEASE.path(*self._key)) if self._record else ("POST", LEASE.path(self._key.namespace))
         self._record = await self._kube.call(method, path, {"metadata": metadata, "spec": spec})
-        self._valid_until = started + self._seconds * 2 / 3  # the rest is for writes still on their way
+        self._valid_until = started + self._seconds * 2 / 3  # the last third lets writes in flight arrive

@@ -1,4 +1,4 @@
-"""Observes, plans and writes, whenever anything about a model changes. Each model has a loop of its own."""
+"""Reconciles each model whenever anything about it changes: observe, plan, write."""
 
 import asyncio
 import logging
@@ -16,11 +16,11 @@ from chiasm.documents import Json, first_problem
 from chiasm.settings import OperatorSettings
 from chiasm_operator import metrics
 from chiasm_operator.api.spec import Spec
-from chiasm_operator.autoscaling.poller import LoadWatch
-from chiasm_operator.controller.apply import Writer, is_child_of
-from chiasm_operator.controller.cache import Store, model_key
-from chiasm_operator.controller.claims import Fleet
-from chiasm_operator.controller.task_runner import Runner
+from chiasm_operator.autoscaling.poller import LoadPoller
+from chiasm_operator.controller.apply import PlanApplier, is_child_of
+from chiasm_operator.controller.cache import ObjectCache, model_key
+from chiasm_operator.controller.claims import Claims
+from chiasm_operator.controller.task_runner import TaskRunner
 from chiasm_operator.plan.conditions import set_condition
 from chiasm_operator.plan.manifests import CHILD_KINDS
 from chiasm_operator.plan.observed import Observed
@@ -35,25 +35,27 @@ _FIRST_RETRY, _LONGEST_RETRY = 0.1, 30
 
 
 class Reconciler:
+    """Runs one reconcile loop for each model, and holds the state that the loops share."""
+
     def __init__(self, kube: Kube, settings: OperatorSettings, require_lease: Callable[[], None]) -> None:
         self.kube = kube
         self.settings = settings
         self.require_lease = require_lease
-        self.store = Store(self.wake)
-        self.fleet = Fleet(settings.max_rollouts)
+        self.cache = ObjectCache(self.wake)
+        self.claims = Claims(settings.max_rollouts)
         self.passes = asyncio.Semaphore(_CONCURRENT_PASSES)
-        self._loops: dict[Key, _Loop] = {}
+        self._loops: dict[Key, _ModelLoop] = {}
         self._is_running = False
 
     async def start(self) -> None:
-        """Nothing is planned until every object, and so every claim, is known."""
-        await self.store.resync(self.kube, self.settings.namespace)
-        for model in self.store.models():
-            [resource] = self.store.of(model, objects.MODEL_DEPLOYMENT)
+        """Lists the cluster and starts the loops. Nothing is planned until every model's claims are known."""
+        await self.cache.resync(self.kube, self.settings.namespace)
+        for model in self.cache.models():
+            [resource] = self.cache.of(model, objects.MODEL_DEPLOYMENT)
             with suppress(ValidationError):  # its own loop reports that
-                self.fleet.note(key_of(resource), Status.model_validate(resource.get("status", {})))
+                self.claims.update(key_of(resource), Status.model_validate(resource.get("status", {})))
         self._is_running = True
-        for model in self.store.models():
+        for model in self.cache.models():
             self.wake(model)
 
     async def stop(self) -> None:
@@ -64,48 +66,54 @@ class Reconciler:
         await asyncio.gather(*tasks, return_exceptions=True)
 
     def wake(self, model: Key) -> None:
-        if self._is_running and model not in self._loops and self.store.of(model, objects.MODEL_DEPLOYMENT):
-            self._loops[model] = _Loop(self, model, lambda: self._loops.pop(model))
+        """Schedules a reconcile pass for a model, and starts its loop if it has none."""
+        if self._is_running and model not in self._loops and self.cache.of(model, objects.MODEL_DEPLOYMENT):
+            self._loops[model] = _ModelLoop(self, model, lambda: self._loops.pop(model))
         if model in self._loops:
             self._loops[model].changed.set()
 
-    def note_demand(self, resource: Key, revision: str, role: Role) -> None:
+    def record_demand(self, resource: Key, revision: str, role: Role) -> None:
         if loop := self._loops.get(model_key(resource)):
-            loop.note_demand(revision, role)
+            loop.record_demand(revision, role)
 
     def claim(self, resource: Key, status: Status) -> None:
-        for other in self.fleet.note(resource, status):
+        """Records a model's claims, and wakes the models that were waiting for what it has released."""
+        for other in self.claims.update(resource, status):
             if other != resource:
                 self.wake(model_key(other))
 
 
-class _Loop:
-    """What it keeps between passes is only a cache or a hint. All that must last is in the cluster."""
+class _ModelLoop:
+    """Reconciles one model until it is deleted.
+
+    What it keeps between passes is only a cache or a hint. Everything that must last is stored in the cluster.
+    """
 
     def __init__(self, shared: Reconciler, model: Key, on_end: Callable[[], object]) -> None:
         self.changed = asyncio.Event()
         self._shared = shared
         self._model = model
-        self._writer = Writer(shared.kube, shared.store, shared.require_lease)
-        self._runner = Runner(shared.kube, shared.settings, self.changed.set)
-        self._loads = LoadWatch(self.changed.set, shared.settings.tls_dir)
+        self._applier = PlanApplier(shared.kube, shared.cache, shared.require_lease)
+        self._runner = TaskRunner(shared.kube, shared.settings, self.changed.set)
+        self._poller = LoadPoller(self.changed.set, shared.settings.tls_dir)
         self._demand: dict[tuple[str, Role], datetime] = {}
-        self._refusals: dict[str, str] = {}
+        self._rejections: dict[str, str] = {}
         self._retry = _FIRST_RETRY
         self.task = asyncio.create_task(self._run(on_end))
 
-    def note_demand(self, revision: str, role: Role) -> None:
+    def record_demand(self, revision: str, role: Role) -> None:
+        """Notes that a request waits for this role. A request that needs an encoder needs a decoder too."""
         for each in ("decoder", role):
             self._demand[revision, each] = _now()
         self.changed.set()
 
     async def _run(self, on_end: Callable[[], object]) -> None:
-        store, resource = self._shared.store, None
+        cache, resource = self._shared.cache, None
         try:
             while True:
                 async with self._shared.passes:
                     self.changed.clear()
-                    if not (found := store.of(self._model, objects.MODEL_DEPLOYMENT)):
+                    if not (found := cache.of(self._model, objects.MODEL_DEPLOYMENT)):
                         break
                     delay = await self._try_pass(resource := found[0])
                 with suppress(TimeoutError):
@@ -113,23 +121,23 @@ class _Loop:
                         await self.changed.wait()
         finally:
             on_end()
-            self._runner.want([])
-            self._loads.stop()
+            self._runner.set_tasks([])
+            self._poller.stop()
         if resource:
             self._shared.claim(key_of(resource), Status())
 
     async def _try_pass(self, resource: Json) -> float | None:
-        """Returns how soon another is due, even with no change."""
+        """Runs one pass, and returns the seconds until the next is due even if nothing changes. Failures back off."""
         outcome = "error"
         try:
             with metrics.RECONCILE_SECONDS.time():
                 delay = None if objects.is_leaving(resource) else await self._pass(resource)
             outcome = "ok"
-            if not self._refusals:
+            if not self._rejections:
                 self._retry = _FIRST_RETRY
                 return delay
         except KubeError as error:
-            if error.status in (404, 409):  # the watch is about to bring the news
+            if error.status in (404, 409):  # the cache is behind, and a watch event is about to update it
                 outcome = "stale"
             else:
                 log.warning("%s: %s", key_of(resource), error)
@@ -145,18 +153,18 @@ class _Loop:
         try:
             spec = Spec.model_validate(resource["spec"])
         except ValidationError as error:
-            await self._refuse_spec(resource, status, first_problem(error))
+            await self._report_invalid_spec(resource, status, first_problem(error))
             return None
-        seen = self._observe(resource, spec, status)
-        planned = plan(seen)
+        observed = self._observe(resource, spec, status)
+        planned = plan(observed)
         self._shared.claim(key_of(resource), planned.status)
-        await self._writer.write_status(resource, planned.status)
-        self._runner.want(planned.errands)
-        self._loads.follow(seen, planned.status)
+        await self._applier.write_status(resource, planned.status)
+        self._runner.set_tasks(planned.tasks)
+        self._poller.follow(observed, planned.status)
         for event in planned.events:
-            await self._writer.post(resource, event, seen.now)
-        self._refusals = await self._writer.write_children(planned, seen.children)
-        if self._refusals != seen.refusals:
+            await self._applier.post_event(resource, event, observed.now)
+        self._rejections = await self._applier.write_children(planned, observed.children)
+        if self._rejections != observed.rejections:
             self.changed.set()
         return planned.recheck_seconds
 
@@ -171,28 +179,28 @@ class _Loop:
             spec=spec,
             status=status,
             children=[
-                each for each in shared.store.of(self._model, *CHILD_KINDS.values()) if is_child_of(each, resource)
+                each for each in shared.cache.of(self._model, *CHILD_KINDS.values()) if is_child_of(each, resource)
             ],
-            pods=shared.store.of(self._model, objects.POD),
-            taken_names=shared.fleet.taken(key, spec.served_names or [key.name]),
-            may_roll=shared.fleet.may_roll(key),
-            moves=self._loads.moves,
+            pods=shared.cache.of(self._model, objects.POD),
+            taken_names=shared.claims.taken(key, spec.served_names or [key.name]),
+            may_roll=shared.claims.may_roll(key),
+            recommendations=self._poller.recommendations,
             demand=self._demand,
             outcomes=self._runner.outcomes,
-            refusals=self._refusals,
+            rejections=self._rejections,
         )
 
-    async def _refuse_spec(self, resource: Json, status: Status, problem: str) -> None:
-        """As when the CRD is newer than the operator. What runs is left as it is."""
+    async def _report_invalid_spec(self, resource: Json, status: Status, problem: str) -> None:
+        """Reports a spec that cannot be parsed, as when the CRD is newer than the operator. Pods are left alone."""
         cause = Cause("InvalidSpec", f"The operator cannot read spec.{problem}")
         status.observed_generation, status.rolling = resource["metadata"]["generation"], False
-        is_news = set_condition(status, "UpToDate", False, cause, _now())
+        has_changed = set_condition(status, "UpToDate", False, cause, _now())
         if not status.active:
             set_condition(status, "Ready", False, cause, _now())
         self._shared.claim(key_of(resource), status)
-        await self._writer.write_status(resource, status)
-        if is_news:
-            await self._writer.post(resource, Event(*cause, is_warning=True), _now())
+        await self._applier.write_status(resource, status)
+        if has_changed:
+            await self._applier.post_event(resource, Event(*cause, is_warning=True), _now())
 
 
 def _now() -> datetime:

@@ -1,4 +1,4 @@
-"""Runs one model's errands, for as long as its plans want them."""
+"""Runs one model's background tasks, for as long as its plans ask for them."""
 
 import asyncio
 import logging
@@ -18,70 +18,74 @@ from chiasm.net.tls import Identity
 from chiasm.settings import OperatorSettings
 from chiasm.v1 import decoder_pb2 as wire
 from chiasm.v1.decoder_pb2_grpc import DecoderStub
-from chiasm_operator.controller.hub import look_up
-from chiasm_operator.plan.tasks import Describe, Errand, Failure, LookUp, Outcome
+from chiasm_operator.controller.hub import look_up_commit
+from chiasm_operator.plan.tasks import DescribeDecoder, Failure, LookUpCommit, Outcome, Task
 
 log = logging.getLogger(__name__)
 
-_SETTLING_SECONDS = 10  # a pod is ready a moment before the gateway and the decoders have found it
+# "Unavailable" is not reported for this long: a pod is ready a moment before the gateway and decoders have found it.
+_SETTLING_SECONDS = 10
 _FIRST_DELAY, _LONGEST_DELAY = 0.25, 30
 
 
-class Runner:
+class TaskRunner:
+    """Runs tasks until they succeed, keeps the latest outcome of each, and calls `wake` when there is a new one."""
+
     def __init__(self, kube: Kube, settings: OperatorSettings, wake: Callable[[], None]) -> None:
-        self.outcomes: dict[Errand, Outcome] = {}
+        self.outcomes: dict[Task, Outcome] = {}
         self._kube = kube
         self._settings = settings
         self._wake = wake
-        self._tasks: dict[Errand, asyncio.Task[None]] = {}
+        self._running: dict[Task, asyncio.Task[None]] = {}
 
-    def want(self, errands: list[Errand]) -> None:
-        for errand in self._tasks.keys() - set(errands):
-            self._tasks.pop(errand).cancel()
-            self.outcomes.pop(errand, None)
-        for errand in set(errands) - self._tasks.keys():
-            self._tasks[errand] = asyncio.create_task(self._persist(errand))
+    def set_tasks(self, tasks: list[Task]) -> None:
+        """Starts the given tasks that are new. Cancels all others, and forgets their outcomes."""
+        for task in self._running.keys() - set(tasks):
+            self._running.pop(task).cancel()
+            self.outcomes.pop(task, None)
+        for task in set(tasks) - self._running.keys():
+            self._running[task] = asyncio.create_task(self._run_with_retries(task))
 
-    async def _persist(self, errand: Errand) -> None:
+    async def _run_with_retries(self, task: Task) -> None:
         started = time.monotonic()
         while True:
             try:
-                self._report(errand, await self._run(errand))
+                self._report(task, await self._run(task))
                 return
             except Exception as error:
                 if not isinstance(error, ChiasmError):
-                    log.exception("An errand of revision %s failed", errand.revision)
+                    log.exception("A background task of revision %s failed", task.revision)
                 if not isinstance(error, UnavailableError) or time.monotonic() - started > _SETTLING_SECONDS:
-                    self._report(errand, Failure(str(error) or type(error).__name__))
+                    self._report(task, Failure(str(error) or type(error).__name__))
             await asyncio.sleep(min(_FIRST_DELAY + (time.monotonic() - started) / 5, _LONGEST_DELAY))
 
-    def _report(self, errand: Errand, outcome: Outcome) -> None:
-        self.outcomes[errand] = outcome
+    def _report(self, task: Task, outcome: Outcome) -> None:
+        self.outcomes[task] = outcome
         self._wake()
 
-    async def _run(self, errand: Errand) -> Outcome:
-        if isinstance(errand, LookUp):
-            return await look_up(self._kube, errand.namespace, errand.spec)
-        if isinstance(errand, Describe):
-            return await _describe(errand.address, self._settings.tls_dir)
+    async def _run(self, task: Task) -> Outcome:
+        if isinstance(task, LookUpCommit):
+            return await look_up_commit(self._kube, task.namespace, task.spec)
+        if isinstance(task, DescribeDecoder):
+            return await _describe(task.address, self._settings.tls_dir)
         async with HttpClient.connect(
-            self._settings.gateway_url, self._settings.api_key, errand.model, errand.revision
+            self._settings.gateway_url, self._settings.api_key, task.model, task.revision
         ) as api:
-            return {check.key: await run_check(api, check, errand.baseline.get(check.key)) for check in errand.checks}
+            return {check.key: await run_check(api, check, task.baseline.get(check.key)) for check in task.checks}
 
 
 async def _describe(address: str, tls_dir: str | None) -> Description:
     async with dial(address, Identity.find(tls_dir)) as channel:
         try:
-            said = await DecoderStub(channel).Describe(wire.DecoderDescribeRequest(), timeout=PROBE_TIMEOUT)  # type: ignore[misc]
+            reply = await DecoderStub(channel).Describe(wire.DecoderDescribeRequest(), timeout=PROBE_TIMEOUT)  # type: ignore[misc]
         except grpc.RpcError as error:
             problem = f"The operator cannot reach the decoder at {address} ({error.code().name})."
             raise UnavailableError(problem) from error
     return Description(
-        max_model_len=said.max_model_len,
-        media_limits=dict(said.media_limits),
-        reasoning_parser=said.output_format.reasoning.name or None,
-        tool_call_parser=said.output_format.tool_syntax or None,
-        dtype=said.dtype,
-        system_fingerprint=said.system_fingerprint,
+        max_model_len=reply.max_model_len,
+        media_limits=dict(reply.media_limits),
+        reasoning_parser=reply.output_format.reasoning.name or None,
+        tool_call_parser=reply.output_format.tool_syntax or None,
+        dtype=reply.dtype,
+        system_fingerprint=reply.system_fingerprint,
     )

@@ -1,4 +1,4 @@
-"""The conditions of the status, and the events that mark their changes."""
+"""Sets the Ready, UpToDate and Degraded conditions, and produces an event whenever one changes its reason."""
 
 from collections.abc import Iterator
 from datetime import datetime
@@ -6,12 +6,12 @@ from datetime import datetime
 from chiasm.cluster.status import Condition, Revision, Status
 from chiasm_operator.plan.observed import Observed
 from chiasm_operator.plan.pod_diagnosis import Cause
-from chiasm_operator.plan.replicas import may_sleep
+from chiasm_operator.plan.replicas import can_scale_to_zero
 from chiasm_operator.plan.rollout import CHECKING, CURRENT, QUEUED, RECORDING, STARTING, Event
 
-_READY = {"Serving", "Asleep", "Waking"}
-_UNREMARKABLE = {
-    *_READY,
+_READY_REASONS = {"Serving", "Asleep", "Waking"}
+_NORMAL_REASONS = {  # an event with any other reason is a Warning
+    *_READY_REASONS,
     CURRENT,
     QUEUED,
     RECORDING,
@@ -24,46 +24,64 @@ _UNREMARKABLE = {
 }
 
 
-def set_conditions(seen: Observed, status: Status, progress: Cause, is_replaced: bool) -> Iterator[Event]:
+def set_conditions(observed: Observed, status: Status, progress: Cause, is_replaced: bool) -> Iterator[Event]:
+    """Updates all three conditions in `status`, and yields the events to post.
+
+    `progress` is the rollout's state. `is_replaced` says that Recreate has stopped the active revision.
+    """
     active = status.active
-    problem = seen.problem(active) if active else None
-    if not problem and "" in seen.refusals:
-        problem = Cause("Rejected", seen.refusals[""])
-    readiness = _readiness(seen, status, active, is_replaced) if active else progress
+    problem = observed.problem(active) if active else None
+    if not problem and "" in observed.rejections:
+        problem = Cause("Rejected", observed.rejections[""])
+    readiness = _readiness(observed, status, active, is_replaced) if active else progress
     causes = {
-        "Ready": (readiness.reason in _READY, readiness),
+        "Ready": (readiness.reason in _READY_REASONS, readiness),
         "UpToDate": (progress.reason == CURRENT, progress),
         "Degraded": (problem is not None, problem or Cause("AsExpected", "No pod of the active revision is failing.")),
     }
-    changed = [cause for kind, (holds, cause) in causes.items() if set_condition(status, kind, holds, cause, seen.now)]
-    for cause in dict.fromkeys(changed):
+    changed: list[Cause] = []
+    for kind, (is_true, cause) in causes.items():
+        if set_condition(status, kind, is_true, cause, observed.now) and cause not in changed:
+            changed.append(cause)
+    for cause in changed:
         if cause.reason not in (CURRENT, "AsExpected"):
-            yield Event(*cause, is_warning=cause.reason not in _UNREMARKABLE)
+            yield Event(*cause, is_warning=cause.reason not in _NORMAL_REASONS)
 
 
-def set_condition(status: Status, kind: str, holds: bool, cause: Cause, now: datetime) -> bool:
-    """Whether its reason has changed."""
+def set_condition(status: Status, kind: str, is_true: bool, cause: Cause, now: datetime) -> bool:
+    """Adds or replaces one condition in `status`, and returns whether its reason has changed."""
     last = status.condition(kind)
     condition = Condition(
         type=kind,
-        status=str(holds),
+        status=str(is_true),
         reason=cause.reason,
         message=cause.message,
         observed_generation=status.observed_generation,
-        last_transition_time=last.last_transition_time if last and last.status == str(holds) else now,
+        last_transition_time=last.last_transition_time if last and last.status == str(is_true) else now,
     )
-    status.conditions = [condition if each is last else each for each in status.conditions] + [condition] * (not last)
-    return last is None or last.reason != cause.reason
+    if last is None:
+        status.conditions = [*status.conditions, condition]
+        return True
+    status.conditions = [condition if each is last else each for each in status.conditions]
+    return last.reason != cause.reason
 
 
-def _readiness(seen: Observed, status: Status, active: Revision, is_replaced: bool) -> Cause:
+def _readiness(observed: Observed, status: Status, active: Revision, is_replaced: bool) -> Cause:
+    """Returns the cause of the Ready condition, for a model that has an active revision."""
     if is_replaced:
-        return Cause("Replacing", f"Revision {active.name} has stopped, to make room for the candidate.")
-    if not status.decoder.desired and may_sleep(seen.spec, "decoder"):
-        return Cause("Asleep", "There is no pod. Requests wait until there is one.")
+        return Cause(
+            "Replacing",
+            f"Revision {active.name} is stopped to make room for the new revision (rollout.strategy is Recreate). "
+            "The gateway holds requests meanwhile.",
+        )
+    if not status.decoder.desired and can_scale_to_zero(observed.spec, "decoder"):
+        return Cause("Asleep", "The model is scaled to zero. The gateway holds requests until a pod is ready.")
     if not status.decoder.desired:
-        return Cause("Stopped", "decoder.replicas is 0.")
-    if not (missing := [role for role in active.roles if status.of(role).desired and not status.of(role).ready]):
-        return Cause("Serving", f"Revision {active.name} serves {', '.join(active.served_names)}.")
-    is_waking = any(may_sleep(seen.spec, role) for role in ("decoder", missing[0]))
-    return seen.problem(active) or Cause("Waking" if is_waking else STARTING, f"No {missing[0]} is ready yet.")
+        return Cause("Stopped", "The model is stopped, because decoder.replicas is 0.")
+    missing = [role for role in active.roles if status.of(role).desired and not status.of(role).ready]
+    if not missing:
+        return Cause("Serving", f"Revision {active.name} is serving the model as {', '.join(active.served_names)}.")
+    if problem := observed.problem(active):
+        return problem
+    is_waking = any(can_scale_to_zero(observed.spec, role) for role in ("decoder", missing[0]))
+    return Cause("Waking" if is_waking else STARTING, f"No {missing[0]} pod of revision {active.name} is ready yet.")

@@ -1,4 +1,4 @@
-"""A model's children, as they are applied."""
+"""Builds the manifests of a model's child objects."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -25,30 +25,40 @@ CHILD_KINDS = {
 
 @dataclass(frozen=True)
 class Manifests:
+    """Builds the children of one ModelDeployment, each with its labels and owner reference."""
+
     resource: Json
     names: Names
 
-    def frozen_templates(self, revision: Revision, templates: Mapping[Role, Json]) -> Json:
-        return self._frozen(revision, self.names.child(revision.name), {"templates": templates})
+    def template_record(self, revision: Revision, templates: Mapping[Role, Json]) -> Json:
+        """Builds the ControllerRevision that freezes a revision's pod templates."""
+        return self._controller_revision(revision, self.names.child(revision.name), {"templates": templates})
 
-    def frozen_result(self, revision: Revision, key: str, result: Result) -> Json:
-        """A ControllerRevision cannot change and is limited in size, so each result gets its own."""
+    def result_record(self, revision: Revision, key: str, result: Result) -> Json:
+        """Builds the ControllerRevision that stores one check result.
+
+        A ControllerRevision is immutable and limited in size, so each result gets its own.
+        """
         data = {"attempt": revision.judged_by or "", "results": {key: result.to_json()}}
-        return self._frozen(revision, self.names.child(revision.name, "checks", short_digest(data)[:8]), data)
+        return self._controller_revision(
+            revision, self.names.child(revision.name, "checks", short_digest(data)[:8]), data
+        )
 
     def workload(self, revision: Revision, role: Role, template: Json, replicas: int, *, surges: bool) -> list[Json]:
+        """Builds one role's Deployment and PodDisruptionBudget, and for encoders a headless Service too."""
         name, labels = self.names.child(revision.name, role), self.names.labels(revision.name, role)
         selector = {"matchLabels": self.names.selector(revision.name, role)}
         deployment = {"replicas": replicas, "selector": selector, "template": template, "revisionHistoryLimit": 1}
-        if not surges:  # or `kubectl rollout restart` would wait for a spare GPU
+        if not surges:  # otherwise `kubectl rollout restart` would wait for a spare GPU
             deployment["strategy"] = {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 0, "maxUnavailable": 1}}
-        budget = {"selector": selector, "maxUnavailable": 1, "unhealthyPodEvictionPolicy": "AlwaysAllow"}
+        disruption = {"selector": selector, "maxUnavailable": 1, "unhealthyPodEvictionPolicy": "AlwaysAllow"}
         children = [
             self._child(objects.DEPLOYMENT, name, labels, spec=deployment),
-            self._child(objects.DISRUPTION_BUDGET, name, labels, spec=budget),
+            self._child(objects.DISRUPTION_BUDGET, name, labels, spec=disruption),
         ]
         if role == "encoder":
-            # Decoders probe encoders themselves, and DNS may cache "no address" for half a minute.
+            # Unready pods are published too: decoders probe encoders themselves, and DNS may cache "no address"
+            # for half a minute.
             headless = {
                 **_service(selector["matchLabels"], role),
                 "clusterIP": "None",
@@ -58,12 +68,16 @@ class Manifests:
         return children
 
     def stable_service(self, active: Revision, role: Role) -> Json:
+        """Builds the gRPC Service that keeps its name across revisions and selects the active revision's pods."""
         selector = self.names.selector(active.name, "decoder" if active.colocated else role)
         labels = self.names.labels(role=role)
         return self._child(objects.SERVICE, self.names.child(role), labels, spec=_service(selector, role))
 
     def network_policy(self, own_namespace: str) -> Json:
-        """gRPC has no keys, so only the gateway, the operator, the model itself and labelled clients may call."""
+        """Builds the NetworkPolicy of a model's pods.
+
+        gRPC checks no API key, so only the gateway, the operator, the model's own pods and labelled clients may call.
+        """
         own = {"matchLabels": self.names.selector()}
         callers = [
             {"podSelector": own},
@@ -74,12 +88,12 @@ class Manifests:
             },
         ]
         ports = [{"port": port, "protocol": "TCP"} for port in PORTS.values()]
-        scraping = {"ports": [{"port": port, "protocol": "TCP"} for port in METRICS_PORTS.values()]}  # by anyone
+        scraping = {"ports": [{"port": port, "protocol": "TCP"} for port in METRICS_PORTS.values()]}  # open to all
         ingress = [{"from": callers, "ports": ports}, scraping]
         spec = {"podSelector": own, "policyTypes": ["Ingress"], "ingress": ingress}
         return self._child(objects.NETWORK_POLICY, self.names.child("model"), self.names.labels(), spec=spec)
 
-    def _frozen(self, revision: Revision, name: str, data: Json) -> Json:
+    def _controller_revision(self, revision: Revision, name: str, data: Json) -> Json:
         labels = self.names.labels(revision.name)
         return self._child(objects.CONTROLLER_REVISION, name, labels, revision=revision.number, data=data)
 

@@ -1,4 +1,4 @@
-"""All that a plan is made from."""
+"""Holds the observed state of one model, which is the planner's only input."""
 
 from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
@@ -15,13 +15,13 @@ from chiasm.documents import Json
 from chiasm.settings import OperatorSettings
 from chiasm_operator.api.names import Names
 from chiasm_operator.api.spec import Spec
-from chiasm_operator.plan.pod_diagnosis import Cause, find_eviction, find_problem, is_on_first_try, is_over
-from chiasm_operator.plan.pod_template import images
-from chiasm_operator.plan.tasks import Errand, Outcome
+from chiasm_operator.plan.pod_diagnosis import Cause, find_eviction, find_problem, has_ended, is_on_first_try
+from chiasm_operator.plan.pod_template import operator_pod_settings
+from chiasm_operator.plan.tasks import Outcome, Task
 
 
-class Move(NamedTuple):
-    """An autoscaler's advice. It lapses once the count is no longer `before`."""
+class ScaleRecommendation(NamedTuple):
+    """An autoscaler's new replica count. It applies only while the desired count is still `before`."""
 
     before: int
     after: int
@@ -29,6 +29,8 @@ class Move(NamedTuple):
 
 @dataclass(frozen=True)
 class Observed:
+    """A snapshot of one ModelDeployment, its child objects and pods, and the operator's in-memory state for it."""
+
     settings: OperatorSettings
     now: datetime
     resource: Json
@@ -36,12 +38,14 @@ class Observed:
     status: Status
     children: list[Json] = field(default_factory=list)
     pods: list[Json] = field(default_factory=list)
-    taken_names: Mapping[str, str] = field(default_factory=dict)  # with the resource that has each
-    may_roll: bool = True
-    moves: Mapping[Role, Move] = field(default_factory=dict)
-    demand: Mapping[tuple[str, Role], datetime] = field(default_factory=dict)  # the latest, by revision and role
-    outcomes: Mapping[Errand, Outcome] = field(default_factory=dict)
-    refusals: Mapping[str, str] = field(default_factory=dict)  # of writes, by revision, or "" for the rest
+    taken_names: Mapping[str, str] = field(default_factory=dict)  # served name -> the other model that holds it
+    may_roll: bool = True  # whether --max-rollouts leaves room for this model
+    recommendations: Mapping[Role, ScaleRecommendation] = field(default_factory=dict)
+    # When a gateway last asked for pods, by revision and role.
+    demand: Mapping[tuple[str, Role], datetime] = field(default_factory=dict)
+    outcomes: Mapping[Task, Outcome] = field(default_factory=dict)
+    # Why the API server rejected a child object, by revision. The key "" is for children of no revision.
+    rejections: Mapping[str, str] = field(default_factory=dict)
 
     @cached_property
     def names(self) -> Names:
@@ -49,7 +53,7 @@ class Observed:
 
     @cached_property
     def spec_digest(self) -> str:
-        return self.spec.digest(images(self.spec, self.settings))
+        return self.spec.digest(operator_pod_settings(self.spec, self.settings))
 
     @cached_property
     def checks(self) -> list[Check]:
@@ -64,33 +68,38 @@ class Observed:
         return [child for child in found if kind is None or child["kind"] == kind.name]
 
     def pods_of(self, revision: Revision, role: Role | None = None) -> list[Json]:
-        """Without those that have ended, or that a dead node will never report gone."""
-        return [pod for pod in _select(self.pods, revision, role) if not is_over(pod, self.now)]
+        """Returns a revision's pods, except those that have ended or that a dead node will never report gone."""
+        return [pod for pod in _select(self.pods, revision, role) if not has_ended(pod, self.now)]
 
     def ready(self, revision: Revision, role: Role) -> int:
+        """Counts the ready pods of one role."""
         return sum(map(objects.is_ready, self.pods_of(revision, role)))
 
     def can_answer(self, revision: Revision) -> bool:
         return all(self.ready(revision, role) for role in revision.roles)
 
-    def problem(self, revision: Revision, *, patient: bool = False) -> Cause | None:
-        """`patient` leaves out what a pod's next try may cure."""
-        if refusal := self.refusals.get(revision.name):
-            return Cause("Rejected", refusal)
+    def problem(self, revision: Revision, *, persistent_only: bool = False) -> Cause | None:
+        """Returns why a revision's pods fail, if they do. `persistent_only` ignores what a pod's retry may cure."""
+        if rejection := self.rejections.get(revision.name):
+            return Cause("Rejected", rejection)
         deployments = [each for role in revision.roles for each in self.children_of(revision, objects.DEPLOYMENT, role)]
         pods = [pod for role in revision.roles for pod in self.pods_of(revision, role)]
-        if patient:
+        if persistent_only:
             return find_problem(deployments, [pod for pod in pods if not is_on_first_try(pod, self.now)])
         unready = [role for role in revision.roles if self.pods_of(revision, role) and not self.ready(revision, role)]
-        earlier = [pod for role in unready for pod in _select(self.pods, revision, role)]
-        return find_problem(deployments, pods) or find_eviction(earlier, self.now)
+        with_ended_pods = [pod for role in unready for pod in _select(self.pods, revision, role)]
+        return find_problem(deployments, pods) or find_eviction(with_ended_pods, self.now)
 
     def live_replicas(self, revision: Revision) -> dict[Role, int]:
+        """Returns `spec.replicas` of each of the revision's Deployments that exists."""
         found = {role: self.children_of(revision, objects.DEPLOYMENT, role) for role in revision.roles}
         return {role: int(deployments[0]["spec"]["replicas"]) for role, deployments in found.items() if deployments}
 
     def records(self, revision: Revision) -> list[Json]:
-        """The ControllerRevisions with results that count: for a candidate, those of its present attempt."""
+        """Returns the ControllerRevisions that hold results of the current checks.
+
+        For a candidate, only those of its current attempt count.
+        """
         return [
             child
             for child in self.children_of(revision, objects.CONTROLLER_REVISION)
@@ -99,6 +108,7 @@ class Observed:
         ]
 
     def results(self, revision: Revision) -> dict[str, Result]:
+        """Returns the revision's recorded results, by check key."""
         return {
             key: Result.model_validate(result)
             for child in self.records(revision)

@@ -1,4 +1,4 @@
-"""The real cause behind pods that are not ready."""
+"""Finds out why pods are not ready, from the status of the pods and their Deployments."""
 
 import re
 from collections.abc import Iterator
@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 from chiasm.cluster.objects import ROLE_LABEL, condition_of, is_leaving, is_ready, label
 from chiasm.documents import Json
+from chiasm.errors import OUT_OF_MEMORY, split_error_code
 
 UNSCHEDULABLE = "Unschedulable"
 
 _LONGEST_MESSAGE = 800
-_PATIENCE = timedelta(seconds=60)  # with a first pull, and with a pod that should be gone
-_EVICTION_NEWS = timedelta(minutes=15)  # an evicted pod may lie about for days
+_GRACE = timedelta(seconds=60)  # for a first container image pull, and for a deleted pod to be reported gone
+_RECENT_EVICTION = timedelta(minutes=15)  # an evicted pod's object may remain for days
 _WAITING_REASONS = {
     "ErrImagePull": "ImagePullFailed",
     "ImagePullBackOff": "ImagePullFailed",
@@ -22,68 +23,80 @@ _WAITING_REASONS = {
     "CreateContainerError": "ContainerError",
     "RunContainerError": "ContainerError",
 }
-_OWN_WORDS = re.compile(r".*^chiasm \w+: (.*)", re.DOTALL | re.MULTILINE)  # as the command prints a failure
+# The last "chiasm COMMAND: message" in a log, which is how the command reports that it cannot start.
+_STARTUP_ERROR = re.compile(r".*^chiasm \w+: (.*)", re.DOTALL | re.MULTILINE)
+# Pods of earlier releases write no error code, and begin their message with these words instead.
+_UNCODED_OUT_OF_MEMORY = "Not enough memory"
 
 
 class Cause(NamedTuple):
+    """The reason and message of a status condition."""
+
     reason: str
     message: str
 
 
 def find_problem(deployments: list[Json], pods: list[Json]) -> Cause | None:
-    """The most telling one: a pod that cannot be placed may only be waiting for another's failure to end."""
-    found = [
-        Cause(reason, f"The {label(item, ROLE_LABEL)} {message.strip()[:_LONGEST_MESSAGE]}")
-        for item in (*deployments, *pods)
-        for reason, message in (_of_pod(item) if item["kind"] == "Pod" else _of_deployment(item))
-    ]
+    """Returns the most informative failure of these Deployments and pods.
+
+    Unschedulable ranks last, because such a pod may only be waiting for the resources of one that fails otherwise.
+    """
+    found = []
+    for item in (*deployments, *pods):
+        problems = _pod_problems(item) if item["kind"] == "Pod" else _deployment_problems(item)
+        for reason, predicate in problems:
+            found.append(Cause(reason, f"The {label(item, ROLE_LABEL)} {predicate.strip()[:_LONGEST_MESSAGE]}"))
     return min(found, key=lambda cause: (cause.reason == UNSCHEDULABLE, cause), default=None)
 
 
 def find_eviction(pods: list[Json], now: datetime) -> Cause | None:
-    """Why a node lately refused or threw out one of them."""
+    """Returns why a node recently evicted or rejected one of these pods."""
     for pod in pods:
         status = pod["status"]
         if status.get("phase") == "Failed" and "reason" in status:
             changes = [each.get("lastTransitionTime") for each in status.get("conditions", [])]
             last = max(filter(None, [pod["metadata"]["creationTimestamp"], *changes]))
-            if now - datetime.fromisoformat(last) < _EVICTION_NEWS:
+            if now - datetime.fromisoformat(last) < _RECENT_EVICTION:
                 words = f"{status['reason']}: {status.get('message', '')}"[:_LONGEST_MESSAGE]
-                return Cause("Evicted", f"A node has stopped the {label(pod, ROLE_LABEL)}. {words}")
+                return Cause("Evicted", f"A node evicted or rejected the {label(pod, ROLE_LABEL)} pod. {words}")
     return None
 
 
-def is_over(pod: Json, now: datetime) -> bool:
+def has_ended(pod: Json, now: datetime) -> bool:
+    """Tells whether a pod has finished, or is so long overdue for deletion that its node is probably dead."""
     due = pod["metadata"].get("deletionTimestamp")  # the end of its grace period
-    is_overdue = due is not None and now - datetime.fromisoformat(due) > _PATIENCE
+    is_overdue = due is not None and now - datetime.fromisoformat(due) > _GRACE
     return is_overdue or pod["status"].get("phase") in ("Failed", "Succeeded")
 
 
 def is_on_first_try(pod: Json, now: datetime) -> bool:
-    """Whether it has failed only once, or is too new to have tried twice."""
+    """Tells whether a pod has failed only once, or is too new to have tried twice."""
     failures = max(map(_failures, _containers(pod)), default=0)
-    is_new = now - datetime.fromisoformat(pod["metadata"]["creationTimestamp"]) < _PATIENCE
+    is_new = now - datetime.fromisoformat(pod["metadata"]["creationTimestamp"]) < _GRACE
     return failures == 1 or (not failures and is_new)
 
 
 def _failures(container: Json) -> int:
+    """Counts a container's restarts, plus the failure that it has not yet been restarted after."""
     state = container.get("state", {})
+    restarts = int(container.get("restartCount", 0))
     is_down = state.get("terminated", {}).get("exitCode") or ("waiting" in state and container.get("lastState"))
-    return int(container.get("restartCount", 0)) + bool(is_down)
+    return restarts + 1 if is_down else restarts
 
 
 def _containers(pod: Json) -> list[Json]:
     return [*pod["status"].get("initContainerStatuses", []), *pod["status"].get("containerStatuses", [])]
 
 
-def _of_deployment(deployment: Json) -> Iterator[Cause]:
+def _deployment_problems(deployment: Json) -> Iterator[Cause]:
     if (failure := condition_of(deployment, "ReplicaFailure")).get("status") == "True":
-        # Each try names another pod, which is no news.
+        # Each retry names another pod. Leaving the name out keeps the status from changing each time.
         message = re.sub(r'pods "[^"]*" is ', "", failure.get("message", ""))
         yield Cause("PodsRefused", f"pods cannot be created: {message}")
 
 
-def _of_pod(pod: Json) -> Iterator[Cause]:
+def _pod_problems(pod: Json) -> Iterator[Cause]:
+    """Yields a pod's failures. Each message continues a sentence that begins "The decoder" or "The encoder"."""
     if is_ready(pod) or is_leaving(pod):
         return
     if (scheduled := condition_of(pod, "PodScheduled")).get("reason") == UNSCHEDULABLE:
@@ -96,16 +109,19 @@ def _of_pod(pod: Json) -> Iterator[Cause]:
             action = f"pull {container['image']}" if reason == "ImagePullFailed" else "start its container"
             yield Cause(reason, f"cannot {action}: {waiting.get('message', waiting['reason'])}")
         elif ended and ended["exitCode"] and not container.get("ready"):
-            yield _of_exit(ended)
+            yield _exit_cause(ended)
 
 
-def _of_exit(ended: Json) -> Cause:
+def _exit_cause(ended: Json) -> Cause:
+    """Explains a container's exit from its terminated state, whose message is the tail of its log."""
     log_tail = ended.get("message", "").strip()
     if ended.get("reason") == "OOMKilled":
-        return Cause("OutOfMemory", "was killed for lack of memory. Raise its resources.limits.memory.")
-    if own := _OWN_WORDS.match(log_tail):
-        return Cause(
-            "OutOfMemory" if own[1].startswith("Not enough memory") else "LoadFailed", f"cannot start: {own[1]}"
-        )
+        return Cause("OutOfMemory", "was killed for lack of memory (OOMKilled). Raise its resources.limits.memory.")
+    if reported := _STARTUP_ERROR.match(log_tail):
+        message, code = split_error_code(reported[1])
+        if code is None and message.startswith(_UNCODED_OUT_OF_MEMORY):
+            code = OUT_OF_MEMORY
+        return Cause("OutOfMemory" if code == OUT_OF_MEMORY else "LoadFailed", f"cannot start: {message}")
     last_line = log_tail.rpartition("\n")[2]
-    return Cause("Crashed", f"exited with status {ended['exitCode']}{f': {last_line}' if last_line else '.'}")
+    detail = f": {last_line}" if last_line else "."
+    return Cause("Crashed", f"exited with status {ended['exitCode']}{detail}")

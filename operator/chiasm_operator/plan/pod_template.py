@@ -6,18 +6,19 @@ from chiasm.cluster.status import ROLES, Revision, Role
 from chiasm.documents import Json
 from chiasm.settings import DECODER_PORT, ENCODER_PORT, OperatorSettings, to_flags
 from chiasm_operator.api.names import Names
-from chiasm_operator.api.spec import Model, Spec
+from chiasm_operator.api.spec import ModelSpec, Spec
 
 PORTS: dict[Role, int] = {"decoder": DECODER_PORT, "encoder": ENCODER_PORT}
 METRICS_PORTS = {"metrics": 9400, "metrics-2": 9401}  # by name; the second is a colocated encoder's
 
-_GROUP = 65532  # of the images' user
-_SHUTDOWN_DELAY = 5  # for gateways and kube-proxy to learn that the pod is leaving
+_GROUP = 65532  # the group of the container images' user
+_SHUTDOWN_DELAY = 5  # seconds for gateways and kube-proxy to learn that the pod is terminating
 _EXIT_SECONDS = 10
 _STARTUP_SECONDS = 6 * 3600
 _STARTUP_PERIOD = 2
 _TLS_DIR = "/tls"
-_PASSED_ON = {"log_format": "log_format", "model_traces_endpoint": "otlp_traces_endpoint"}  # from the operator's flags
+# Settings of the operator that its pods inherit, each with its name in the services.
+_PASSED_ON = {"log_format": "log_format", "model_traces_endpoint": "otlp_traces_endpoint"}
 # Lists that Kubernetes merges by a key. Any other is replaced.
 _MERGE_KEYS = dict.fromkeys(["containers", "initContainers", "env", "volumes", "imagePullSecrets"], "name") | {
     "volumeMounts": "mountPath",
@@ -25,23 +26,26 @@ _MERGE_KEYS = dict.fromkeys(["containers", "initContainers", "env", "volumes", "
 }
 
 
-def images(spec: Spec, settings: OperatorSettings) -> Json:
-    """All that the operator's own settings add to the pods."""
+def operator_pod_settings(spec: Spec, settings: OperatorSettings) -> Json:
+    """Returns each role's container image, and everything else that the operator's own settings add to the pods.
+
+    The result goes into the spec digest, so any change to it starts a rollout.
+    """
+    roles: tuple[Role, ...] = ("decoder",) if spec.colocates else ROLES
     added: Json = {
-        role: spec.image or (settings.cuda_image if spec.gpus(role) else settings.cpu_image)
-        for role in (ROLES[:1] if spec.colocates else ROLES)
+        role: spec.image or (settings.cuda_image if spec.gpus(role) else settings.cpu_image) for role in roles
     }
     added |= settings.model_dump(include={"tls_secret", *_PASSED_ON}, exclude_defaults=True)
     return added | {"pullSecrets": settings.image_pull_secret}
 
 
-def draw_templates(spec: Spec, revision: Revision, names: Names, settings: OperatorSettings) -> dict[Role, Json]:
-    chosen = images(spec, settings)
-    return {role: _template(spec, revision, names, role, chosen) for role in ROLES if role in chosen}
+def build_templates(spec: Spec, revision: Revision, names: Names, settings: OperatorSettings) -> dict[Role, Json]:
+    from_operator = operator_pod_settings(spec, settings)
+    return {role: _template(spec, revision, names, role, from_operator) for role in ROLES if role in from_operator}
 
 
 def merge(base: Any, overrides: Any, field: str = "") -> Any:
-    """As a strategic merge patch does. None removes a field."""
+    """Merges `overrides` into `base` as a strategic merge patch does. None removes a field."""
     if isinstance(base, dict) and isinstance(overrides, dict):
         merged = base | {name: merge(base.get(name), value, name) for name, value in overrides.items()}
         return {name: value for name, value in merged.items() if value is not None}
@@ -49,7 +53,7 @@ def merge(base: Any, overrides: Any, field: str = "") -> Any:
     if isinstance(base, list) and isinstance(overrides, list) and all(_has_key(item, key) for item in overrides):
         items = {item.get(key, index): item for index, item in enumerate(base)} if key else {}
         for item in overrides:
-            # A variable or a volume has one source, so another takes its place.
+            # An environment variable or a volume has exactly one source, so an override replaces it whole.
             items[item[key]] = item if field in ("env", "volumes") else merge(items.get(item[key]), item)
         return list(items.values())
     return overrides
@@ -59,22 +63,23 @@ def _has_key(item: Any, key: str | None) -> bool:
     return key is not None and isinstance(item, dict) and isinstance(item.get(key), str | int)
 
 
-def _template(spec: Spec, revision: Revision, names: Names, role: Role, chosen: Json) -> Json:
-    own, volumes = spec.of(role), _volumes(spec.model, chosen.get("tls_secret"))
+def _template(spec: Spec, revision: Revision, names: Names, role: Role, from_operator: Json) -> Json:
+    own, volumes = spec.of(role), _volumes(spec.model, from_operator.get("tls_secret"))
     served = ROLES if spec.colocates else (role,)
     resources = own.resources.model_dump(exclude_defaults=True)
     if gpus := spec.gpus(role):
         resources["limits"] = resources.get("limits", {}) | {own.gpu_resource: gpus}
     probe: Json = {"grpc": {"port": PORTS[role]}}
-    settings = _settings(spec, revision, names, served) | {"metrics_port": METRICS_PORTS["metrics"]}
-    settings |= {flag: chosen[name] for name, flag in _PASSED_ON.items() if name in chosen}
-    if "tls_secret" in chosen:  # which a kubelet's gRPC probe cannot use
+    settings = _service_settings(spec, revision, names, served) | {"metrics_port": METRICS_PORTS["metrics"]}
+    settings |= {flag: from_operator[name] for name, flag in _PASSED_ON.items() if name in from_operator}
+    if "tls_secret" in from_operator:  # the kubelet's gRPC probe cannot use TLS, so it probes over HTTP
         probe, settings["tls_dir"] = {"httpGet": {"path": "/health", "port": "metrics"}}, _TLS_DIR
     probe["timeoutSeconds"] = 5
-    ports = {each: PORTS[each] for each in served} | dict(list(METRICS_PORTS.items())[: len(served)])
+    metrics_ports = METRICS_PORTS if spec.colocates else {"metrics": METRICS_PORTS["metrics"]}
+    ports = {each: PORTS[each] for each in served} | metrics_ports
     container = {
         "name": role,
-        "image": chosen[role],
+        "image": from_operator[role],
         "command": ["chiasm", "pair" if spec.colocates else role],
         "args": [_literal(flag) for flag in to_flags(settings)],
         "env": _environment(spec.model),
@@ -102,7 +107,11 @@ def _template(spec: Spec, revision: Revision, names: Names, role: Role, chosen: 
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,
         "terminationGracePeriodSeconds": _SHUTDOWN_DELAY + spec.drain_seconds + _EXIT_SECONDS,
-        **({"imagePullSecrets": [{"name": name} for name in chosen["pullSecrets"]]} if chosen["pullSecrets"] else {}),
+        **(
+            {"imagePullSecrets": [{"name": name} for name in from_operator["pullSecrets"]]}
+            if from_operator["pullSecrets"]
+            else {}
+        ),
         **own.model_dump(
             by_alias=True,
             exclude_defaults=True,
@@ -113,27 +122,32 @@ def _template(spec: Spec, revision: Revision, names: Names, role: Role, chosen: 
     return dict(merge(overridden, {"metadata": {"labels": names.labels(revision.name, role)}}))
 
 
-def _settings(spec: Spec, revision: Revision, names: Names, served: tuple[Role, ...]) -> Json:
+def _service_settings(spec: Spec, revision: Revision, names: Names, served: tuple[Role, ...]) -> Json:
+    """Returns the settings, in the order of their flags, for a container that runs the `served` roles."""
     folder = spec.model.source.removeprefix("pvc://").partition("/")[2]
     settings: Json = {"model": spec.model.hub_name or f"/model/{folder}".rstrip("/")}
-    settings |= {"revision": revision.commit} if revision.commit else {}
+    if revision.commit:
+        settings["revision"] = revision.commit
     settings |= {"host": "", "shutdown_delay": _SHUTDOWN_DELAY, "shutdown_timeout": spec.drain_seconds}
-    settings |= {"device": "cuda"} if spec.gpus(served[0]) else {}
+    if spec.gpus(served[0]):
+        settings["device"] = "cuda"
     settings |= spec.model.settings() | spec.media.settings()
     for role in served:
         settings |= spec.of(role).settings()
     if "decoder" not in served:
         return {name: value for name, value in settings.items() if name != "media_placement"}
     settings |= spec.parsers.settings() | {"served_model_name": revision.served_names}
-    settings |= {"limit_mm_per_prompt": spec.media_limits} if spec.media_limits else {}
-    settings |= {"tensor_parallel_size": spec.decoder.gpus} if spec.decoder.gpus else {}
+    if spec.media_limits:
+        settings["limit_mm_per_prompt"] = spec.media_limits
+    if spec.decoder.gpus:
+        settings["tensor_parallel_size"] = spec.decoder.gpus
     if "encoder" not in served:
         settings["encoder_address"] = f"{names.child(revision.name, 'encoder')}:{ENCODER_PORT}"
     return settings
 
 
-def _environment(model: Model) -> list[Json]:
-    # torch asks for the user's name, which an arbitrary uid lacks.
+def _environment(model: ModelSpec) -> list[Json]:
+    # USER is set because torch asks for the user's name, which an arbitrary uid lacks.
     values = {"USER": "chiasm", "HOME": "/cache", "XDG_CACHE_HOME": "/cache", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     if model.cache_claim:
         values["HF_HUB_CACHE"] = "/downloads"
@@ -149,8 +163,8 @@ def _environment(model: Model) -> list[Json]:
     return variables
 
 
-def _volumes(model: Model, tls_secret: str | None) -> list[tuple[Json, Json]]:
-    """Each with its mount. Compiled kernels stay in the pod, because nodes differ."""
+def _volumes(model: ModelSpec, tls_secret: str | None) -> list[tuple[Json, Json]]:
+    """Returns (mount, volume) pairs. Compiled kernels are cached in an emptyDir, because nodes differ."""
     sources: dict[str, Json] = {"/cache": {"emptyDir": {}}, "/tmp": {"emptyDir": {}}}
     sources["/dev/shm"] = {"emptyDir": {"medium": "Memory"}}
     if not model.hub_name:
@@ -167,5 +181,5 @@ def _volumes(model: Model, tls_secret: str | None) -> list[tuple[Json, Json]]:
 
 
 def _literal(text: str) -> str:
-    """The kubelet would put a variable, such as the token, in place of $(NAME)."""
+    """Escapes `$`, or the kubelet would replace $(NAME) with an environment variable such as the Hub token."""
     return text.replace("$", "$$")

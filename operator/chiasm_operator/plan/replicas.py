@@ -1,38 +1,48 @@
-"""How many pods each role of a model should have."""
+"""Computes how many pods each role of a model should have."""
 
 from chiasm.cluster.status import Role
 from chiasm_operator.api.spec import Autoscaling, Spec
 from chiasm_operator.plan.observed import Observed
 
-_DEMAND_SECONDS = 5  # a gateway repeats itself each second
+_DEMAND_SECONDS = 5  # how long a wake-up request counts; a gateway repeats it every second
 
 
 def is_external(spec: Spec, role: Role) -> bool:
+    """Tells whether an HPA or KEDA, and not the operator, scales this role."""
     return (scaling := spec.of(role).autoscaling) is not None and scaling.mode == "external"
 
 
-def may_sleep(spec: Spec, role: Role) -> bool:
+def can_scale_to_zero(spec: Spec, role: Role) -> bool:
     return (scaling := spec.of(role).autoscaling) is not None and (scaling.min == 0 or scaling.mode == "external")
 
 
-def wanted_replicas(seen: Observed) -> dict[Role, int]:
-    decoders = _wanted(seen, "decoder")
-    return {
-        "decoder": decoders,
-        "encoder": _wanted(seen, "encoder") if decoders or is_external(seen.spec, "encoder") else 0,
-    }
+def wanted_replicas(observed: Observed) -> dict[Role, int]:
+    """Returns each role's replica count. With no decoders there are no encoders, unless those are scaled externally."""
+    decoders = _wanted(observed, "decoder")
+    encoders = _wanted(observed, "encoder") if decoders or is_external(observed.spec, "encoder") else 0
+    return {"decoder": decoders, "encoder": encoders}
 
 
-def _wanted(seen: Observed, role: Role) -> int:
-    own, last, active = seen.spec.of(role), seen.status.of(role), seen.status.active
-    scaling: Autoscaling | None = own.autoscaling
+def _wanted(observed: Observed, role: Role) -> int:
+    role_spec, last, active = observed.spec.of(role), observed.status.of(role), observed.status.active
+    scaling: Autoscaling | None = role_spec.autoscaling
     if scaling is None:
-        return own.replicas
-    is_edited = own.replicas != last.requested or not active
+        return role_spec.replicas
+
+    recommendation = observed.recommendations.get(role)
+    if active is None or role_spec.replicas != last.requested:  # a new model, or the user has edited `replicas`
+        count = role_spec.replicas
+    elif scaling.mode == "external":
+        count = observed.live_replicas(active).get(role, last.desired)
+    elif recommendation and recommendation.before == last.desired:
+        count = recommendation.after
+    else:
+        count = last.desired
     if scaling.mode == "external":
-        return own.replicas if is_edited or not active else seen.live_replicas(active).get(role, last.desired)
-    move = seen.moves.get(role)
-    count = own.replicas if is_edited else move.after if move and move.before == last.desired else last.desired
-    demanded = seen.demand.get((active.name, role)) if active else None
-    is_demanded = demanded is not None and seen.seconds_since(demanded) < _DEMAND_SECONDS
-    return min(max(count, 1 if scaling.min is None else scaling.min, int(is_demanded)), scaling.max or count)
+        return count
+
+    minimum = 1 if scaling.min is None else scaling.min
+    demanded_at = observed.demand.get((active.name, role)) if active else None
+    if demanded_at is not None and observed.seconds_since(demanded_at) < _DEMAND_SECONDS:
+        minimum = max(minimum, 1)
+    return min(max(count, minimum), scaling.max or count)

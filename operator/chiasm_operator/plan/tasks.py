@@ -1,6 +1,7 @@
-"""Slow work that a plan asks for. It runs beside the passes, and a later pass is given the outcome.
+"""Declares the slow work that a plan can ask for, and its outcomes.
 
-Equal errands are the same work, so a field that does not tell them apart is left out of the comparison.
+A task runs in the background, and a later reconcile pass is given its outcome. Tasks that compare equal are the same
+work, so fields that only carry inputs are left out of the comparison.
 """
 
 from collections.abc import Mapping
@@ -13,14 +14,16 @@ from chiasm.cluster.status import Description
 from chiasm_operator.api.spec import Spec
 
 
-class Pin(NamedTuple):
+class ResolvedCommit(NamedTuple):
+    """The Hub commit that a revision will load, and whether that checkpoint needs an encoder (None if unknown)."""
+
     commit: str | None = None
     takes_media: bool | None = None
 
 
 @dataclass(frozen=True)
-class LookUp:
-    """Gives a `Pin`."""
+class LookUpCommit:
+    """Resolves the spec's Hub branch or tag. The outcome is a `ResolvedCommit`."""
 
     revision: str
     namespace: str
@@ -28,16 +31,16 @@ class LookUp:
 
 
 @dataclass(frozen=True)
-class Describe:
-    """Gives a `Description`."""
+class DescribeDecoder:
+    """Asks a decoder pod for its limits and output format. The outcome is a `Description`."""
 
     revision: str
     address: str
 
 
 @dataclass(frozen=True)
-class Examine:
-    """Gives results, by each check's key."""
+class RunChecks:
+    """Runs rollout checks on a revision through the gateway. The outcome maps each check's key to its result."""
 
     revision: str
     attempt: str | None
@@ -48,10 +51,10 @@ class Examine:
 
 
 class Failure(NamedTuple):
-    """The errand is tried again for as long as it is wanted."""
+    """The outcome of a task whose last try failed. The task is retried for as long as the plan asks for it."""
 
     message: str
 
 
-Errand: TypeAlias = LookUp | Describe | Examine
-Outcome: TypeAlias = Pin | Description | dict[str, Result] | Failure
+Task: TypeAlias = LookUpCommit | DescribeDecoder | RunChecks
+Outcome: TypeAlias = ResolvedCommit | Description | dict[str, Result] | Failure

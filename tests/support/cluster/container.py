@@ -1,4 +1,7 @@
-"""A pod's container as a command: its own mounts, environment and user, over this Python in place of an image."""
+"""Builds the bubblewrap command that stands in for a pod's container.
+
+It has the container's mounts, environment and user, and this Python installation instead of a container image.
+"""
 
 import base64
 import os
@@ -18,8 +21,8 @@ ROOT = Path(__file__).parents[3]
 class Image:
     environment: dict = field(default_factory=dict)
     mounts: list = field(default_factory=list)
-    lacks: tuple = ()  # installed packages that it must do without
-    is_hollow: bool = False  # no process runs, and the node's own servers answer in its place
+    lacks: tuple = ()  # installed packages that are hidden from it
+    is_hollow: bool = False  # its pods run no process, and one shared decoder and encoder answer for them all
 
 
 class ConfigError(Exception):
@@ -52,7 +55,8 @@ async def build_command(kube, pod, image, folder, hosts_file):
     (folder / "absent.py").write_text("raise ModuleNotFoundError(f'This image has no {__name__}')\n")
     for package in image.lacks:
         options += ["--ro-bind", folder / "absent.py", Path(sysconfig.get_path("purelib"), package, "__init__.py")]
-    options += ["--remount-ro", "/"] if container["securityContext"]["readOnlyRootFilesystem"] else []
+    if container["securityContext"]["readOnlyRootFilesystem"]:
+        options += ["--remount-ro", "/"]
     for name, value in (environment | declared).items():
         options += ["--setenv", name, value]
     words = [_expand(word, declared) for word in (*container["command"], *container.get("args", []))]

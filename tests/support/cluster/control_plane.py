@@ -1,4 +1,4 @@
-"""etcd, the API server, the controller manager and the scheduler, with kubectl to drive them."""
+"""Runs etcd, the API server, the controller manager and the scheduler, and drives them with kubectl."""
 
 import json
 import subprocess
@@ -78,7 +78,7 @@ class ControlPlane:
         self._processes["kube-apiserver"].wait()
 
     def start_controllers(self):
-        """After the CRD exists, or its first garbage collection takes half a minute."""
+        """Call this after the CRD exists, or the first garbage collection of a model takes half a minute."""
         common = [f"--kubeconfig={self.folder}/kubeconfig", "--leader-elect=false", "--secure-port=0"]
         self._start("kube-scheduler", *common)
         self._start(
@@ -97,7 +97,7 @@ class ControlPlane:
         return run("kubectl", f"--cache-dir={self.folder}/kubectl", *arguments, **options)
 
     def calls_by(self, account):
-        """Every call that ServiceAccounts of that name have ended."""
+        """Returns the audit log's entries for every finished call by ServiceAccounts of that name."""
         lines = (self.folder / "audit.log").read_text().split("\n")[:-1]
         return [json.loads(line) for line in lines if f':{account}"' in line]
 

@@ -1,4 +1,4 @@
-"""A private mirror of the Hub, with a token and a CA of its own, that only its proxy can reach by name."""
+"""Serves a private Hub mirror that has its own token and CA, and that can be reached by name only through a proxy."""
 
 import asyncio
 import hashlib

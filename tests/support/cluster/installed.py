@@ -1,4 +1,4 @@
-"""A real control plane and the test node, with the chart installed by Helm."""
+"""Starts a real control plane and the test node, and installs the chart with Helm."""
 
 import asyncio
 import json
@@ -35,7 +35,7 @@ class Cluster:
         self.resources = {}
         self.on_change = None  # called at each version of any resource
         self.hub = hub.Hub()
-        kernels = CACHE_DIRECTORY.parent  # this machine's, for all pods but those of the default image
+        kernels = CACHE_DIRECTORY.parent  # the host's compiled kernels, which the "quick" container images reuse
         for each in (self.claim, self.downloads, kernels):
             each.mkdir(parents=True, exist_ok=True)
         quick = Image({"NUMBA_CACHE_DIR": str(kernels), "OMP_NUM_THREADS": "1"}, [kernels])
@@ -86,7 +86,7 @@ class Cluster:
         return list(self._await(self.kube.list(kind, namespace, selector))[0].values())
 
     def pods(self, **labels):
-        """The node's running pods that have labels with those last words."""
+        """Returns the running pods with these labels, each named without its prefix: role="decoder"."""
         wanted = labels.items()
         return [
             pod
@@ -106,7 +106,7 @@ class Cluster:
         return openai.OpenAI(base_url=f"{self.url}/v1", **{"api_key": API_KEY, "max_retries": 0, **options})
 
     def report(self):
-        """What a failed test prints."""
+        """Returns the models' conditions and the pods' logs, for a failed test to print."""
         conditions = {str(key): item.get("status", {}).get("conditions") for key, item in self.resources.items()}
         pods = list(self.node.pods.values())
         logs = [f"--- {pod.key}\n{pod.log_file.read_text()[-2500:]}" for pod in pods if not pod.has_ended]

@@ -1,4 +1,4 @@
-"""A ModelDeployment, as a test drives it."""
+"""Drives a ModelDeployment from a test."""
 
 import threading
 from contextlib import contextmanager
@@ -50,16 +50,16 @@ class Model:
         return self.status["active"]["name"]
 
     def condition(self, kind):
-        """Empty until the operator has seen the last change."""
+        """Returns a status condition, or {} until the operator has seen the last change to the spec."""
         found = (each for each in self.status.get("conditions", []) if each["observedGeneration"] >= self._generation)
         return next((each for each in found if each["type"] == kind), {})
 
     def wait_for(self, kind, reason, seconds=240):
-        """Returns the message."""
+        """Waits until a condition has this reason, and returns its message."""
         return wait_until(lambda: (found := self.condition(kind)).get("reason") == reason and found, seconds)["message"]
 
     def wait_until_served(self):
-        """Gateways learn of a new model a moment after the test does."""
+        """Waits until the model is ready and the gateway lists it, which happens a moment later."""
         self.wait_for("Ready", "Serving")
         name = self.status["active"]["servedNames"][0]
         wait_until(lambda: name in [model.id for model in self.client.models.list()])
@@ -79,11 +79,12 @@ class Model:
         return [event["reason"] for event in sorted(own, key=lambda event: int(event["metadata"]["resourceVersion"]))]
 
     def describe(self):
-        """With its lines joined, as kubectl wraps none but indents all."""
+        """Returns the output of `kubectl describe`, with all white space collapsed."""
         return " ".join(self.cluster.kubectl("-n", self.key.namespace, "describe", "mdl", self.name).stdout.split())
 
-    def ask(self, picture=None, tokens=16, **options):
-        content = [image_part(saved(blotches(120, 120, seed=picture)))] * (picture is not None)
+    def ask(self, image_seed=None, tokens=16, **options):
+        """Sends a chat request, with an image drawn from `image_seed` if that is given."""
+        content = [] if image_seed is None else [image_part(saved(blotches(120, 120, seed=image_seed)))]
         return self.client.chat.completions.create(
             model=self.name,
             messages=[user(*content, "Hello")],
@@ -95,14 +96,14 @@ class Model:
 
     @contextmanager
     def under_load(self, tokens=300, pause=0.3):
-        """Streams with and without new pictures. Every one must arrive whole."""
+        """Keeps streaming requests, with and without new images, and asserts that every one arrives whole."""
         done, outcomes = threading.Event(), []
 
-        def keep_asking(with_pictures):
+        def keep_asking(with_images):
             while not done.wait(pause):
                 try:
                     options = {"stream": True, "stream_options": {"include_usage": True}}
-                    *_, last = self.ask(len(outcomes) if with_pictures else None, tokens, **options)
+                    *_, last = self.ask(len(outcomes) if with_images else None, tokens, **options)
                     outcomes.append(last.usage.completion_tokens)
                 except Exception as error:
                     outcomes.append(repr(error))

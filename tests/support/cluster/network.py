@@ -1,4 +1,4 @@
-"""The test node's network: an address for each pod, and what DNS and kube-proxy do for Services."""
+"""Gives each test pod an address, and stands in for DNS and kube-proxy."""
 
 import asyncio
 import itertools
@@ -12,7 +12,7 @@ SERVICE_RANGE = "10.96.0.0/16"
 IN_HOLLOW_HOST = ("ip", "netns", "exec", "hollow")  # a server there answers at every hollow pod's address
 
 _HOLLOW_ROUTE = "route add 10.245.0.0/16 via 10.244.255.1"
-_HOSTS_BYTES = 2**14  # always the same, so that a reader never finds the file cut short
+_HOSTS_BYTES = 2**14  # the hosts file is padded to this size, so that a reader never finds the file cut short
 
 
 def ip(commands, *options):
@@ -42,7 +42,7 @@ class Network:
         self._namespaces = set()
 
     def attach(self):
-        """A new network namespace and its address."""
+        """Creates a network namespace for a pod, and returns its name and address."""
         name, address = self._next("10.244")
         _plug_in(name, address, _HOLLOW_ROUTE)
         return name, address

@@ -16,7 +16,7 @@ from tests.support.cluster.container import ConfigError, build_command
 
 NAME = "test-node"
 
-_RESTART_DELAY = 20  # after a failure of its own; what is killed comes back at once
+_RESTART_DELAY = 20  # seconds, after exit status 1; a container that was killed is restarted at once
 
 
 class Node:
@@ -177,7 +177,7 @@ class Pod:
             "containerStatuses": [container],
             **({"podIP": self._address, "podIPs": [{"ip": self._address}]} if self._address else {}),
         }
-        await self._insist("PATCH", POD.path(*self.key, "status"), {"status": status})
+        await self._call_with_retries("PATCH", POD.path(*self.key, "status"), {"status": status})
 
     async def _end(self, grace):
         self._life.cancel()
@@ -191,9 +191,9 @@ class Pod:
         self.is_ready = False
         if self._netns:
             self._node.network.detach(self._netns)
-        await self._insist("DELETE", POD.path(*self.key), {"gracePeriodSeconds": 0})
+        await self._call_with_retries("DELETE", POD.path(*self.key), {"gracePeriodSeconds": 0})
 
-    async def _insist(self, method, path, body):
+    async def _call_with_retries(self, method, path, body):
         while True:
             try:
                 return await self._node.kube.call(method, path, body)
