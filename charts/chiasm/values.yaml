@@ -1,41 +1,42 @@
 image:
-  # The three images are REPOSITORY:TAG-control, -cpu and -cuda. The README shows how to build them.
+  # The three container images are REPOSITORY:TAG-control, -cpu and -cuda. The README shows how to build them.
   repository: chiasm
-  # Default: the chart's appVersion. Another tag starts a checked rollout of each model that pins no image.
+  # Default: the chart's appVersion. A new tag starts a checked rollout of each model that sets no spec.image.
   tag: ""
-  # Whole references, each in place of one of the three.
+  # Full image references. Each overrides repository and tag for that container image.
   control: ""
   cpu: ""
   cuda: ""
-  # For the operator and the gateway. A model's pods take theirs from podOverrides.
+  # Applies to the operator and the gateway. For a model's pods, set it in podOverrides.
   pullPolicy: IfNotPresent
-  # Names of Secrets. They must also exist in each model's namespace. A change rolls every model.
+  # Names of image pull Secrets. They must also exist in each model's namespace. A change rolls out every model.
   pullSecrets: []
 
-# Empty for the whole cluster. With a namespace, the chart creates only Roles.
+# The namespace to watch for ModelDeployments, or empty for all. With one, the chart creates Roles, not ClusterRoles.
 watchNamespace: ""
 
-# text or json, for every part. A change rolls every model.
+# The log format of the operator, the gateway and all models: text or json. A change rolls out every model.
 logFormat: text
 
 tls:
-  # Mutual TLS on gRPC: a Secret with ca.crt, tls.crt and tls.key, for the name chiasm.internal. It must exist here and
-  # in each model's namespace. Setting or clearing it takes each running model out of service until it has rolled.
+  # Mutual TLS on gRPC: a Secret with ca.crt, tls.crt and tls.key, for the name chiasm.internal. It must exist in the
+  # release's namespace and in each model's. Setting or clearing it takes each running model out of service until its
+  # rollout has finished.
   secretName: ""
 
 monitoring:
-  # PodMonitors and a PrometheusRule, which need the Prometheus operator's CRDs.
+  # Create PodMonitors, and a PrometheusRule with alerts. Both need the Prometheus operator's CRDs.
   podMonitors: false
   alerts: false
-  # A ConfigMap for Grafana's sidecar.
+  # Create a ConfigMap with a dashboard, for Grafana's sidecar to load.
   dashboard: false
-  # For all three, such as the label that your Prometheus selects by.
+  # Labels for the monitors, the alerts and the dashboard, such as the one that your Prometheus selects by.
   labels: {}
-  # An OpenTelemetry collector, such as http://collector.monitoring:4317. A change rolls every model.
+  # Where to send OpenTelemetry traces, such as http://collector.monitoring:4317. A change rolls out every model.
   tracesEndpoint: ""
 
 operator:
-  # One leads, and the others stand by.
+  # One replica is elected leader, and the others stand by.
   replicas: 1
   # Flags of `chiasm operator`, in camelCase.
   settings:
@@ -52,12 +53,13 @@ operator:
 gateway:
   replicas: 2
   apiKeys:
-    # A Secret whose key holds API keys with white space between. With none, anyone who reaches the gateway may use it.
+    # A Secret whose entry `key` holds the API keys, separated by white space. Without one, the gateway is open to
+    # anyone who can reach it.
     secretName: ""
     key: api-keys
   # Flags of `chiasm gateway`, in camelCase, such as allowedMediaDomains: [images.example.com].
   settings: {}
-  # How long a stopping gateway may finish its requests.
+  # Seconds that a terminating gateway gives its running requests to finish.
   drainSeconds: 120
   service:
     type: ClusterIP
@@ -72,7 +74,7 @@ gateway:
   affinity: {}
 
 networkPolicy:
-  # For the gateway and the operator, and one from the operator for each model.
+  # Create NetworkPolicies for the gateway and the operator, and have the operator create one for each model.
   enabled: true
   # Who may reach the gateway, as NetworkPolicy peers. Empty for anyone.
   gatewayFrom: []
@@ -82,7 +84,7 @@ ingress:
   className: ""
   host: ""
   tlsSecretName: ""
-  # Raise your controller's limits on the size of a body and on the wait for a reply here.
+  # Use these to raise your ingress controller's body size limit and read timeout, for images and long answers.
   annotations: {}
 
 httpRoute:

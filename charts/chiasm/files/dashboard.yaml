@@ -27,7 +27,7 @@ panels:
       - refId: A
         legendFormat: "{{model}} {{status}}"
         expr: sum by (model, status) (rate(chiasm_requests_total{model=~"$model"}[$__rate_interval]))
-  - title: First token, 95th percentile
+  - title: Time to first token, 95th percentile
     type: timeseries
     datasource: *source
     gridPos: {x: 8, "y": 0, w: 8, h: 8}
@@ -38,7 +38,7 @@ panels:
         expr: >-
           histogram_quantile(0.95,
           sum by (model, le) (rate(chiasm_time_to_first_token_seconds_bucket{model=~"$model"}[$__rate_interval])))
-  - title: Between tokens, 95th percentile
+  - title: Inter-token latency, 95th percentile
     type: timeseries
     datasource: *source
     gridPos: {x: 16, "y": 0, w: 8, h: 8}
@@ -49,7 +49,7 @@ panels:
         expr: >-
           histogram_quantile(0.95,
           sum by (model, le) (rate(chiasm_decoder_inter_token_seconds_bucket{model=~"$model"}[$__rate_interval])))
-  - title: Tokens a second
+  - title: Tokens per second
     type: timeseries
     datasource: *source
     gridPos: {x: 0, "y": 8, w: 8, h: 8}
@@ -73,7 +73,7 @@ panels:
       - refId: B
         legendFormat: "{{model}} waiting"
         expr: sum by (model) (chiasm_decoder_sequences_waiting{model=~"$model"})
-  - title: Waits, 95th percentile
+  - title: Waiting time, 95th percentile
     type: timeseries
     datasource: *source
     gridPos: {x: 16, "y": 8, w: 8, h: 8}
@@ -129,7 +129,7 @@ panels:
       - refId: B
         legendFormat: "{{model}} resumed"
         expr: sum by (model) (rate(chiasm_resumptions_total{model=~"$model"}[$__rate_interval]))
-  - title: Units that wait for encoders
+  - title: Encoder queue (tiles and other units)
     type: timeseries
     datasource: *source
     gridPos: {x: 0, "y": 24, w: 8, h: 8}
@@ -138,23 +138,23 @@ panels:
       - refId: A
         legendFormat: "{{model}}"
         expr: sum by (model) (chiasm_encoder_units_queued{model=~"$model"})
-  - title: Encoding, 95th percentile
+  - title: Encoder latency, 95th percentile
     type: timeseries
     datasource: *source
     gridPos: {x: 8, "y": 24, w: 8, h: 8}
     fieldConfig: {defaults: {unit: s, min: 0}}
     targets:
       - refId: A
-        legendFormat: "{{model}} a file"
+        legendFormat: "{{model}} per file"
         expr: >-
           histogram_quantile(0.95,
           sum by (model, le) (rate(chiasm_encoder_encode_seconds_bucket{model=~"$model"}[$__rate_interval])))
       - refId: B
-        legendFormat: "{{model}} a batch"
+        legendFormat: "{{model}} per batch"
         expr: >-
           histogram_quantile(0.95,
           sum by (model, le) (rate(chiasm_encoder_batch_seconds_bucket{model=~"$model"}[$__rate_interval])))
-  - title: Bytes held by gateways
+  - title: Bytes buffered by gateways
     type: timeseries
     datasource: *source
     gridPos: {x: 16, "y": 24, w: 8, h: 8}

@@ -29,7 +29,7 @@ labels:
 {{- get $image (last .) | default (printf "%s:%s-%s" $image.repository ($image.tag | default $root.Chart.AppVersion) (last .)) -}}
 {{- end }}
 
-{{/* From settings in camelCase to a list of flags. The kubelet would expand a single $. */}}
+{{/* Converts settings in camelCase to a list of flags. Each $ is doubled, or the kubelet would expand it. */}}
 {{- define "chiasm.flags" -}}
 {{- range $name, $value := . }}
 {{- if kindIs "bool" $value }}

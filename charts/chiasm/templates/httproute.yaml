@@ -12,6 +12,6 @@ spec:
   rules:
     - backendRefs:
         - {name: {{ include "chiasm.name" $own }}, port: {{ .Values.gateway.service.port }}}
-      # A long answer must not be cut off.
+      # No timeout, so that a long answer is not cut off.
       timeouts: {request: 0s}
 {{- end }}

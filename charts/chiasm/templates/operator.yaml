@@ -19,7 +19,7 @@
 {{- end }}
 {{- include "chiasm.deployment" (dict "root" . "component" "operator" "port" 8080 "flags" $flags "graceSeconds" 20) }}
 ---
-# Headless, because a gateway tells every replica when a model should wake.
+# Headless, because a gateway sends wake-up requests to every replica: it does not know which one leads.
 apiVersion: v1
 kind: Service
 metadata:

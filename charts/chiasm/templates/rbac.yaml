@@ -1,4 +1,4 @@
-{{- /* Role names leave out the release's, so Helm refuses a second release for the same scope. */}}
+{{- /* Role names do not include the release's name, so that Helm refuses a second release for the same scope. */}}
 
 {{- define "chiasm.rules.gateway" }}
 - apiGroups: [chiasm.dev]
@@ -11,7 +11,7 @@
 
 {{- define "chiasm.rules.operator" }}
 {{- include "chiasm.rules.gateway" . }}
-# The API server asks for the second before it allows blockOwnerDeletion.
+# The API server requires the right to update finalizers from whoever sets blockOwnerDeletion.
 - apiGroups: [chiasm.dev]
   resources: [modeldeployments/status, modeldeployments/finalizers]
   verbs: [update]
@@ -30,7 +30,7 @@
 - apiGroups: [""]
   resources: [events]
   verbs: [create]
-# A model's token and CA, to pin its branch. They are read by name, and never listed.
+# A model's Hub token and CA, to resolve its branch to a commit. They are read by name, and never listed.
 - apiGroups: [""]
   resources: [configmaps, secrets]
   verbs: [get]
