@@ -30,7 +30,7 @@ from chiasm_decoder.model.language_model import LanguageModel
 from chiasm_decoder.request import Prompt, Request, SamplingParams
 from chiasm_encoder.families import load_vision_model
 from chiasm_kernels.select import select_kernels
-from chiasm_kernels.transfers import require_working
+from chiasm_kernels.transfers import synchronize
 
 _TILES, _PATCHES, _STREAMS = 13, 1025, 64
 _DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -56,7 +56,7 @@ def _seconds(work: Callable[[], object], repeats: int) -> float:
     for _ in range(repeats + 1):
         started = time.perf_counter()
         work()
-        require_working(_DEVICE)
+        synchronize(_DEVICE)
         times.append(time.perf_counter() - started)
     return statistics.median(times[1:])
 
@@ -79,8 +79,8 @@ def _phases(folder: str, tokens: int, repeats: int) -> tuple[float, float]:
     tower, tiles = load_vision_model(checkpoint, kernels), [np.zeros((1, 448, 448, 3), np.uint8)] * _TILES
     model = LanguageModel(checkpoint, read_config(checkpoint), kernels)
     sequence = Sequence(Request(Prompt([100] * tokens), SamplingParams(1)), 0, 16)
-    sequence.blocks = list(range(tokens // 16 + 1))
-    model.make_cache(len(sequence.blocks), 16)
+    sequence.block_table = list(range(tokens // 16 + 1))
+    model.allocate_kv_cache(len(sequence.block_table), 16)
     step = build_input([Chunk(sequence, 0, tokens, True)], 16).map_tensors(lambda each: each.to(_DEVICE))
     return (
         _seconds(lambda: tower.embed(tiles, lambda: None), repeats),
@@ -94,7 +94,7 @@ async def _served(folder: str, tokens: int, repeats: int) -> tuple[list[float], 
     Returns the time to first token for an uncached image with the tokens/s of one stream and of many, then the usage of
     the image request, then that of a throughput request.
     """
-    source_image, rounds = bench_workload.load_picture(None).resize((800, 600)), []
+    source_image, rounds = bench_workload.load_image(None).resize((800, 600)), []
     with chiasm("", "serve", folder, "--load-format=dummy", "--dtype=bfloat16", "--kv-cache-tokens=65536") as server:
         async with HttpClient.connect(server.url, None, None) as api:
             bench = Bench(api, BenchSettings(tokens=tokens))

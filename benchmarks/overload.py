@@ -18,7 +18,7 @@ from chiasm_cli.clients import bench_workload
 from chiasm_cli.clients.bench import Bench
 from chiasm_cli.commands import BenchSettings
 
-_PICTURE = bench_workload.load_picture(None).resize((96, 64))  # small, because the client shares the server's cores
+_PICTURE = bench_workload.load_image(None).resize((96, 64))  # small, because the client shares the server's cores
 
 
 class Load(NamedTuple):

@@ -7,7 +7,7 @@ import json
 from pathlib import Path
 
 from benchmarks.side_by_side.run import Run, Server
-from chiasm_cli.clients.bench_workload import load_picture
+from chiasm_cli.clients.bench_workload import load_image
 
 SECTIONS = ["headline", "limits", "quality", "mixed", "streaming", "internvl", "scale", "gateway"]
 
@@ -29,7 +29,7 @@ def main() -> None:
 
     earlier = json.loads(given.figures.read_text()) if given.figures and given.figures.exists() else {}
     pictures = given.quality_images or list(filter(None, [given.image]))
-    run = Run(load_picture(given.image), pictures, given.peer, given.int8_peer, given.rounds, earlier)
+    run = Run(load_image(given.image), pictures, given.peer, given.int8_peer, given.rounds, earlier)
     for name in given.only:
         section = importlib.import_module(f"{__package__}.{name}")
         print(f"## {name}\n\n{asyncio.run(section.measure(run))}\n", flush=True)

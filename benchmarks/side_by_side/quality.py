@@ -12,7 +12,7 @@ from transformers import AutoProcessor
 from benchmarks.side_by_side.run import Run, Table
 from chiasm.models.checkpoint import Checkpoint
 from chiasm.settings import DEFAULT_MODEL
-from chiasm_cli.clients.bench_workload import load_picture
+from chiasm_cli.clients.bench_workload import load_image
 from chiasm_decoder.engine.input_builder import build_input
 from chiasm_decoder.engine.scheduler import Chunk
 from chiasm_decoder.engine.sequence import Sequence
@@ -35,16 +35,16 @@ class Model:
         self._processor = AutoProcessor.from_pretrained(checkpoint.folder)
         self._tower = load_vision_model(checkpoint, self._kernels)
         self._language = LanguageModel(checkpoint, read_config(checkpoint), self._kernels)
-        self._language.make_cache(_BLOCKS, _BLOCK_SIZE)
+        self._language.allocate_kv_cache(_BLOCKS, _BLOCK_SIZE)
 
     @torch.inference_mode()
     def logprobs(self, picture: Path, answer: Series[int] | None = None) -> Tensor:
         """[tokens, vocabulary], along the answer or else along its own greedy one."""
         chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": _QUESTION}]}]
         text = self._processor.apply_chat_template(chat, add_generation_prompt=True)
-        [ids] = self._processor(text=text, images=[load_picture(picture)]).input_ids
+        [ids] = self._processor(text=text, images=[load_image(picture)]).input_ids
         sequence = Sequence(Request(Prompt(list(ids)), SamplingParams(_TOKENS)), 0, _BLOCK_SIZE)
-        sequence.blocks = list(range(_BLOCKS))
+        sequence.block_table = list(range(_BLOCKS))
         slots = [row for row, token in enumerate(ids) if token == self._processor.image_token_id]
         embeddings, start = list(zip(slots, self._embed(picture).split(1), strict=True)), 0
         rows: list[Tensor] = []

@@ -15,7 +15,7 @@ import uvloop
 
 from chiasm.errors import OUT_OF_MEMORY, ChiasmError, StartupError, append_error_code, is_out_of_memory
 from chiasm.settings import Process
-from chiasm.system.housekeeping import keep_house, raise_descriptor_limit
+from chiasm.system.housekeeping import raise_descriptor_limit, run_housekeeping
 from chiasm.system.resources import require_port, return_freed_memory
 from chiasm.telemetry.logs import set_up_logging
 from chiasm.telemetry.traces import exporting
@@ -105,7 +105,7 @@ async def _run_service(command: Command, settings: Any, supervisor: SupervisorCh
         loop, task, stop = asyncio.get_running_loop(), cast(asyncio.Task[None], asyncio.current_task()), asyncio.Event()
         loop.add_signal_handler(signal.SIGTERM, stop.set)
         loop.add_signal_handler(signal.SIGINT, task.cancel)
-        background = [asyncio.create_task(keep_house())]
+        background = [asyncio.create_task(run_housekeeping())]
         if supervisor:
             background.append(asyncio.create_task(supervisor.send_heartbeats()))
         try:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from chiasm_kernels.reference import Kernels, Linear, Norm
-from chiasm_kernels.shard import WHOLE, Shard
+from chiasm_kernels.shard import UNSHARDED, Shard
 from chiasm_kernels.weights import Weights, load_stacked
 
 
@@ -72,7 +72,7 @@ def load_gated_mlp(
     down: str = "down_proj",
     *,
     norm: Norm | None = None,
-    shard: Shard = WHOLE,
+    shard: Shard = UNSHARDED,
 ) -> Mlp:
     """Loads this rank's slice of a SwiGLU MLP with the intermediate size `inner`. The caller all-reduces its output."""
     rows = torch.cat([shard.local_rows(inner), shard.local_rows(inner) + inner])

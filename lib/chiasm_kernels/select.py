@@ -9,12 +9,14 @@ from chiasm.models.checkpoint import Checkpoint
 from chiasm.settings import ModelOptions
 from chiasm.system import resources
 from chiasm_kernels.reference import Kernels
-from chiasm_kernels.shard import WHOLE, Shard
+from chiasm_kernels.shard import UNSHARDED, Shard
 
 log = logging.getLogger(__name__)
 
 
-def prepare_kernels(checkpoint: Checkpoint, options: ModelOptions, *, language: bool, shard: Shard = WHOLE) -> Kernels:
+def prepare_kernels(
+    checkpoint: Checkpoint, options: ModelOptions, *, language: bool, shard: Shard = UNSHARDED
+) -> Kernels:
     """Selects the kernels for the language model, or else the vision tower, and checks that it fits in memory."""
     # Only the thread that runs the model may have an OpenMP thread pool. With two pools, neither spin-waits, and both
     # are slow to wake.
@@ -26,7 +28,7 @@ def prepare_kernels(checkpoint: Checkpoint, options: ModelOptions, *, language: 
     keeps_bfloat16 = kernels.storage_dtype(torch.bfloat16) == torch.bfloat16
     dtype = options.model_copy(update={"dtype": kernels.dtype_name}).weight_type
     resources.require_memory(
-        checkpoint.weight_bytes(language=language, dtype=dtype, widened_on_use=keeps_bfloat16) // shard.size,
+        checkpoint.weight_bytes(language=language, dtype=dtype, upcast_on_use=keeps_bfloat16) // shard.size,
         free_memory(kernels.device),
         "the language model" if language else "the vision tower",
         "Free some memory, or serve a smaller model.",
@@ -42,7 +44,7 @@ def free_memory(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0]
 
 
-def select_kernels(options: ModelOptions, checkpoint_dtype_name: str | None, shard: Shard = WHOLE) -> Kernels:
+def select_kernels(options: ModelOptions, checkpoint_dtype_name: str | None, shard: Shard = UNSHARDED) -> Kernels:
     """Returns the fastest kernels for the requested device, dtype and quantization.
 
     The dtype `auto` means the fastest one on this machine, except that a float16 checkpoint stays float16 on a GPU.

@@ -46,4 +46,4 @@ class Shard(NamedTuple):
         return gathered.transpose(0, 1).flatten(1)
 
 
-WHOLE = Shard()  # no tensor parallelism: one rank holds the whole model
+UNSHARDED = Shard()  # no tensor parallelism: one rank holds the whole model

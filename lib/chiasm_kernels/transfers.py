@@ -50,7 +50,7 @@ class Download:
         return self._tensors
 
 
-def require_working(device: torch.device) -> None:
+def synchronize(device: torch.device) -> None:
     """Synchronizes a GPU, which raises if its CUDA context has had an unrecoverable error."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)

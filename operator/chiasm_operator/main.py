@@ -11,7 +11,7 @@ from chiasm.errors import StartupError
 from chiasm.net.tls import Identity
 from chiasm.settings import OperatorSettings
 from chiasm.telemetry.http_server import listening
-from chiasm.telemetry.metrics import exposing
+from chiasm.telemetry.metrics import serving_metrics
 from chiasm_operator import metrics
 from chiasm_operator.controller.condition_metrics import ConditionCollector
 from chiasm_operator.controller.leader_election import Lease
@@ -25,7 +25,7 @@ async def run(settings: OperatorSettings) -> None:
         lease = Lease(kube, settings.own_namespace, settings.lease_seconds)
         reconciler = Reconciler(kube, settings, lease.require)
         REGISTRY.register(ConditionCollector(reconciler.cache))
-        async with listening(settings.host, settings.port, _routes(reconciler)), exposing(settings):
+        async with listening(settings.host, settings.port, _routes(reconciler)), serving_metrics(settings):
             await lease.acquire()
             metrics.LEADER.set(1)
             await _lead(lease, reconciler, Watches(kube, reconciler.cache, settings.namespace))

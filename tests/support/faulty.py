@@ -14,7 +14,7 @@ def _plant_in_decoder():
     build_input = engine.build_input
 
     def build_or_fail(chunks, *rest):
-        seeds = {chunk.sequence.request.options.seed for chunk in chunks}
+        seeds = {chunk.sequence.request.params.seed for chunk in chunks}
         if KILLS in seeds:
             os._exit(1)
         if RAISES in seeds:

@@ -9,14 +9,14 @@ from chiasm_decoder.engine.sequence import Sequence
 from chiasm_decoder.model.config import read_config
 from chiasm_decoder.model.language_model import LanguageModel
 from chiasm_decoder.request import Prompt, Request, SamplingParams
-from chiasm_kernels.shard import WHOLE
+from chiasm_kernels.shard import UNSHARDED
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")  # on a CPU, Triton runs in its interpreter
 TOKENS = list(range(3, 272, 7))
 ENDS = [21, len(TOKENS) - 1, len(TOKENS)]
 
 
-def load(folder, kernels, shard=WHOLE):
+def load(folder, kernels, shard=UNSHARDED):
     checkpoint = Checkpoint.open(str(folder))
     return LanguageModel(checkpoint, read_config(checkpoint), kernels, shard)
 
@@ -24,9 +24,9 @@ def load(folder, kernels, shard=WHOLE):
 @torch.inference_mode()
 def logits(model):
     """Returns the logits at each of ENDS: after each of two prefill chunks, and after one decode step."""
-    model.make_cache(blocks=5, block_size=16)
+    model.allocate_kv_cache(blocks=5, block_size=16)
     sequence = Sequence(Request(Prompt(TOKENS), SamplingParams(1)), 0, 16)
-    sequence.blocks = [4, 0, 2]
+    sequence.block_table = [4, 0, 2]
     steps = (build_input([Chunk(sequence, *span, True)], 16) for span in zip([0, *ENDS], ENDS, strict=False))
     moved = (step.map_tensors(lambda each: each.to(model.kernels.device)) for step in steps)
     return torch.cat([model.forward(step, lambda: None) for step in moved]).cpu()

@@ -26,7 +26,7 @@ from chiasm_decoder.main import assemble
 from chiasm_decoder.prompt.template_loader import load_templates, read_sources
 from chiasm_decoder.tokenizer.loader import MOONLIGHT_SPLIT
 from chiasm_decoder.tokenizer.tokenizer import Tokenizer
-from chiasm_encoder.families import Slots, VideoLimits, load_vision_model
+from chiasm_encoder.families import PlaceholderTokens, VideoLimits, load_vision_model
 from chiasm_encoder.media.scan import Clip
 from chiasm_kernels.cpu import CpuKernels
 from tests.support import tiny
@@ -85,7 +85,7 @@ def test_any_image_shape_gives_one_embedding_per_placeholder_token(towers, famil
         for tile in layout.cut(blotches(width, height))
     ]
     rows = [len(each) for each in towers[family].embed(tiles, lambda: None)]
-    assert rows == [segment.size for segment in layout.segments if isinstance(segment, Slots)]
+    assert rows == [segment.size for segment in layout.segments if isinstance(segment, PlaceholderTokens)]
     assert 1 <= len(rows) <= (max_tiles or 99)
 
 
@@ -95,7 +95,7 @@ def test_any_clip_is_sampled_in_order_and_within_the_limit(towers, family, frame
     layout = towers[family].lay_out_video(Clip(64, 48, frames, rate), VideoLimits(limit))
     taken = [frame for group in layout.groups for frame in group]
     assert taken == sorted(taken) and 0 <= taken[0] <= taken[-1] < frames and len(set(taken)) <= limit
-    assert len(layout.groups) == sum(isinstance(segment, Slots) for segment in layout.segments)
+    assert len(layout.groups) == sum(isinstance(segment, PlaceholderTokens) for segment in layout.segments)
 
 
 @pytest.mark.parametrize(("size", "tiles"), [((448, 448), 1), ((640, 360), 3), ((1800, 1200), 7), ((800, 600), 13)])

@@ -11,7 +11,7 @@ from transformers import AutoProcessor
 
 from chiasm.errors import InvalidRequestError
 from chiasm.models.checkpoint import Checkpoint
-from chiasm_encoder.families import Slots, load_vision_model
+from chiasm_encoder.families import PlaceholderTokens, load_vision_model
 from chiasm_encoder.media import images
 from chiasm_kernels.cpu import CpuKernels
 from tests.support import tiny
@@ -43,7 +43,7 @@ def test_a_tile_limit_holds_and_image_tokens_match_tiles(tiny_vlm_folder, max_ti
     model = load_vision_model(Checkpoint.open(str(tiny_vlm_folder)), CpuKernels(torch.float32))
     for size in SIZES:
         layout = model.lay_out(*size, max_tiles)
-        assert 1 <= len(layout.cut(blotches(*size))) == layout.segments.count(Slots(9)) <= max_tiles
+        assert 1 <= len(layout.cut(blotches(*size))) == layout.segments.count(PlaceholderTokens(9)) <= max_tiles
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF", "HEIF"])

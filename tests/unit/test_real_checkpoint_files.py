@@ -20,10 +20,10 @@ from chiasm_decoder.model.language_model import LanguageModel
 from chiasm_decoder.output.format_detection import choose_tool_syntax
 from chiasm_decoder.prompt.template_loader import load_templates, read_sources
 from chiasm_decoder.tokenizer.tokenizer import Tokenizer
-from chiasm_encoder.families import Slots, VideoLimits, load_vision_model
+from chiasm_encoder.families import PlaceholderTokens, VideoLimits, load_vision_model
 from chiasm_encoder.media.scan import Clip
 from chiasm_kernels.cpu import CpuKernels
-from chiasm_kernels.shard import WHOLE
+from chiasm_kernels.shard import UNSHARDED
 from chiasm_kernels.weights import Weights
 from tests.support import tiny
 from tests.support.families import marks_in_each_role
@@ -123,7 +123,7 @@ def test_every_name_in_an_index_is_read_and_no_other(real, monkeypatch, name, ch
     checkpoint, names_read, read = real(name, **changes), set(), Weights._read
     checkpoint.tensors = checkpoint.read_json("model.safetensors.index.json")["weight_map"]
     monkeypatch.setattr(Weights, "_read", record)
-    LanguageModel(checkpoint, read_config(checkpoint), CpuKernels(torch.float32), WHOLE)
+    LanguageModel(checkpoint, read_config(checkpoint), CpuKernels(torch.float32), UNSHARDED)
     assert names_read == {tensor for tensor in checkpoint.tensors if not tensor.startswith(checkpoint.vision_prefixes)}
     if checkpoint.family.vision:
         load_vision_model(checkpoint, CpuKernels(torch.float32))
@@ -201,4 +201,6 @@ def test_half_a_minute_of_1080p_takes_no_more_tokens_than_qwens_authors_give_it(
     model = load_vision_model(checkpoint, CpuKernels(torch.float32))
     segments = model.lay_out_video(Clip(1920, 1080, 900, 30), VideoLimits(768)).segments
     assert [segment.size for segment in segments] == [36 * 20] * 30
-    assert [each.size for each in model.lay_out(1920, 1080, None).segments if isinstance(each, Slots)] == [69 * 39]
+    assert [each.size for each in model.lay_out(1920, 1080, None).segments if isinstance(each, PlaceholderTokens)] == [
+        69 * 39
+    ]

@@ -10,7 +10,7 @@ from chiasm.settings import DecoderOptions, ServeSettings
 from chiasm.system.resources import GIB, MIB
 from chiasm_cli.flags import add_flags, command_line, read_flags
 from chiasm_cli.reference import reference
-from chiasm_decoder.engine.kv_cache_size import choose_context, plan_budget
+from chiasm_decoder.engine.kv_cache_size import choose_context, plan_kv_cache
 
 
 def parse(*words):
@@ -56,7 +56,7 @@ def test_the_reference_page_is_current():
 
 def kv_cache_size(free=8 * GIB, gpu_total=None, **options):
     options = DecoderOptions(**options)
-    return plan_budget(options, choose_context(options, 8192, ""), MIB, free, gpu_total)
+    return plan_kv_cache(options, choose_context(options, 8192, ""), MIB, free, gpu_total)
 
 
 def test_the_cache_follows_the_memory_and_holds_one_context():

@@ -133,7 +133,7 @@ class Bench:
 
 
 async def run(settings: BenchSettings) -> None:
-    image = None if settings.text_only else bench_workload.load_picture(settings.image)
+    image = None if settings.text_only else bench_workload.load_image(settings.image)
     rounds = []
     async with HttpClient.connect(settings.url, settings.api_key, settings.model) as api:
         bench = Bench(api, settings)

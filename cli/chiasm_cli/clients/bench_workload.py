@@ -22,7 +22,7 @@ def new_prefix() -> str:
     return f"{random.randrange(10**5, 10**6)} is this picture's number."
 
 
-def load_picture(path: Path | None) -> Image.Image:
+def load_image(path: Path | None) -> Image.Image:
     """Loads an image as upright RGB, or makes a synthetic one if there is no path."""
     if path is None:
         return Image.effect_mandelbrot((600, 400), (-2, -1, 1, 1), 100).convert("RGB")

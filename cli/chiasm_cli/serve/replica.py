@@ -14,7 +14,7 @@ import psutil
 
 from chiasm.errors import StartupError
 from chiasm.settings import API_KEY_VARIABLE, Listener
-from chiasm.system.cpu_share import SEAT_VARIABLE
+from chiasm.system.cpu_share import BUSY_FLAG_VARIABLE
 from chiasm_cli.flags import command_line
 from chiasm_cli.serve import supervisor_channel
 
@@ -85,7 +85,7 @@ class Replica:
         ours, theirs = socket.socketpair()
         environment = os.environ | self._keys | {supervisor_channel.VARIABLE: f"{theirs.fileno()}:{self._name}"}
         descriptor, worker_index = self._busy_flag
-        environment[SEAT_VARIABLE] = f"{descriptor}:{worker_index}"
+        environment[BUSY_FLAG_VARIABLE] = f"{descriptor}:{worker_index}"
         reader, writer = await asyncio.open_connection(sock=ours)
         with theirs:
             # In its own session, the child does not get the terminal's Ctrl-C, which would look like a crash.

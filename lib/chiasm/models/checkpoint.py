@@ -130,10 +130,10 @@ class Checkpoint:
     def tensors(self) -> dict[str, TensorInfo]:
         return {name: tensor for file in self.weight_files for name, tensor in list_tensors(file).items()}
 
-    def weight_bytes(self, *, language: bool, dtype: str, widened_on_use: bool = True) -> int:
+    def weight_bytes(self, *, language: bool, dtype: str, upcast_on_use: bool = True) -> int:
         """Estimates the memory of the loaded language model, or with `language=False` of the vision encoder.
 
-        `widened_on_use` means that bfloat16 weights stay bfloat16 in memory even when `dtype` is float32.
+        `upcast_on_use` means that bfloat16 weights stay bfloat16 in memory even when `dtype` is float32.
         """
         vision = self.vision_prefixes
 
@@ -144,7 +144,7 @@ class Checkpoint:
                 return 3 if "embed" in name else 1
             if tensor.dtype == "F8_E4M3":
                 return 1
-            stays_bfloat16 = tensor.dtype == "BF16" and widened_on_use
+            stays_bfloat16 = tensor.dtype == "BF16" and upcast_on_use
             return 4 if dtype == "float32" and not stays_bfloat16 else 2
 
         total = 0

@@ -11,10 +11,10 @@ class Vision:
     module: str  # the module in chiasm_encoder.families
     prefixes: tuple[str, ...]  # the prefixes of all the encoder's weight names
     placeholders: Mapping[str, tuple[str, ...]]  # by kind of media: what a chat template may write for one item
-    slot_tokens: Mapping[str, str]  # by kind of media: the token whose positions the embeddings fill
+    placeholder_tokens: Mapping[str, str]  # by kind of media: the token whose positions the embeddings fill
     # The name of a template in chiasm_decoder/prompt/chat_templates with the model authors' prompt format. It is used
     # if the checkpoint's own template has no place for media.
-    layout: str | None = None
+    chat_template: str | None = None
     # By kind of media: the placeholder with its start and end markers. Set only for families whose chat template, and
     # not the encoder, writes those markers.
     marked: Mapping[str, str] = field(default_factory=dict)
@@ -30,7 +30,9 @@ class Family:
 
     models: str  # the names that `chiasm models` prints
     language: str | None  # a key in chiasm_decoder.model.variants; None uses the text config's model_type
-    bodies: tuple[str, ...] = ("model",)  # the language model's weight prefix, which varies with the checkpoint's age
+    weight_prefixes: tuple[str, ...] = (
+        "model",
+    )  # the language model's weight prefix, which varies with the checkpoint's age
     vision: Vision | None = None
 
 
@@ -58,7 +60,7 @@ _INTERNVL = Vision(
     ("vision_model.", "mlp1.", "vision_tower.", "multi_modal_projector.", "model.vision_tower.", "model.multi_modal"),
     {"image": ("<image>", "<IMG_CONTEXT>"), "video": ("<video>",)},
     dict.fromkeys(_QWEN_PADS, "<IMG_CONTEXT>"),
-    layout="internvl",
+    chat_template="internvl",
 )
 _IDEFICS3 = Vision("idefics3", _SMOLVLM, {"image": ("<image>",)}, {"image": "<image>"})
 _SMOLVLM2 = Vision(

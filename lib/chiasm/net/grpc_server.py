@@ -14,7 +14,7 @@ from chiasm.net import rpc, tls
 from chiasm.settings import Listener
 from chiasm.system.resources import join_address
 from chiasm.system.watchdog import Watchdog
-from chiasm.telemetry.metrics import exposing
+from chiasm.telemetry.metrics import serving_metrics
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ async def serving(
     await server.start()
     watching = asyncio.create_task(fail_checks_when_stuck())
     try:
-        async with exposing(listener, lambda: is_healthy):
+        async with serving_metrics(listener, lambda: is_healthy):
             log.info("Serving %s on %s", name, address)
             yield
             await fail_checks()

@@ -18,7 +18,7 @@ from contextlib import contextmanager, nullcontext
 
 from chiasm.system.resources import busy_seconds, usable_cores, usable_cpus
 
-SEAT_VARIABLE = "CHIASM_CORE_SEAT"  # "descriptor:worker_index", set by `chiasm serve` and `chiasm pair`
+BUSY_FLAG_VARIABLE = "CHIASM_CORE_SEAT"  # "descriptor:worker_index", set by `chiasm serve` and `chiasm pair`
 
 _WINDOW_SECONDS = 0.1  # the kernel counts CPU time in hundredths of a second
 _TOLERATED_LOAD = 0.45  # in cores; the gateway and a local client cost less than giving up a core would
@@ -95,8 +95,8 @@ class CoreShare:
         global _own_share
         wanted = os.environ.get("OMP_NUM_THREADS", "")
         cores = int(wanted) if wanted.isdecimal() else usable_cores()
-        if SEAT_VARIABLE in os.environ:
-            descriptor, worker_index = map(int, os.environ[SEAT_VARIABLE].split(":"))
+        if BUSY_FLAG_VARIABLE in os.environ:
+            descriptor, worker_index = map(int, os.environ[BUSY_FLAG_VARIABLE].split(":"))
             _own_share = cls(mmap.mmap(descriptor, 0), worker_index, cores, resize, LoadMonitor())
         else:
             _own_share = cls(bytearray(1), 0, cores, resize, LoadMonitor())

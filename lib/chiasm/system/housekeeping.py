@@ -23,7 +23,7 @@ def raise_descriptor_limit() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
-async def keep_house() -> None:
+async def run_housekeeping() -> None:
     """Runs the upkeep once a second, until it is cancelled."""
     had_descriptors, was_busy = True, False
     while True:

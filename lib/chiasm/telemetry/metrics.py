@@ -15,7 +15,7 @@ SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160)
 BRIEF_SECONDS = (0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.16, 0.32, 0.64, 1.25, 2.5, 5, 10)
 
 
-class Readings(Collector):
+class LoadCollector(Collector):
     """Exports the fields of a `Load` response as metrics, reading them at each scrape.
 
     `meanings` maps each field to its metric's name and help text. A name that ends in _total is a counter, and any
@@ -41,7 +41,7 @@ async def show_metrics(request: object) -> Any:
 
 
 @asynccontextmanager
-async def exposing(settings: Process, is_healthy: Callable[[], bool] = lambda: True) -> AsyncIterator[None]:
+async def serving_metrics(settings: Process, is_healthy: Callable[[], bool] = lambda: True) -> AsyncIterator[None]:
     """Serves /metrics on --metrics-port while the block runs.
 
     It serves /health too, because a kubelet's gRPC probe cannot use TLS.

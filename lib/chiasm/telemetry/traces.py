@@ -48,7 +48,7 @@ class Span:
             _exporter.fail(self._span, type(error).__name__)
         self.end()
 
-    def note(self, attributes: dict[str, str | int]) -> "Span":
+    def set_attributes(self, attributes: dict[str, str | int]) -> "Span":
         """Sets attributes on the span."""
         if self._span:
             self._span.set_attributes(attributes)

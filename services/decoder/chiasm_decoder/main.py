@@ -27,7 +27,7 @@ from chiasm.v1.decoder_pb2_grpc import add_DecoderServicer_to_server
 from chiasm_decoder import metrics
 from chiasm_decoder.encoder_client import EncoderRouter
 from chiasm_decoder.engine.engine import Engine
-from chiasm_decoder.engine.kv_cache_size import KvCacheSize, choose_context, plan_budget
+from chiasm_decoder.engine.kv_cache_size import KvCacheSize, choose_context, plan_kv_cache
 from chiasm_decoder.engine.model_runner import ModelRunner
 from chiasm_decoder.engine.scheduler import Scheduler
 from chiasm_decoder.engine.tensor_parallel import TPWorkers
@@ -88,7 +88,7 @@ def assemble(settings: DecoderSettings) -> DecoderService:
     config = read_config(checkpoint)
     require_divisible(config, settings.tensor_parallel_size)
     tokenizer = Tokenizer(
-        checkpoint, config.vocabulary, filter(None, [settings.reasoning_start, settings.reasoning_end])
+        checkpoint, config.vocab_size, filter(None, [settings.reasoning_start, settings.reasoning_end])
     )
     sources = read_sources(checkpoint, settings.chat_template)
     clues = " ".join([checkpoint.config["model_type"], *tokenizer.added.values()])
@@ -112,7 +112,7 @@ def assemble(settings: DecoderSettings) -> DecoderService:
     encoders = EncoderRouter(settings.encoder_address if media_limits else [], fingerprints, settings.tls_dir)
     prompts = PromptBuilder(tokenizer, templates, encoders, media_limits, max_model_len, reasoning_format)
     end_tokens = [tokenizer.eos_token_id, *(template.end_of_turn() for template in templates.all)]
-    params_reader = SamplingParamsReader(checkpoint, end_tokens, config.vocabulary, max_model_len)
+    params_reader = SamplingParamsReader(checkpoint, end_tokens, config.vocab_size, max_model_len)
     grammars = GrammarPool(tokenizer, params_reader.end_tokens, settings)
     reasoning_masks: ReasoningMasks = {}
     if reasoning_format:
@@ -183,10 +183,10 @@ def _load_model(
     else:
         free //= shard.size  # all ranks share the host's memory
         gpu_total = None
-    cache_size = plan_budget(settings, max_model_len, model.block_bytes(settings.block_size), free, gpu_total)
+    cache_size = plan_kv_cache(settings, max_model_len, model.block_bytes(settings.block_size), free, gpu_total)
     log.info(
         "The KV cache holds %d tokens. The maximum context length is %d tokens",
         cache_size.blocks * settings.block_size,
         cache_size.context,
     )
-    return workers.begin(model, settings, cache_size), cache_size, token_budget
+    return workers.start_runner(model, settings, cache_size), cache_size, token_budget

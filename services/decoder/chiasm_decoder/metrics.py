@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from prometheus_client import Counter, Histogram
 
-from chiasm.telemetry.metrics import BRIEF_SECONDS, SECONDS, Readings
+from chiasm.telemetry.metrics import BRIEF_SECONDS, SECONDS, LoadCollector
 from chiasm.v1.decoder_pb2 import DecoderLoadResponse
 
 QUEUE = Histogram(
@@ -47,4 +47,4 @@ _LOAD = {
 
 def show_load(read: Callable[[], DecoderLoadResponse]) -> None:
     """Exports the fields of the Load response as metrics. `read` is called at each scrape."""
-    Readings(read, _LOAD)
+    LoadCollector(read, _LOAD)

@@ -118,10 +118,10 @@ class SamplingParams:
 class Request:
     """What the engine schedules. Each of its choices becomes one `Sequence`."""
 
-    def __init__(self, prompt: Prompt, options: SamplingParams, choices: Mapping[int, list[int]] | None = None) -> None:
+    def __init__(self, prompt: Prompt, params: SamplingParams, choices: Mapping[int, list[int]] | None = None) -> None:
         """`choices` maps each choice to generate to the tokens that it already has. The default is one new choice."""
         self.prompt = prompt
-        self.options = options
+        self.params = params
         self.choices = choices or {0: []}
         self.arrival = 0  # its number in the order of arrival, which the scheduler sets
         self.prompt_hashes: list[bytes] = []  # the block hashes that all choices have in common

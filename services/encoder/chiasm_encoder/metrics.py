@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from prometheus_client import Histogram
 
-from chiasm.telemetry.metrics import SECONDS, Readings
+from chiasm.telemetry.metrics import SECONDS, LoadCollector
 from chiasm.v1.encoder_pb2 import EncoderLoadResponse
 
 BATCH = Histogram("chiasm_encoder_batch_seconds", "Duration of one forward pass of the vision tower.", buckets=SECONDS)
@@ -32,4 +32,4 @@ _LOAD = {
 
 def export_load(read: Callable[[], EncoderLoadResponse]) -> None:
     """Exports the encoder's `Load` response as metrics."""
-    Readings(read, _LOAD)
+    LoadCollector(read, _LOAD)

@@ -11,7 +11,7 @@ from chiasm.settings import EncoderOptions
 from chiasm.system.resources import MIB
 from chiasm.v1.common_pb2 import DETAIL_LOW, KIND_VIDEO, Media
 from chiasm_encoder.cache import ByteCache
-from chiasm_encoder.families import Slots, VideoLimits, VisionModel
+from chiasm_encoder.families import PlaceholderTokens, VideoLimits, VisionModel
 from chiasm_encoder.media.pool import ImageReader, MediaPool, VideoReader
 from chiasm_encoder.tile_queue import TileReader
 
@@ -26,7 +26,7 @@ class MediaPlan:
 
     size: tuple[int, int]  # width and height, once upright
     corrections: list[str]
-    segments: list[str | Slots]
+    segments: list[str | PlaceholderTokens]
     new_reader: Callable[[], TileReader]
     frames: int = 0
 

@@ -21,7 +21,7 @@ from chiasm.v1 import encoder_pb2_grpc
 from chiasm.v1.common_pb2 import Detail, Kind, Media
 from chiasm_encoder import metrics
 from chiasm_encoder.cache import ByteCache
-from chiasm_encoder.families import Slots
+from chiasm_encoder.families import PlaceholderTokens
 from chiasm_encoder.media.pool import MediaPool
 from chiasm_encoder.planner import MediaPlan, MediaPlanner
 from chiasm_encoder.tile_queue import TileQueue
@@ -104,7 +104,7 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer):
 
     async def _encode(self, request: wire.EncodeRequest, context: Context, traceparent: str) -> None:
         media_ref, plan = await self._plan(request)
-        count = sum(isinstance(segment, Slots) for segment in plan.segments)
+        count = sum(isinstance(segment, PlaceholderTokens) for segment in plan.segments)
         numbers = list(dict.fromkeys(request.units or range(count)))
         if max(numbers) >= count:
             raise InvalidRequestError(f"There is no unit {max(numbers)}: the file has {count}, numbered from 0.")
@@ -114,7 +114,7 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer):
             async with aclosing(self._queue.encode(key, numbers, plan.new_reader)) as units:
                 async for number, rows in units:
                     ended_ns = time.time_ns()
-                    Span("unit", traceparent, started_ns).note({"chiasm.unit": number}).end(ended_ns)
+                    Span("unit", traceparent, started_ns).set_attributes({"chiasm.unit": number}).end(ended_ns)
                     started_ns = ended_ns
                     for chunk in self._chunks(number, rows):
                         await context.write(chunk)
@@ -155,7 +155,7 @@ class EncoderService(encoder_pb2_grpc.EncoderServicer):
             )
 
 
-def _to_wire(segment: str | Slots) -> wire.Segment:
+def _to_wire(segment: str | PlaceholderTokens) -> wire.Segment:
     if isinstance(segment, str):
         return wire.Segment(text=segment)
     grid = wire.PositionGrid(columns=segment.columns, time=segment.time, shares_origin=segment.shares_origin)

@@ -16,7 +16,7 @@ from chiasm_encoder import metrics
 from chiasm_encoder.families import VisionModel
 from chiasm_encoder.media.tiles import Tile
 from chiasm_kernels.reference import Kernels
-from chiasm_kernels.transfers import Download, require_working
+from chiasm_kernels.transfers import Download, synchronize
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +77,7 @@ class Tower:
     def _exit_if_broken(self) -> None:
         """Exits the process if the GPU has had an error that only a restart can clear."""
         try:
-            require_working(self._kernels.device)
+            synchronize(self._kernels.device)
         except Exception:
             log.critical("The GPU has failed", exc_info=True)
             os._exit(1)

@@ -13,7 +13,7 @@ from prometheus_client import REGISTRY
 from chiasm.settings import GatewaySettings
 from chiasm.system.cpu_share import CoreShare
 from chiasm.system.resources import join_address
-from chiasm.telemetry.metrics import exposing
+from chiasm.telemetry.metrics import serving_metrics
 from chiasm_gateway import metrics
 from chiasm_gateway.http.admission import AdmissionMiddleware
 from chiasm_gateway.http.health import HealthCheck
@@ -49,7 +49,7 @@ async def running(settings: GatewaySettings) -> AsyncIterator[None]:
         keepalive_timeout=settings.client_timeout,
         shutdown_timeout=settings.shutdown_timeout + _FINAL_WRITE_SECONDS,
     )
-    async with discovery.watching(), exposing(settings, lambda: not health.is_stopping):
+    async with discovery.watching(), serving_metrics(settings, lambda: not health.is_stopping):
         await runner.setup()
         try:
             await web.TCPSite(runner, settings.host or None, settings.port, backlog=1024).start()

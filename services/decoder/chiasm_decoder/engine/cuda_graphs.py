@@ -35,7 +35,7 @@ class CudaGraphRunner:
         shapes = ((), (3,), (), (-(-context // block_size),), ())
         self._buffers = [full(value, *shape) for value, shape in zip(self._padding, shapes, strict=True)]
         self._arange = torch.arange(max_batch_size + 1, dtype=torch.int32, device=model.kernels.device)
-        self._logits = torch.empty(max_batch_size, model.config.vocabulary, device=model.kernels.device)
+        self._logits = torch.empty(max_batch_size, model.config.vocab_size, device=model.kernels.device)
         sizes = [*(size for size in _BATCH_SIZES if size < max_batch_size), max_batch_size]
         self._replays: dict[int, Callable[[], None]] = {size: partial(self._forward, size) for size in sizes}
 

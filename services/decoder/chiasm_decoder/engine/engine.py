@@ -31,7 +31,7 @@ from chiasm_decoder.engine.sampler import PendingSample, Sampled
 from chiasm_decoder.engine.scheduler import Chunk, Scheduler, Step
 from chiasm_decoder.engine.sequence import Sequence
 from chiasm_decoder.request import Embedding, Prompt, Request, SamplingParams, Unit
-from chiasm_kernels.transfers import require_working
+from chiasm_kernels.transfers import synchronize
 
 log = logging.getLogger(__name__)
 
@@ -142,7 +142,7 @@ class Engine:
     def warm_up(self) -> None:
         """Runs every kernel once. Call it on the thread that will `run`, before the scheduler allocates blocks."""
         sequence = Sequence(Request(Prompt([0]), SamplingParams(max_tokens=1, top_logprobs=1)), 0, self._block_size)
-        sequence.blocks = [0]
+        sequence.block_table = [0]
         with self.watchdog.working():
             self._runner.warm_up(self._between_layers)
             logits = self._forward([Chunk(sequence, 0, 1, samples=True)])
@@ -176,7 +176,7 @@ class Engine:
         started_ns = time.time_ns()
         if not self._run_batch(step, started_ns):
             self._retry_per_request(step, started_ns)
-        elif not self._runner.runs_ahead:
+        elif not self._runner.overlaps:
             self._process_outputs()
         return True
 
@@ -185,7 +185,7 @@ class Engine:
         try:
             self._launch(step, started_ns)
         except Exception as error:
-            require_working(self._runner.kernels.device)
+            synchronize(self._runner.kernels.device)
             log.warning("A batch failed with %s; retrying its requests one at a time", type(error).__name__)
             return False
         return True
@@ -283,7 +283,7 @@ class Engine:
         self._update_prefill_budget(step, max(1, self._last_step_end_ns - started_ns) / 1e9)
         if step.prefill_tokens:
             for sequence, start, end, _ in step.chunks:
-                if start < sequence.prompt_length and sequence in self.scheduler:
+                if start < sequence.num_prompt_tokens and sequence in self.scheduler:
                     listener = self._requests[sequence.request].listener
                     self._events.append(partial(listener.on_prefill, end - start, started_ns, self._last_step_end_ns))
         for sequence, sampled in zip(_sampled_sequences(step.chunks), results, strict=True):

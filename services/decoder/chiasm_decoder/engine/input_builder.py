@@ -18,10 +18,10 @@ def build_input(chunks: list[Chunk], block_size: int) -> ModelInput:
     tokens = array("i")
     embeddings = []
     grid_positions = []  # (first row, [tokens, 3]) for the prompts that have M-RoPE positions of their own
-    tables = np.zeros((len(chunks), max(len(chunk.sequence.blocks) for chunk in chunks)), np.int32)
+    tables = np.zeros((len(chunks), max(len(chunk.sequence.block_table) for chunk in chunks)), np.int32)
     for table, (sequence, start, end, _) in zip(tables, chunks, strict=True):
-        table[: len(sequence.blocks)] = sequence.blocks
-        if start < sequence.prompt_length:
+        table[: len(sequence.block_table)] = sequence.block_table
+        if start < sequence.num_prompt_tokens:
             if prompt_positions := sequence.request.prompt.positions:
                 grid_positions.append((len(tokens), np.reshape(prompt_positions[3 * start : 3 * end], (-1, 3))))
             for span in sequence.request.prompt.spans_within(start, end):

@@ -32,7 +32,7 @@ def choose_context(options: DecoderOptions, longest: int, reason: str) -> int:
     return options.max_model_len or longest
 
 
-def plan_budget(
+def plan_kv_cache(
     options: DecoderOptions, context: int, block_bytes: int, free: int, gpu_total: int | None
 ) -> KvCacheSize:
     """Sizes the KV cache from --kv-cache-tokens, or else from free memory. Raises StartupError if it cannot fit.

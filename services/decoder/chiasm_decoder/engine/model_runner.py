@@ -25,10 +25,10 @@ class ModelRunner:
 
     def __init__(self, model: LanguageModel, options: DecoderOptions, kv_cache: KvCacheSize, *, on_gpu: bool) -> None:
         self.kernels = model.kernels
-        self.runs_ahead = on_gpu  # overlap scheduling: a step can be queued while the previous one still runs
+        self.overlaps = on_gpu  # overlap scheduling: a step can be queued while the previous one still runs
         self._model = model
         self._cuda_graphs = None
-        model.make_cache(kv_cache.blocks + 1, options.block_size)  # the extra block is for CUDA graphs' padding
+        model.allocate_kv_cache(kv_cache.blocks + 1, options.block_size)  # the extra block is for CUDA graphs' padding
         # A mixture of experts reads its routing on the host, which a CUDA graph cannot replay.
         if on_gpu and not options.enforce_eager and not model.config.variant.has_mla_and_moe:
             self._cuda_graphs = CudaGraphRunner(
@@ -48,7 +48,7 @@ class ModelRunner:
         if future_tokens:
             rows, sources = upload(future_tokens.indices, self.kernels.device).T
             step.token_ids[rows] = future_tokens.sampled[sources].int()
-        if self.runs_ahead:
+        if self.overlaps:
             self._model.shard.broadcast(step.token_ids)  # only rank 0 has the future tokens
         if self._cuda_graphs and self._cuda_graphs.can_run(step):
             between_layers()

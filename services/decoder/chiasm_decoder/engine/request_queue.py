@@ -35,8 +35,8 @@ class RequestQueue:
         return order[0] if order else None
 
     def _size(self, request: Request) -> tuple[int, int, int]:
-        return request.options.priority, self._sizes[request], request.arrival
+        return request.params.priority, self._sizes[request], request.arrival
 
 
 def _age(request: Request) -> tuple[int, int]:
-    return request.options.priority, request.arrival
+    return request.params.priority, request.arrival

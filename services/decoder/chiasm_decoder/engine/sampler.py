@@ -36,9 +36,9 @@ class PendingSample:
 
         Logprobs are those of the raw logits, before any bias, penalty, mask or temperature.
         """
-        options = [sequence.request.options for sequence in sequences]
+        params = [sequence.request.params for sequence in sequences]
         self._top_logprobs = {
-            row: each.top_logprobs for row, each in enumerate(options) if each.top_logprobs is not None
+            row: each.top_logprobs for row, each in enumerate(params) if each.top_logprobs is not None
         }
         logprob_rows = _to_device_of(logits, list(self._top_logprobs))
         logprobs = logits[logprob_rows].log_softmax(dim=-1) if self._top_logprobs else None
@@ -49,10 +49,10 @@ class PendingSample:
             rows = _to_device_of(logits, list(masks))
             logits[rows] = logits[rows].masked_fill(~_to_device_of(logits, np.stack(list(masks.values()))), -math.inf)
         metadata = SamplingMetadata(
-            temperature=torch.tensor([each.temperature for each in options], dtype=torch.float32),
-            top_k=torch.tensor([each.top_k for each in options]),
-            top_p=torch.tensor([each.top_p for each in options], dtype=torch.float32),
-            min_p=torch.tensor([each.min_p for each in options], dtype=torch.float32),
+            temperature=torch.tensor([each.temperature for each in params], dtype=torch.float32),
+            top_k=torch.tensor([each.top_k for each in params]),
+            top_p=torch.tensor([each.top_p for each in params], dtype=torch.float32),
+            min_p=torch.tensor([each.min_p for each in params], dtype=torch.float32),
             keys=torch.tensor([_random_key(sequence) for sequence in sequences]),
         )
         self.tokens = kernels.sample(logits, metadata)
@@ -81,7 +81,7 @@ def _to_device_of(logits: Tensor, values: Any) -> Tensor:
 
 def _random_key(sequence: Sequence) -> int:
     """Hashes the seed, the choice and the position, so that a sample does not depend on the rest of the batch."""
-    identity = struct.pack("<qqq", sequence.request.options.seed, sequence.choice, sequence.generated)
+    identity = struct.pack("<qqq", sequence.request.params.seed, sequence.choice, sequence.num_output_tokens)
     return int.from_bytes(hashlib.blake2b(identity, digest_size=8).digest(), signed=True)
 
 
@@ -91,15 +91,15 @@ def _apply_logit_bias(logits: Tensor, sequences: list[Sequence]) -> None:
     # Token ids and their biases, built once for all the choices of a request.
     built: dict[tuple[Request, bool], tuple[NDArray[np.int64], NDArray[np.float32]]] = {}
     for row, sequence in enumerate(sequences):
-        options = sequence.request.options
-        is_too_short = sequence.generated < options.min_tokens
-        if not (options.logit_bias or is_too_short):
+        params = sequence.request.params
+        is_too_short = sequence.num_output_tokens < params.min_tokens
+        if not (params.logit_bias or is_too_short):
             continue
         key = (sequence.request, is_too_short)
         if key not in built:
-            by_token = dict(options.logit_bias)
+            by_token = dict(params.logit_bias)
             if is_too_short:
-                by_token.update(dict.fromkeys(options.stop_token_ids, -math.inf))
+                by_token.update(dict.fromkeys(params.stop_token_ids, -math.inf))
             built[key] = np.array(list(by_token), np.int64), np.array(list(by_token.values()), np.float32)
         token_ids, values = built[key]
         rows.append(np.full(len(token_ids), row))
@@ -123,9 +123,9 @@ def _apply_penalties(logits: Tensor, sequences: list[Sequence]) -> None:
     ) -> tuple[tuple[Tensor, Tensor], Tensor] | None:
         """Returns the (row, token) index and the penalty of every occurrence, or None if no row has the penalty."""
         seen: list[tuple[int, float, SequenceOf[int]]] = [
-            (row, strength, sequence.tokens[0 if with_prompt else sequence.prompt_length :])
+            (row, strength, sequence.tokens[0 if with_prompt else sequence.num_prompt_tokens :])
             for row, sequence in enumerate(sequences)
-            if (strength := penalty(sequence.request.options)) != neutral
+            if (strength := penalty(sequence.request.params)) != neutral
         ]
         if not seen:
             return None
@@ -136,12 +136,12 @@ def _apply_penalties(logits: Tensor, sequences: list[Sequence]) -> None:
         return (row_index, token_index), amounts.float()
 
     # For a repeated token, an assignment writes the same value again, while `accumulate` adds once per occurrence.
-    if found := occurrences(lambda options: options.repetition_penalty, 1, with_prompt=True):
+    if found := occurrences(lambda params: params.repetition_penalty, 1, with_prompt=True):
         where, factors = found
         logits[where] = torch.where(logits[where] > 0, logits[where] / factors, logits[where] * factors)
-    if found := occurrences(lambda options: options.presence_penalty, 0):
+    if found := occurrences(lambda params: params.presence_penalty, 0):
         where, penalties = found
         logits[where] = logits[where] - penalties
-    if found := occurrences(lambda options: options.frequency_penalty, 0):
+    if found := occurrences(lambda params: params.frequency_penalty, 0):
         where, penalties = found
         logits.index_put_(where, -penalties, accumulate=True)

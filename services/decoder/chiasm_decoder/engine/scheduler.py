@@ -102,7 +102,7 @@ class Scheduler:
         for sequence in filter(self.__contains__, sequences):
             request, group = sequence.request, self._groups[sequence.request]
             group.sequences.remove(sequence)
-            if sequence.blocks:
+            if sequence.block_table:
                 self.running.remove(sequence)
             else:
                 group.waiting.remove(sequence)
@@ -145,7 +145,7 @@ class Scheduler:
         decoding = [each for each in self.running if each.is_decoding and not each.awaits_mask]
         throttled = _throttled_choices(decoding, prefill_budget)
         for sequence in decoding:
-            if sequence.blocks and sequence not in throttled and self._has_room(self._max_batched_tokens):
+            if sequence.block_table and sequence not in throttled and self._has_room(self._max_batched_tokens):
                 self._schedule_decode(sequence)
         token_budget = self._max_batched_tokens
         if step.chunks:
@@ -204,7 +204,7 @@ class Scheduler:
                 sequence = running.popleft()
             else:
                 break
-            if sequence.blocks and not sequence.awaits_mask and sequence not in scheduled:
+            if sequence.block_table and not sequence.awaits_mask and sequence not in scheduled:
                 scheduled.add(sequence)
                 self._schedule_prefill(sequence, token_budget)
         # While an older sequence waits for blocks, shorter ones must not take each that comes free.
@@ -254,7 +254,7 @@ class Scheduler:
             return fresh + len(unreferenced) - self.pool.num_free_blocks
 
         stalled = self._stalled() if may_preempt and missing() > 0 else []
-        stalled_refs = Counter(block for each in stalled for block in each.blocks)
+        stalled_refs = Counter(block for each in stalled for block in each.block_table)
         reclaimable = {block for block, refs in stalled_refs.items() if refs == self.pool.ref_counts[block]}
         reclaimable.difference_update(cached)
         # Preempt only if that frees enough blocks. Otherwise it livelocks: the stalled sequences would be admitted
@@ -263,8 +263,8 @@ class Scheduler:
             return False
         while missing() > 0:
             self._preempt(stalled.pop())
-        sequence.blocks = [self.pool.share(block) for block in cached]
-        sequence.blocks += [self.pool.allocate() for _ in range(fresh)]
+        sequence.block_table = [self.pool.share(block) for block in cached]
+        sequence.block_table += [self.pool.allocate() for _ in range(fresh)]
         self._skip_to(sequence, len(cached) * self._block_size)
         waiting = self._groups[sequence.request].waiting
         waiting.remove(sequence)
@@ -277,7 +277,7 @@ class Scheduler:
         """Schedules the next chunk of a running sequence's prompt, as far as the token budget and its embeddings go."""
         # Another choice, or a request with the same prefix, may have cached more blocks meanwhile. Swap those in.
         for index, block in enumerate(self._cached_blocks(sequence), sequence.num_computed_tokens // self._block_size):
-            own, sequence.blocks[index] = sequence.blocks[index], self.pool.share(block)
+            own, sequence.block_table[index] = sequence.block_table[index], self.pool.share(block)
             self.pool.release([own])
             self._skip_to(sequence, (index + 1) * self._block_size)
         start = sequence.num_computed_tokens
@@ -285,7 +285,7 @@ class Scheduler:
         if end > start:
             self._step.prefill_tokens += end - start
             self._add_chunk(sequence, end)
-            if end >= sequence.prompt_length:
+            if end >= sequence.num_prompt_tokens:
                 self._mark_prefilled(sequence)
 
     def _mark_prefilled(self, sequence: Sequence) -> None:
@@ -301,10 +301,10 @@ class Scheduler:
 
     def _skip_to(self, sequence: Sequence, position: int) -> None:
         """Counts the tokens up to `position` as computed, because the prefix cache has supplied them."""
-        if not sequence.generated:  # its own blocks, found again after a preemption, do not count as cache hits
+        if not sequence.num_output_tokens:  # its own blocks, found again after a preemption, do not count as cache hits
             sequence.cached_tokens += max(0, position - max(sequence.num_computed_tokens, sequence.preempted_at))
         sequence.num_computed_tokens = position
-        if position >= sequence.prompt_length:
+        if position >= sequence.num_prompt_tokens:
             self._mark_prefilled(sequence)
 
     def _add_chunk(self, sequence: Sequence, end: int) -> None:
@@ -316,7 +316,7 @@ class Scheduler:
         # even this step may share them. A block that ends in a stand-in token has no hash yet, and waits a step.
         known = min(end, len(sequence.tokens) - 1) if sequence.has_future_token else end
         for index in range(max(0, start - 1) // self._block_size, known // self._block_size):
-            self.pool.cache_block(sequence.blocks[index], sequence.block_hash(index))
+            self.pool.cache_block(sequence.block_table[index], sequence.block_hash(index))
 
     def _schedule_decode(self, sequence: Sequence) -> None:
         """Schedules a sequence's next token, and preempts for a block if none is free.
@@ -324,13 +324,13 @@ class Scheduler:
         A sequence that is waiting for embeddings is preempted first, and else the last running one, which may be this
         one.
         """
-        while len(sequence.tokens) > len(sequence.blocks) * self._block_size:
+        while len(sequence.tokens) > len(sequence.block_table) * self._block_size:
             if self.pool.num_free_blocks:
-                sequence.blocks.append(self.pool.allocate())
+                sequence.block_table.append(self.pool.allocate())
             else:
                 candidates = self._stalled() or self.running
                 self._preempt(candidates[-1])
-                if not sequence.blocks:
+                if not sequence.block_table:
                     return
         self._add_chunk(sequence, sequence.num_computed_tokens + 1)
 
@@ -356,8 +356,8 @@ class Scheduler:
         self._release(sequence)
 
     def _release(self, sequence: Sequence) -> None:
-        self.pool.release(sequence.blocks)
-        sequence.blocks, sequence.num_computed_tokens = [], 0
+        self.pool.release(sequence.block_table)
+        sequence.block_table, sequence.num_computed_tokens = [], 0
 
 
 def _throttled_choices(decoding: list[Sequence], budget: int) -> set[Sequence]:
@@ -369,7 +369,7 @@ def _throttled_choices(decoding: list[Sequence], budget: int) -> set[Sequence]:
     if len(decoding) <= _UNTHROTTLED_CHOICES + budget or decoding[0].request is decoding[-1].request:
         return set()
     taken, extra_choices = Counter[Request](), []
-    for sequence in sorted(decoding, key=lambda each: each.generated):
+    for sequence in sorted(decoding, key=lambda each: each.num_output_tokens):
         taken[sequence.request] += 1
         if taken[sequence.request] > _UNTHROTTLED_CHOICES:
             extra_choices.append(sequence)
@@ -378,7 +378,7 @@ def _throttled_choices(decoding: list[Sequence], budget: int) -> set[Sequence]:
 
 def _by_arrival(sequence: Sequence) -> tuple[int, ...]:
     """The sort key for oldest first. Priority comes before age."""
-    return sequence.request.options.priority, sequence.request.arrival, sequence.choice
+    return sequence.request.params.priority, sequence.request.arrival, sequence.choice
 
 
 def _by_length(sequence: Sequence) -> tuple[int, ...]:

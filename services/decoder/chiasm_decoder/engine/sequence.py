@@ -10,15 +10,15 @@ from chiasm_decoder.request import Request
 class Sequence:
     """One choice of a request, as the scheduler sees it.
 
-    The first `num_computed_tokens` of `tokens` are in the KV cache. `blocks` is its block table: empty while the
+    The first `num_computed_tokens` of `tokens` are in the KV cache. `block_table` is empty while the
     sequence waits, and otherwise large enough for the computed tokens.
     """
 
     def __init__(self, request: Request, choice: int, block_size: int) -> None:
         self.request = request
         self.choice = choice
-        self.prompt_length = len(request.prompt.token_ids)
-        self.blocks: list[int] = []
+        self.num_prompt_tokens = len(request.prompt.token_ids)
+        self.block_table: list[int] = []
         self.num_computed_tokens = 0
         self.has_future_token = False  # the last of `tokens` stands in for one that is still being sampled
         self.awaits_mask = False  # it is not scheduled until its grammar's token mask has arrived
@@ -35,14 +35,14 @@ class Sequence:
         return tokens
 
     @property
-    def generated(self) -> int:
+    def num_output_tokens(self) -> int:
         """The number of generated tokens."""
-        return len(self.tokens) - self.prompt_length
+        return len(self.tokens) - self.num_prompt_tokens
 
     @property
     def is_decoding(self) -> bool:
         """Whether prefill is over, so that only the last generated token is left to compute."""
-        return self.generated > 0 and self.num_computed_tokens == len(self.tokens) - 1
+        return self.num_output_tokens > 0 and self.num_computed_tokens == len(self.tokens) - 1
 
     def ready_until(self, start: int) -> int:
         """Returns how far it can be computed from `start`: up to the first unit whose embeddings are missing."""
@@ -66,12 +66,12 @@ class Sequence:
             elif common:
                 parent = common[-1]
             else:
-                parent = hashlib.sha256(self.request.options.cache_salt.encode()).digest()
+                parent = hashlib.sha256(self.request.params.cache_salt.encode()).digest()
             hashed = hashlib.sha256(parent)
             hashed.update(self.tokens[start:end])
             for span in self.request.prompt.spans_within(start, end):
                 hashed.update(repr(span).encode())
-            if end <= self.prompt_length:
+            if end <= self.num_prompt_tokens:
                 common.append(hashed.digest())
             else:
                 own.append(hashed.digest())

@@ -24,7 +24,7 @@ from torch import Tensor, distributed
 from chiasm.errors import StartupError
 from chiasm.models.checkpoint import Checkpoint
 from chiasm.settings import DecoderSettings
-from chiasm.system.cpu_share import SEAT_VARIABLE, CoreShare
+from chiasm.system.cpu_share import BUSY_FLAG_VARIABLE, CoreShare
 from chiasm.system.resources import usable_cores
 from chiasm.telemetry.logs import set_up_logging
 from chiasm_decoder.engine.kv_cache_size import KvCacheSize
@@ -45,7 +45,7 @@ class TPWorkers:
         self._connections: list[Connection] = []
         if size > 1:
             os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // size)))
-        environment = {name: value for name, value in os.environ.items() if name != SEAT_VARIABLE}
+        environment = {name: value for name, value in os.environ.items() if name != BUSY_FLAG_VARIABLE}
         for rank in range(1, size):
             ours, theirs = socket.socketpair()
             with theirs:
@@ -69,7 +69,7 @@ class TPWorkers:
                 raise report
         return reports
 
-    def begin(self, model: LanguageModel, settings: DecoderSettings, kv_cache: KvCacheSize) -> ModelRunner:
+    def start_runner(self, model: LanguageModel, settings: DecoderSettings, kv_cache: KvCacheSize) -> ModelRunner:
         """Sends the KV cache size to the workers, forms the process group, and returns rank 0's model runner."""
         if not self._connections:
             return ModelRunner(model, settings, kv_cache, on_gpu=model.kernels.device.type == "cuda")
@@ -143,7 +143,7 @@ def _run_worker(connection: Connection) -> NoReturn:
         model = LanguageModel(checkpoint, read_config(checkpoint), kernels, shard)
         connection.send(free_memory(kernels.device))
     except StartupError as error:
-        connection.send(StartupError(f"Rank {shard.rank}: {error}"))
+        connection.send(StartupError(f"Rank {shard.rank}: {error}", code=error.code))
     kv_cache, rendezvous_file = connection.recv()
     join_group(shard, kernels.device, rendezvous_file)
     runner = ModelRunner(model, settings, kv_cache, on_gpu=kernels.device.type == "cuda")

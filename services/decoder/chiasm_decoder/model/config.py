@@ -29,7 +29,7 @@ class ModelConfig:
     heads: int
     kv_heads: int
     head_dim: int
-    vocabulary: int  # the number of tokens
+    vocab_size: int
     context: int  # the longest supported sequence, in tokens
     context_reason: str  # why `context` is less than the checkpoint claims, or empty
     norm_eps: float
@@ -82,7 +82,7 @@ def read_config(checkpoint: Checkpoint) -> ModelConfig:
         heads=config.num_attention_heads,
         kv_heads=config.num_key_value_heads,
         head_dim=head_dim,
-        vocabulary=config.vocab_size,
+        vocab_size=config.vocab_size,
         context=context,
         context_reason=context_reason,
         norm_eps=float(config.rms_norm_eps),

@@ -13,7 +13,7 @@ from chiasm_decoder.model.config import ModelConfig
 from chiasm_decoder.model.layer import DecoderLayer
 from chiasm_kernels.modules import load_rms_norm
 from chiasm_kernels.reference import CacheShape, Kernels, LayerCache, PagedBatch
-from chiasm_kernels.shard import WHOLE, Shard
+from chiasm_kernels.shard import UNSHARDED, Shard
 from chiasm_kernels.weights import Weights
 
 _Item = TypeVar("_Item")
@@ -45,14 +45,14 @@ class ModelInput:
 class LanguageModel:
     """One rank's part of the model: a slice of the attention heads, of each MLP and of the vocabulary."""
 
-    def __init__(self, checkpoint: Checkpoint, config: ModelConfig, kernels: Kernels, shard: Shard = WHOLE) -> None:
+    def __init__(self, checkpoint: Checkpoint, config: ModelConfig, kernels: Kernels, shard: Shard = UNSHARDED) -> None:
         self.shard = shard
         self.config = config
         self.kernels = kernels
-        body = Weights(checkpoint).first_present(*checkpoint.family.bodies)
+        body = Weights(checkpoint).first_present(*checkpoint.family.weight_prefixes)
         head = Weights(checkpoint).first_present(config.variant.head, f"language_model.{config.variant.head}")
-        shape = (config.vocabulary, config.hidden_size)
-        self._vocab_per_rank = -(-config.vocabulary // shard.size)  # the last rank may have fewer
+        shape = (config.vocab_size, config.hidden_size)
+        self._vocab_per_rank = -(-config.vocab_size // shard.size)  # the last rank may have fewer
         own = slice(shard.rank * self._vocab_per_rank, (shard.rank + 1) * self._vocab_per_rank)
         table = (body / config.variant.embedding).get("weight", *shape)[own]
         self._embedding = table.to(kernels.device, kernels.storage_dtype(table.dtype), copy=True)
@@ -63,7 +63,7 @@ class LanguageModel:
         self._dense = [layer.dense for layer in self._layers if layer.dense]  # either all layers or none
         norm = load_rms_norm(kernels, body / config.variant.final_norm, config.hidden_size, config.norm_eps)
         is_tied = config.tie_word_embeddings and "weight" not in head
-        head_weight = table if is_tied else head.matrix(*shape, torch.arange(config.vocabulary)[own])
+        head_weight = table if is_tied else head.matrix(*shape, torch.arange(config.vocab_size)[own])
         self._lm_head = kernels.linear(head_weight, norm=norm)
         self._frequencies = config.rope_frequencies.to(kernels.device)
         self._axes = config.rope_axes.to(kernels.device)
@@ -78,9 +78,9 @@ class LanguageModel:
         sizes, shape = self.config, self._cache_shape(1)
         row = 4 * sizes.hidden_size + (4 * sizes.heads * shape.head_dim + 3 * sizes.mlp_size) // self.shard.size
         matrix = 2 * sizes.hidden_size * sizes.mlp_size // self.shard.size
-        return (tokens * row + matrix) * self.kernels.dtype.itemsize + 40 * sequences * sizes.vocabulary
+        return (tokens * row + matrix) * self.kernels.dtype.itemsize + 40 * sequences * sizes.vocab_size
 
-    def make_cache(self, blocks: int, block_size: int) -> None:
+    def allocate_kv_cache(self, blocks: int, block_size: int) -> None:
         """Allocates the KV cache. Call it before `forward`."""
         self._caches = [self.kernels.layer_cache(blocks, self._cache_shape(block_size)) for _ in self._layers]
 
@@ -102,7 +102,7 @@ class LanguageModel:
         logits = self._lm_head(hidden.index_select(0, step.sampled_rows))
         if self.shard.size > 1 and len(logits):
             padded = functional.pad(logits, (0, self._vocab_per_rank - logits.shape[1]))
-            logits = self.shard.all_gather(padded)[:, : self.config.vocabulary].contiguous()
+            logits = self.shard.all_gather(padded)[:, : self.config.vocab_size].contiguous()
         return logits.float()
 
     def _embed(self, step: ModelInput) -> Tensor:

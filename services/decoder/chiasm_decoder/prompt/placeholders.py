@@ -30,7 +30,7 @@ def insert_layouts(text: str, vision: Vision, items: list[MediaItem], *, for_dis
             param="messages",
         )
     for index, item in enumerate(items):
-        token = vision.slot_tokens[kind_of(item.media)]
+        token = vision.placeholder_tokens[kind_of(item.media)]
         layout_text = ""
         for is_text, run in groupby(item.plan.layout, key=lambda segment: not segment.slots):
             segments = list(run)

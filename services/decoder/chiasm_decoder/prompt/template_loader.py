@@ -46,8 +46,8 @@ def read_sources(checkpoint: Checkpoint, override: str | None) -> dict[str, str]
     vision = checkpoint.family.vision
     if "default" in sources:
         return sources
-    if vision and vision.layout:
-        return {"default": _built_in_source(checkpoint, vision.layout)}
+    if vision and vision.chat_template:
+        return {"default": _built_in_source(checkpoint, vision.chat_template)}
     if checkpoint.is_dummy:
         return {"default": _built_in_source(checkpoint, "chatml")}
     raise StartupError(f"{checkpoint.name} has no chat template. Give one with --chat-template.")
@@ -100,9 +100,9 @@ def load_templates(
 
     def load(name: str) -> ChatTemplate:
         template = ChatTemplate(sources[name], tokenizer, syntax, vision, placement, needs_tools=name == "tool_use")
-        if not vision or not vision.layout or options.chat_template:
+        if not vision or not vision.chat_template or options.chat_template:
             return template
-        built_in = _built_in_source(checkpoint, vision.layout)
+        built_in = _built_in_source(checkpoint, vision.chat_template)
         if template.places_images and sources[name] != built_in:
             return template
         return ChatTemplate(built_in, tokenizer, syntax, vision, "first" if placement == "model" else placement)

@@ -128,7 +128,7 @@ class Preprocessor:
             choice = replayed.get(index) or ReplayedChoice()
             if not choice.last.finish_reason:
                 unfinished[index] = choice.token_ids
-        return replace(choices, request=Request(request.prompt, request.options, unfinished), replayed=replayed)
+        return replace(choices, request=Request(request.prompt, request.params, unfinished), replayed=replayed)
 
     def _assemble(self, request: GenerateRequest, prompt: Prompt) -> PreparedRequest:
         """Derives everything but the prompt. For a large request it runs on a helper thread."""

@@ -122,7 +122,7 @@ class ResponseStream:
     def on_prefill(self, tokens: int, started_ns: int, ended_ns: int) -> None:
         self._leave_queue(started_ns)
         span = Span("prefill", self._request_context.origin.traceparent, started_ns)
-        span.note({"chiasm.tokens": tokens}).end(ended_ns)
+        span.set_attributes({"chiasm.tokens": tokens}).end(ended_ns)
 
     def on_token(self, choice: int, sampled: Sampled, output: TokenOutput, cached_tokens: int) -> None:
         if not self._unfinished:

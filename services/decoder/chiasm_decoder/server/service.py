@@ -74,7 +74,7 @@ class DecoderService(decoder_pb2_grpc.DecoderServicer):
             preemptions=scheduler.preemptions,
             queued=sum(count for request, count in waiting.items() if not request.awaits_media),
             blocks_awaiting_media=len(
-                {block for each in running if each.request.awaits_media for block in each.blocks}
+                {block for each in running if each.request.awaits_media for block in each.block_table}
             ),
             embedding_bytes=scheduler.embeddings.bytes,
             buffered_bytes=self.buffers.bytes,

@@ -107,7 +107,7 @@ def _from_tiktoken(data: bytes, listed: Mapping[int, Any], pattern: str) -> Toke
 def _dummy_tokenizer(checkpoint: Checkpoint, vocab_size: int) -> Tokenizer:
     """Makes a tokenizer for --load-format dummy: a token for each byte, and a number for each remaining id."""
     vision = checkpoint.family.vision
-    special = ["<|im_start|>", "<|im_end|>", *sorted(set(vision.slot_tokens.values()) if vision else ())]
+    special = ["<|im_start|>", "<|im_end|>", *sorted(set(vision.placeholder_tokens.values()) if vision else ())]
     listed = {i: {"content": text} for i, text in enumerate(special, 256)}
     tokenizer = _bpe({i: _LETTER_OF.get(i, f"{_LETTER_OF[32]}{i}") for i in range(vocab_size)}, listed, {})
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)

@@ -52,7 +52,7 @@ class Tokenizer:
         self.eos_token_id: int | None = loaded.eos_token_id
         self.added: dict[int, str] = {token_id: token.content for token_id, token in added.items()}
         vision = checkpoint.family.vision
-        placeholder_tokens = set(vision.slot_tokens.values()) if vision else set()
+        placeholder_tokens = set(vision.placeholder_tokens.values()) if vision else set()
         self.placeholder_ids = frozenset(i for i, text in self.added.items() if text in placeholder_tokens)
         if len(self.placeholder_ids) < len(placeholder_tokens):
             raise StartupError(

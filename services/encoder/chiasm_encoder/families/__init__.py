@@ -20,7 +20,7 @@ from chiasm_encoder.media.tiles import Tile, TileSpec, cut_tiles
 from chiasm_kernels.reference import Kernels
 
 
-class Slots(NamedTuple):
+class PlaceholderTokens(NamedTuple):
     """The placeholder tokens of one unit in the prompt. The fields after `size` are `PositionGrid`'s, for M-RoPE."""
 
     size: int  # the number of tokens
@@ -33,7 +33,7 @@ class Slots(NamedTuple):
 class ImageLayout:
     """An image's token layout, and the tiles that fill it. They are computed together, so they cannot disagree."""
 
-    segments: list[str | Slots]  # marker text and each unit's placeholder tokens, in prompt order
+    segments: list[str | PlaceholderTokens]  # marker text and each unit's placeholder tokens, in prompt order
     tiles: list[TileSpec]  # one for each unit
 
     def cut(self, image: Image.Image) -> list[Image.Image]:
@@ -44,7 +44,7 @@ class ImageLayout:
 class VideoLayout:
     """A video's token layout, and the frames that fill it."""
 
-    segments: list[str | Slots]
+    segments: list[str | PlaceholderTokens]
     groups: list[list[int]]  # the frame indices of each unit
     frame: TileSpec  # how every frame is resized
 
@@ -54,7 +54,7 @@ class VideoLimits(NamedTuple):
 
     frames: int
     tiles: int | None = None  # for each frame
-    unit_slots: int | None = None  # placeholder tokens for each unit
+    unit_tokens: int | None = None  # placeholder tokens for each unit
     is_sampled: bool = False  # the client has already chosen the frames, so all of them are wanted
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from chiasm_encoder.families import ImageLayout, Slots, vit
+from chiasm_encoder.families import ImageLayout, PlaceholderTokens, vit
 from chiasm_encoder.media.tiles import Tile, TileSpec
 from chiasm_kernels.reference import Kernels
 from chiasm_kernels.transfers import upload
@@ -26,7 +26,7 @@ class PatchGrid:
     """The size of a resized image or frame, in image tokens. Each token covers a square of `token_side` pixels."""
 
     def __init__(self, columns: int, rows: int, token_side: int) -> None:
-        self.tokens = Slots(columns * rows, columns)
+        self.tokens = PlaceholderTokens(columns * rows, columns)
         self.tile = TileSpec(((columns * token_side, rows * token_side),))
 
     def image_layout(self) -> ImageLayout:

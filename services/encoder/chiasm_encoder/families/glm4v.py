@@ -12,7 +12,7 @@ from torch.nn import functional
 from chiasm.models.checkpoint import Checkpoint
 from chiasm_encoder.families import (
     ImageLayout,
-    Slots,
+    PlaceholderTokens,
     VideoLayout,
     VideoLimits,
     dynamic_resolution,
@@ -78,9 +78,9 @@ class Glm4vVisionModel:
         max_frames = max(1, limits.frames - limits.frames % self._patches.frames)  # whole groups, if possible
         groups = self._patches.group_frames(subsample_frames(frames, max_frames))
         patch_grid = self._fit(
-            clip.width, clip.height, len(groups), self._video, 60000, limits.tiles, limits.unit_slots
+            clip.width, clip.height, len(groups), self._video, 60000, limits.tiles, limits.unit_tokens
         )
-        segments: list[str | Slots] = []
+        segments: list[str | PlaceholderTokens] = []
         for group in groups:
             segments += ["<|begin_of_image|>", patch_grid.tokens, f"<|end_of_image|>{int(group[0] / clip.rate)}"]
         return VideoLayout(segments, groups, patch_grid.tile)

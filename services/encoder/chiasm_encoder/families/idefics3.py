@@ -11,7 +11,7 @@ from torch import Tensor
 
 from chiasm.errors import StartupError
 from chiasm.models.checkpoint import Checkpoint
-from chiasm_encoder.families import ImageLayout, Slots, VideoLayout, VideoLimits, vit
+from chiasm_encoder.families import ImageLayout, PlaceholderTokens, VideoLayout, VideoLimits, vit
 from chiasm_encoder.media.scan import Clip
 from chiasm_encoder.media.tiles import Tile, TileSpec
 from chiasm_encoder.number_words import spell_number
@@ -63,8 +63,8 @@ class Idefics3VisionModel:
         self._pixels = vit.PixelNormalizer(kernels, self._processor)
         self._side = self._tile_size // self._patch_size
         self._shuffle = checkpoint.config.get("scale_factor", 2)
-        self._tile_tokens = Slots((self._side // self._shuffle) ** 2)
-        self._overview: list[str | Slots] = [f"{_MARKER}<global-img>", self._tile_tokens, _MARKER]
+        self._tile_tokens = PlaceholderTokens((self._side // self._shuffle) ** 2)
+        self._overview: list[str | PlaceholderTokens] = [f"{_MARKER}<global-img>", self._tile_tokens, _MARKER]
 
         width, eps, patch = vision_config["hidden_size"], vision_config["layer_norm_eps"], self._patch_size
         block_config = vit.BlockConfig(
@@ -107,7 +107,7 @@ class Idefics3VisionModel:
                 break
             longest = (across - 1) * tile
 
-        segments: list[str | Slots] = []
+        segments: list[str | PlaceholderTokens] = []
         for row in range(1, rows + 1):
             for column in range(1, columns + 1):
                 segments += [f"{_MARKER}<row_{row}_col_{column}>", self._tile_tokens]
@@ -126,7 +126,7 @@ class Idefics3VisionModel:
         frames = np.unique(np.linspace(*ends, count, dtype=int)).tolist()
 
         length = timedelta(seconds=int(clip.seconds))
-        segments: list[str | Slots] = [
+        segments: list[str | PlaceholderTokens] = [
             f"You are provided the following series of {spell_number(len(frames))} frames "
             f"from a {length} [H:MM:SS] video.\n"
         ]

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from chiasm.errors import StartupError
 from chiasm.models.checkpoint import Checkpoint
-from chiasm_encoder.families import ImageLayout, Slots, VideoLayout, VideoLimits, vit
+from chiasm_encoder.families import ImageLayout, PlaceholderTokens, VideoLayout, VideoLimits, vit
 from chiasm_encoder.media.scan import Clip
 from chiasm_encoder.media.tiles import Tile, TileSpec
 from chiasm_kernels.modules import Mlp, load_layer_norm
@@ -104,7 +104,7 @@ class InternVLVisionModel:
         self._kernels = kernels
         self._pixels = vit.PixelNormalizer(kernels, processor)
         self._side, self._shuffle = self._tile_size // self._patch_size, round(1 / config.get("downsample_ratio", 0.5))
-        self._tile_tokens = Slots((self._side // self._shuffle) ** 2)
+        self._tile_tokens = PlaceholderTokens((self._side // self._shuffle) ** 2)
 
         width, patch = vision_config["hidden_size"], self._patch_size
         block_config = vit.BlockConfig(
@@ -169,7 +169,7 @@ class InternVLVisionModel:
 
     def lay_out_video(self, clip: Clip, limits: VideoLimits) -> VideoLayout:
         count = min(_VIDEO_FRAMES, limits.frames, clip.frames)
-        segments: list[str | Slots] = []
+        segments: list[str | PlaceholderTokens] = []
         for number in range(1, count + 1):
             separator = "\n" if number > 1 else ""
             segments += [f"{separator}{self._format.frame_label}{number}: <img>", self._tile_tokens, "</img>"]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from chiasm.models.checkpoint import Checkpoint
-from chiasm_encoder.families import ImageLayout, Slots, VideoLayout, VideoLimits, dynamic_resolution, vit
+from chiasm_encoder.families import ImageLayout, PlaceholderTokens, VideoLayout, VideoLimits, dynamic_resolution, vit
 from chiasm_encoder.media.scan import Clip
 from chiasm_encoder.media.tiles import Tile
 from chiasm_kernels.modules import Mlp, load_layer_norm, load_rms_norm
@@ -68,7 +68,7 @@ class QwenVLVisionModel:
         if limits.is_sampled and count < clip.frames < min(count + group_size, limits.frames):
             count = clip.frames  # keep all that the client chose; the last is repeated to fill its group
         groups = self._patches.group_frames([index * clip.frames // count for index in range(count)])
-        patch_grid = self._patches.fit(clip.width, clip.height, *self._frame_bounds(), limits.tiles, limits.unit_slots)
+        patch_grid = self._patches.fit(clip.width, clip.height, *self._frame_bounds(), limits.tiles, limits.unit_tokens)
 
         if self._positions_per_second:
             positions_per_group = self._positions_per_second * group_size / (count / clip.frames * clip.rate)
@@ -76,7 +76,7 @@ class QwenVLVisionModel:
             positions_per_group = 1
         # Computed in float32, so that they are truncated exactly as in transformers.
         times = (torch.arange(len(groups)) * positions_per_group).int().tolist()
-        segments: list[str | Slots] = [
+        segments: list[str | PlaceholderTokens] = [
             patch_grid.tokens._replace(time=time, shares_origin=i > 0) for i, time in enumerate(times)
         ]
         return VideoLayout(segments, groups, patch_grid.tile)

@@ -89,7 +89,7 @@ class TelemetryMiddleware:
             if model:
                 for name, counter in metrics.TOKENS.items():
                     counter.labels(model).inc(getattr(usage, name))
-        span.note(
+        span.set_attributes(
             {
                 "http.response.status_code": status,
                 "gen_ai.request.id": request_id_of(request),

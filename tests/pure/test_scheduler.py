@@ -26,7 +26,7 @@ def prompt(*parts):
 def meanings(sequence):
     """For each position, a name for everything up to it: all that its keys and values depend on."""
     units = {i: (span.unit, i - span.start) for span in sequence.request.prompt.spans for i in range(*span[:2])}
-    names = [hash(sequence.request.options.cache_salt)]
+    names = [hash(sequence.request.params.cache_salt)]
     for position, token in enumerate(sequence.tokens):
         names.append(hash((names[-1], token, units.get(position))))
     return names[1:]
@@ -87,7 +87,7 @@ class Simulation:
             self.scheduler.discard_cache()
         else:
             self._finish(step, late_masks)
-        held = Counter(block for sequence in self.live for block in sequence.blocks)
+        held = Counter(block for sequence in self.live for block in sequence.block_table)
         pool = self.scheduler.pool
         assert pool.ref_counts == [held[block] for block in range(pool.num_blocks)]
         assert pool.num_free_blocks == pool.num_blocks - len(held)
@@ -111,15 +111,15 @@ class Simulation:
         for sequence, _, end, _ in step.chunks:
             assert [self.memory[self._slot(sequence, i)] for i in range(end)] == meanings(sequence)[:end]
         for sequence in [chunk.sequence for chunk in step.chunks if chunk.samples]:
-            if sequence.generated and late_masks():
+            if sequence.num_output_tokens and late_masks():
                 self.scheduler.pause_for_mask(sequence)
                 continue
             sequence.tokens.append((sum(sequence.tokens) // 3 + sequence.choice) % 2)
-            if sequence.generated == sequence.request.options.max_tokens:
+            if sequence.num_output_tokens == sequence.request.params.max_tokens:
                 self.end(sequence)
 
     def _slot(self, sequence, position):
-        return sequence.blocks[position // self.block_size], position % self.block_size
+        return sequence.block_table[position // self.block_size], position % self.block_size
 
 
 @pytest.mark.parametrize("seed", range(300))
@@ -176,10 +176,10 @@ def test_embeddings_that_were_evicted_are_fetched_again_after_a_preemption():
         simulation.step()
         simulation.deliver()
         simulation.step()
-    assert first.generated and second.generated and simulation.held_rows() == [0, 8]
+    assert first.num_output_tokens and second.num_output_tokens and simulation.held_rows() == [0, 8]
     simulation.step(fails=True)
     simulation.drain()
-    assert first.generated == second.generated == 9
+    assert first.num_output_tokens == second.num_output_tokens == 9
 
 
 def test_small_images_overtake_a_large_one_only_while_that_waits_for_an_older_one():
@@ -204,7 +204,7 @@ def test_a_cached_image_waits_for_no_grant():
     simulation.add(prompt(("next", 8)))
     again = simulation.add(prompt(("a", 8), [2]))
     simulation.step()
-    assert again.generated == 1
+    assert again.num_output_tokens == 1
 
 
 @pytest.mark.parametrize("part", [[1] * 40, ("image", 40)], ids=["text", "images"])
@@ -259,7 +259,7 @@ def test_a_request_that_waits_for_embeddings_gives_its_blocks_to_one_that_can_ru
     text = simulation.add(prompt([2] * 9), max_tokens=3)
     for _ in range(3):
         simulation.step()
-    assert text.generated == 3
+    assert text.num_output_tokens == 3
 
 
 def test_a_long_prompt_is_chunked_beside_decoding():
@@ -277,7 +277,7 @@ def test_the_youngest_is_preempted_when_blocks_run_out():
     simulation.step()
     assert (simulation.scheduler.running, simulation.scheduler.waiting_counts()[younger.request]) == ([older], 1)
     simulation.drain()
-    assert younger.generated == 3
+    assert younger.num_output_tokens == 3
 
 
 def test_a_lower_priority_number_goes_first():
@@ -295,7 +295,7 @@ def test_a_short_prompt_does_not_wait_for_all_of_a_long_one():
     short = simulation.add(prompt([2] * 16))
     for _ in range(4):
         simulation.step()
-    assert (short.generated, long.num_computed_tokens) == (1, 24)
+    assert (short.num_output_tokens, long.num_computed_tokens) == (1, 24)
 
 
 @pytest.mark.parametrize("blocks", [20, 200])
@@ -306,7 +306,7 @@ def test_endless_short_prompts_do_not_starve_a_long_one(blocks):
     for number in range(30):
         simulation.add(prompt([10 + number] * 8), max_tokens=4)
         simulation.step()
-    assert long.generated == 1
+    assert long.num_output_tokens == 1
 
 
 def test_its_own_work_found_again_after_a_preemption_is_no_cache_hit():
@@ -333,7 +333,11 @@ def test_many_choices_take_turns_beside_another_request_and_not_when_alone():
     simulation.step()
     queued = simulation.add(prompt([3]), choices=5)
     assert [simulation.step(prefill=6).tokens for _ in range(8)] == [1 + 4 + 6] * 8
-    assert ({each.generated for each in simulation.live[:40]}, neighbour.generated, queued.generated) == ({5}, 9, 0)
+    assert (
+        {each.num_output_tokens for each in simulation.live[:40]},
+        neighbour.num_output_tokens,
+        queued.num_output_tokens,
+    ) == ({5}, 9, 0)
 
 
 def test_requests_with_many_choices_do_not_keep_an_ordinary_one_out():
@@ -344,7 +348,7 @@ def test_requests_with_many_choices_do_not_keep_an_ordinary_one_out():
     ordinary = simulation.add(prompt([1, 2, 3]), max_tokens=5, choices=2)
     for _ in range(6):
         simulation.step(prefill=4)
-    assert (ordinary.generated, queued.generated) == (5, 0)
+    assert (ordinary.num_output_tokens, queued.num_output_tokens) == (5, 0)
     simulation.drain()
 
 
