@@ -118,7 +118,9 @@ def _flood(url: str, chosen: list[cases.Case]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", default=[""], help="Run the cases whose limit has one of these words.")
-    parser.add_argument("--cap-mib", type=float, default=2048, help="What the server may take beyond its start.")
+    parser.add_argument(
+        "--cap-mib", type=float, default=4096, help="Beyond the start: the limits on buffers and media."
+    )
     parser.add_argument("--flood", metavar="URL", help="Send every case at once to a running server, and time nothing.")
     given = parser.parse_args()
     raise_descriptor_limit()

@@ -67,7 +67,7 @@ spec:
         - spec
         properties:
           spec:
-            description: What to serve, and how.
+            description: Which model to serve, and how.
             required:
             - model
             type: object
@@ -86,15 +86,15 @@ spec:
                 x-kubernetes-validations:
                 - message: source must be hf://owner/model or pvc://claim/path; a branch or commit goes in revision
                   rule: self.source.matches('^(hf://[A-Za-z0-9_][A-Za-z0-9_.-]*(/[A-Za-z0-9_][A-Za-z0-9_.-]*)?|pvc://[a-z0-9]([-a-z0-9.]*[a-z0-9])?(/.*)?)$')
-                - message: source must not climb with ..
+                - message: source must not contain .. as a path segment
                   rule: '!self.source.matches(''/[.][.](/|$)'')'
                 - message: revision, tokenSecret, cacheClaim and hub apply only to an hf:// source
                   rule: self.source.startsWith('hf://') || !(has(self.revision) || has(self.tokenSecret) || has(self.cacheClaim)
                     || has(self.hub))
-                description: The checkpoint.
+                description: The checkpoint to serve, and how to load it.
                 properties:
                   dtype:
-                    description: The precision. auto is the fastest on this machine.
+                    description: The data type that the model computes in. auto picks the fastest on this machine.
                     enum:
                     - auto
                     - float32
@@ -103,8 +103,9 @@ spec:
                     type: string
                     default: auto
                   quantization:
-                    description: 'int8 rounds the matrices of tower and decoder as they load, on CPUs only. AWQ and FP8 checkpoints
-                      need no flag: awq and fp8 only refuse any other.'
+                    description: Weight quantization. int8 quantizes the language model and the vision encoder as they load
+                      (CPU only). AWQ and FP8 checkpoints are detected automatically; passing awq or fp8 only asserts that
+                      the checkpoint has that format.
                     enum:
                     - none
                     - int8
@@ -113,7 +114,8 @@ spec:
                     type: string
                     default: none
                   loadFormat:
-                    description: dummy serves a config with random weights, to measure speed and memory.
+                    description: How to load the weights. dummy uses random weights in place of the checkpoint's, for measuring
+                      speed and memory.
                     enum:
                     - auto
                     - safetensors
@@ -121,33 +123,36 @@ spec:
                     type: string
                     default: auto
                   stuckTimeout:
-                    description: Seconds in one layer of the model, after which a service exits.
+                    description: Seconds that one layer of the model may run before the encoder or decoder is considered hung
+                      and exits.
                     maximum: 86400
                     minimum: 1
                     type: integer
                     default: 120
                   source:
-                    description: hf://owner/model, or pvc://claim/path for a folder on a volume.
+                    description: 'Where the checkpoint is: hf://owner/model on the Hugging Face Hub, or pvc://claim/path for
+                      a folder on a PersistentVolumeClaim.'
                     maxLength: 1024
                     type: string
                   revision:
                     maxLength: 255
                     pattern: ^[A-Za-z0-9_][^\s]*$
                     type: string
-                    description: 'A branch, tag or full commit. Each revision pins it to a commit. Default: main.'
+                    description: 'The Hub branch, tag or full commit hash to load. A branch or tag is resolved to a commit
+                      at the start of each rollout. Default: main.'
                   tokenSecret:
                     required:
                     - name
                     type: object
-                    description: A token, for a private or gated model.
+                    description: The Secret with a Hugging Face token, for a private or gated model.
                     properties:
                       name:
-                        description: A Secret in this namespace.
+                        description: The name of a Secret in the ModelDeployment's namespace.
                         maxLength: 253
                         pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                         type: string
                       key:
-                        description: The key that holds the token.
+                        description: The key in the Secret that holds the Hugging Face token.
                         maxLength: 253
                         pattern: ^[-._a-zA-Z0-9]+$
                         type: string
@@ -156,40 +161,41 @@ spec:
                     maxLength: 253
                     pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                     type: string
-                    description: 'A ReadWriteMany claim that keeps downloads. Default: each pod downloads its own.'
+                    description: 'A ReadWriteMany PersistentVolumeClaim in which all pods share their downloads. Default:
+                      each pod downloads the model itself.'
                   hub:
                     type: object
-                    description: How to reach the Hub from a closed network.
+                    description: How to reach the Hugging Face Hub from a network with no direct internet access.
                     properties:
                       mirror:
                         maxLength: 2048
                         pattern: ^https?://[^\s/?#]+(/[^\s?#]*)?$
                         type: string
-                        description: A server to use in place of https://huggingface.co.
+                        description: The URL of a Hub mirror to use instead of https://huggingface.co.
                       proxy:
                         maxLength: 2048
                         pattern: ^https?://[^\s/?#]+(/[^\s?#]*)?$
                         type: string
-                        description: An HTTP proxy through which to reach it.
+                        description: The URL of an HTTP proxy through which to reach the Hub or mirror.
                       caConfigMap:
                         required:
                         - name
                         type: object
-                        description: The only authorities to trust for it.
+                        description: CA certificates to trust for the Hub or mirror, instead of the system's.
                         properties:
                           name:
-                            description: A ConfigMap in this namespace.
+                            description: The name of a ConfigMap in the ModelDeployment's namespace.
                             maxLength: 253
                             pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                             type: string
                           key:
-                            description: The key that holds the certificates, as PEM.
+                            description: The key in the ConfigMap that holds the CA certificates, as PEM.
                             maxLength: 253
                             pattern: ^[-._a-zA-Z0-9]+$
                             type: string
                             default: ca.crt
               servedNames:
-                description: 'The names that clients ask for. Default: the resource''s name.'
+                description: 'The model names that clients use in requests. Default: the ModelDeployment''s name.'
                 items:
                   maxLength: 253
                   pattern: ^[!-~]+$
@@ -200,25 +206,27 @@ spec:
               image:
                 pattern: ^\S+$
                 type: string
-                description: 'Pins both roles'' image. Default: the operator''s, for CPU or CUDA.'
+                description: 'Pins the container image of both encoder and decoder. Default: the operator''s CPU or CUDA image.'
               media:
                 type: object
-                description: Pictures and videos.
+                description: How images and videos are limited and preprocessed.
                 properties:
                   maxTiles:
                     exclusiveMinimum: true
                     type: integer
-                    description: 'The most tiles for one image, its overview included. Encoder and decoder must agree on it.
-                      Where a model has no tiles, one counts as 448x448 pixels. Default: what the checkpoint uses.'
+                    description: 'Maximum number of tiles (crops) that an image is split into, including its thumbnail. For
+                      a model that does not tile, it limits the resolution to this many times 448x448 pixels. Encoder and
+                      decoder must use the same value. Default: the checkpoint''s own limit.'
                     minimum: 0
                   maxVideoFrames:
-                    description: The most frames taken from one video. Encoder and decoder must agree on it.
+                    description: Maximum number of frames sampled from one video. Encoder and decoder must use the same value.
                     exclusiveMinimum: true
                     type: integer
                     minimum: 0
                     default: 256
                   placement:
-                    description: 'Where a message''s media goes: as the model''s makers put it, before the text, or as sent.'
+                    description: Where a message's images and videos go in the prompt. model follows the model authors' convention,
+                      first puts them before the text, and as-written keeps the order of the request.
                     enum:
                     - model
                     - first
@@ -227,35 +235,38 @@ spec:
                     default: model
                   limits:
                     type: object
-                    description: With both at 0 there is no encoder.
+                    description: Limits on media in one request. With image and video both at 0, no encoder is started.
                     properties:
                       image:
                         maximum: 10000
                         minimum: 0
                         type: integer
-                        description: 'The most pictures in a request. Default: 16.'
+                        description: 'Maximum images in one request. Default: 16.'
                       video:
                         maximum: 10000
                         minimum: 0
                         type: integer
-                        description: 'The most videos in a request. Default: 2.'
+                        description: 'Maximum videos in one request. Default: 2.'
               parsers:
                 type: object
                 x-kubernetes-validations:
-                - message: reasoningStart and reasoningEnd go together
+                - message: reasoningStart and reasoningEnd must be set together
                   rule: has(self.reasoningStart) == has(self.reasoningEnd)
-                - message: give either reasoning or tags of your own
+                - message: set either reasoning or reasoningStart, not both
                   rule: '!has(self.reasoningStart) || self.reasoning == ''auto'''
-                description: How reasoning and tool calls are told from the answer.
+                description: How reasoning and tool calls are parsed from the model's output.
                 properties:
                   reasoningStart:
                     type: string
-                    description: A tag of your own that opens reasoning.
+                    description: The tag that opens reasoning, for a format that --reasoning-parser does not list. Requires
+                      --reasoning-end.
                   reasoningEnd:
                     type: string
-                    description: The tag that closes it.
+                    description: The tag that closes reasoning, for a format that --reasoning-parser does not list. Requires
+                      --reasoning-start.
                   reasoning:
-                    description: How reasoning is marked; none returns the raw text. One of auto, none, glm41v, think, marco_o1,
+                    description: The format in which the model marks its reasoning, used to separate it from the answer. auto
+                      detects it from the checkpoint; none returns the raw text. One of auto, none, glm41v, think, marco_o1,
                       kimi, deepseek_r1, qwen3, glm45.
                     enum:
                     - auto
@@ -270,8 +281,9 @@ spec:
                     type: string
                     default: auto
                   toolCalls:
-                    description: How tool calls are written; none refuses tools. One of auto, none, glm45, deepseek, internlm,
-                      hermes, llama3, glm4, deepseek_v3, llama3_json.
+                    description: The format in which the model writes tool calls. auto detects it from the checkpoint; none
+                      rejects requests with tools. One of auto, none, glm45, deepseek, internlm, hermes, llama3, glm4, deepseek_v3,
+                      llama3_json.
                     enum:
                     - auto
                     - none
@@ -293,34 +305,36 @@ spec:
                   rule: '!self.colocate || (self.replicas == 1 && !has(self.gpus) && !has(self.autoscaling) && !has(self.resources)
                     && !has(self.nodeSelector) && !has(self.tolerations) && !has(self.affinity) && !has(self.topologySpreadConstraints)
                     && !has(self.podOverrides))'
-                description: 'Left out: one, if the checkpoint has a vision tower.'
+                description: 'The encoder pods, which run the vision encoder. Default: one pod, if the model takes images
+                  or videos.'
                 properties:
                   replicas:
-                    description: How many pods. With autoscaling, the number to go on from.
+                    description: The number of pods. With autoscaling it is the initial count, and a change to it resets the
+                      count.
                     maximum: 10000
                     minimum: 0
                     type: integer
                     default: 1
                   gpuResource:
-                    description: The resource that gpus asks for.
+                    description: The Kubernetes resource name under which gpus are requested.
                     pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?/[-A-Za-z0-9_.]+$
                     type: string
                     default: nvidia.com/gpu
                   resources:
                     type: object
                     x-kubernetes-validations: &id001
-                    - message: ask for GPUs with gpus, which also chooses the image
+                    - message: request GPUs with the gpus field, which also selects the container image
                       rule: '!has(self.requests) || !(''nvidia.com/gpu'' in self.requests || ''amd.com/gpu'' in self.requests)'
-                    - message: ask for GPUs with gpus, which also chooses the image
+                    - message: request GPUs with the gpus field, which also selects the container image
                       rule: '!has(self.limits) || !(''nvidia.com/gpu'' in self.limits || ''amd.com/gpu'' in self.limits)'
-                    description: CPU and memory.
+                    description: The container's CPU and memory requests and limits.
                     properties:
                       requests:
                         additionalProperties:
                           minimum: 0
                           pattern: ^[0-9]+(\.[0-9]+)?([KMGTPE]i|[mkMGTPE]|[eE][0-9]+)?$
                           x-kubernetes-int-or-string: true
-                        description: As for a container. Write 0.5 as 500m.
+                        description: 'The container''s resource requests. Write fractions with a suffix: 500m, not 0.5.'
                         maxProperties: 16
                         type: object
                       limits:
@@ -328,99 +342,105 @@ spec:
                           minimum: 0
                           pattern: ^[0-9]+(\.[0-9]+)?([KMGTPE]i|[mkMGTPE]|[eE][0-9]+)?$
                           x-kubernetes-int-or-string: true
-                        description: As for a container. GPUs go in gpus.
+                        description: The container's resource limits. Request GPUs with the gpus field instead.
                         maxProperties: 16
                         type: object
                   nodeSelector:
                     additionalProperties:
                       type: string
-                    description: As for a pod.
+                    description: The pods' nodeSelector, as in a pod spec.
                     type: object
                   tolerations:
-                    description: As for a pod.
+                    description: The pods' tolerations, as in a pod spec.
                     items:
                       type: object
                       properties:
                         key:
                           type: string
-                          description: 'The taint''s key. Default: any.'
+                          description: 'The key of the taint to tolerate. Default: any key.'
                         operator:
                           enum: &id002
                           - Equal
                           - Exists
                           type: string
-                          description: How values are compared.
+                          description: Equal matches the taint's value, and Exists matches any value.
                         value:
                           type: string
-                          description: The taint's value.
+                          description: The taint value to match.
                         effect:
                           enum: &id003
                           - NoSchedule
                           - PreferNoSchedule
                           - NoExecute
                           type: string
-                          description: The taint's effect.
+                          description: 'The taint effect to match. Default: any effect.'
                         tolerationSeconds:
                           type: integer
-                          description: How long NoExecute is borne.
+                          description: Seconds to tolerate a NoExecute taint before the pod is evicted.
                     type: array
                   affinity:
-                    description: As for a pod.
+                    description: The pods' affinity, as in a pod spec.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                   topologySpreadConstraints:
-                    description: As for a pod.
+                    description: The pods' topologySpreadConstraints, as in a pod spec.
                     items:
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
                     type: array
                   podOverrides:
                     type: object
-                    description: Merged into the pod template last.
+                    description: Changes that are merged into the generated pod template last, as by a strategic merge patch.
                     properties:
                       metadata:
-                        description: Labels and annotations.
+                        description: Labels and annotations to add to the pods.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                       spec:
-                        description: A part of a pod's spec. The container is named after its role.
+                        description: A partial pod spec to merge in. The container is named decoder or encoder, after its
+                          role.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                   embeddingCacheMib:
-                    description: Each encoder's room for finished tiles.
+                    description: The size, in MiB, of each encoder's cache of image and video embeddings.
                     minimum: 0
                     type: integer
                     default: 256
                   mediaCacheMib:
-                    description: Each encoder's room for image files, which then need not be sent again.
+                    description: The size, in MiB, of each encoder's cache of image and video files. Decoders do not have
+                      to send a cached file again.
                     minimum: 0
                     type: integer
                     default: 128
                   maxBatchTiles:
                     exclusiveMinimum: true
                     type: integer
-                    description: 'The most tiles in one pass of the tower. Default: 4 on a CPU, 16 on a GPU.'
+                    description: 'Maximum number of tiles in one forward pass of the vision encoder. Default: 4 on a CPU,
+                      16 on a GPU.'
                     minimum: 0
                   maxBatchMib:
-                    description: The tower's working memory for one pass. A larger tile goes alone.
+                    description: Working memory limit, in MiB, for one forward pass of the vision encoder. A tile that needs
+                      more runs in a batch of its own.
                     exclusiveMinimum: true
                     type: integer
                     minimum: 0
                     default: 1024
                   maxImagePixels:
-                    description: A larger image is refused from its header.
+                    description: Maximum number of pixels in an image or video frame. A larger one is rejected before it is
+                      decoded.
                     exclusiveMinimum: true
                     type: integer
                     minimum: 0
                     default: 120000000
                   mediaMemoryMib:
-                    description: Memory for the processes that decode images and videos. Files wait their turn for it, and
-                      one that needs more than a quarter is decoded with no other of its kind.
+                    description: Memory limit, in MiB, for the worker processes that decode images and videos. Ordinary images,
+                      ordinary videos and large files each get a quarter. A file waits until it fits in its quarter, and one
+                      that needs more gets that quarter alone.
                     minimum: 256
                     type: integer
                     default: 2048
                   mediaDecodeTimeout:
-                    description: Seconds of processor time allowed for decoding one image or video.
+                    description: CPU seconds allowed for decoding one image or video file.
                     minimum: 1
                     type: integer
                     default: 120
@@ -428,9 +448,10 @@ spec:
                     maximum: 1
                     minimum: 0
                     type: integer
-                    description: 'Default: 1 if the decoder has any, and then also its gpuResource, nodeSelector and tolerations.'
+                    description: 'GPUs per encoder pod. Default: 1 if the decoder has GPUs, in which case the encoder also
+                      inherits the decoder''s gpuResource, nodeSelector and tolerations.'
                   colocate:
-                    description: Run it in the decoder's container, on its first GPU.
+                    description: Run the encoder in the decoder's container, on its first GPU, instead of in pods of its own.
                     type: boolean
                     default: false
                   autoscaling:
@@ -438,14 +459,15 @@ spec:
                     x-kubernetes-validations:
                     - message: max is required, unless mode is external
                       rule: self.mode == 'external' || has(self.max)
-                    - message: with external, the HPA has min and max
+                    - message: with mode external, set min and max on the HPA
                       rule: self.mode != 'external' || (!has(self.max) && !has(self.min))
                     - message: min must not be above max
                       rule: '!has(self.min) || !has(self.max) || self.min <= self.max'
-                    description: Follows the queued units.
+                    description: Scale the encoders by the length of their queues.
                     properties:
                       mode:
-                        description: external leaves the Deployment's replicas to an HPA or KEDA.
+                        description: 'Who sets the replica count: the operator, from the pods'' load, or an external autoscaler
+                          such as an HPA or KEDA.'
                         enum:
                         - operator
                         - external
@@ -455,59 +477,62 @@ spec:
                         maximum: 10000
                         minimum: 0
                         type: integer
-                        description: 'With 0 it sleeps when idle, and a request wakes it. Default: 1.'
+                        description: 'Minimum replicas. With 0, the role scales to zero when idle, and a request wakes it.
+                          Default: 1.'
                       max:
                         maximum: 10000
                         minimum: 1
                         type: integer
-                        description: The most replicas.
+                        description: Maximum replicas. Required unless mode is external.
                       scaleUpSeconds:
-                        description: How long load must last before replicas are added.
+                        description: Seconds that high load must last before replicas are added.
                         maximum: 604800
                         minimum: 1
                         type: integer
                         default: 10
                       scaleDownSeconds:
-                        description: How long it must be gone before they are removed.
+                        description: Seconds that load must stay low before replicas are removed.
                         maximum: 604800
                         minimum: 1
                         type: integer
                         default: 300
                       targetQueue:
-                        description: Queued units, such as tiles, for each replica.
+                        description: Target number of queued units (image tiles, groups of video frames or whole images) per
+                          encoder.
                         minimum: 1
                         type: integer
                         default: 32
               decoder:
                 type: object
                 x-kubernetes-validations:
-                - message: kvCacheTokens must hold one request of maxModelLen
+                - message: kvCacheTokens must be at least maxModelLen
                   rule: '!has(self.maxModelLen) || !has(self.kvCacheTokens) || self.kvCacheTokens >= self.maxModelLen'
-                description: The language model.
+                description: The decoder pods, which run the language model.
                 default: {}
                 properties:
                   replicas:
-                    description: How many pods. With autoscaling, the number to go on from.
+                    description: The number of pods. With autoscaling it is the initial count, and a change to it resets the
+                      count.
                     maximum: 10000
                     minimum: 0
                     type: integer
                     default: 1
                   gpuResource:
-                    description: The resource that gpus asks for.
+                    description: The Kubernetes resource name under which gpus are requested.
                     pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?/[-A-Za-z0-9_.]+$
                     type: string
                     default: nvidia.com/gpu
                   resources:
                     type: object
                     x-kubernetes-validations: *id001
-                    description: CPU and memory.
+                    description: The container's CPU and memory requests and limits.
                     properties:
                       requests:
                         additionalProperties:
                           minimum: 0
                           pattern: ^[0-9]+(\.[0-9]+)?([KMGTPE]i|[mkMGTPE]|[eE][0-9]+)?$
                           x-kubernetes-int-or-string: true
-                        description: As for a container. Write 0.5 as 500m.
+                        description: 'The container''s resource requests. Write fractions with a suffix: 500m, not 0.5.'
                         maxProperties: 16
                         type: object
                       limits:
@@ -515,114 +540,116 @@ spec:
                           minimum: 0
                           pattern: ^[0-9]+(\.[0-9]+)?([KMGTPE]i|[mkMGTPE]|[eE][0-9]+)?$
                           x-kubernetes-int-or-string: true
-                        description: As for a container. GPUs go in gpus.
+                        description: The container's resource limits. Request GPUs with the gpus field instead.
                         maxProperties: 16
                         type: object
                   nodeSelector:
                     additionalProperties:
                       type: string
-                    description: As for a pod.
+                    description: The pods' nodeSelector, as in a pod spec.
                     type: object
                   tolerations:
-                    description: As for a pod.
+                    description: The pods' tolerations, as in a pod spec.
                     items:
                       type: object
                       properties:
                         key:
                           type: string
-                          description: 'The taint''s key. Default: any.'
+                          description: 'The key of the taint to tolerate. Default: any key.'
                         operator:
                           enum: *id002
                           type: string
-                          description: How values are compared.
+                          description: Equal matches the taint's value, and Exists matches any value.
                         value:
                           type: string
-                          description: The taint's value.
+                          description: The taint value to match.
                         effect:
                           enum: *id003
                           type: string
-                          description: The taint's effect.
+                          description: 'The taint effect to match. Default: any effect.'
                         tolerationSeconds:
                           type: integer
-                          description: How long NoExecute is borne.
+                          description: Seconds to tolerate a NoExecute taint before the pod is evicted.
                     type: array
                   affinity:
-                    description: As for a pod.
+                    description: The pods' affinity, as in a pod spec.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                   topologySpreadConstraints:
-                    description: As for a pod.
+                    description: The pods' topologySpreadConstraints, as in a pod spec.
                     items:
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
                     type: array
                   podOverrides:
                     type: object
-                    description: Merged into the pod template last.
+                    description: Changes that are merged into the generated pod template last, as by a strategic merge patch.
                     properties:
                       metadata:
-                        description: Labels and annotations.
+                        description: Labels and annotations to add to the pods.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                       spec:
-                        description: A part of a pod's spec. The container is named after its role.
+                        description: A partial pod spec to merge in. The container is named decoder or encoder, after its
+                          role.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                   maxModelLen:
                     minimum: 2
                     type: integer
-                    description: 'The most tokens in a prompt and its answer. Default: the checkpoint''s.'
+                    description: 'Maximum context length in tokens, prompt and output together. Default: the checkpoint''s.'
                   maxNumSeqs:
-                    description: The most sequences in one step.
+                    description: Maximum number of sequences that a decoder runs in one step.
                     exclusiveMinimum: true
                     type: integer
                     minimum: 0
                     default: 256
                   maxQueuedRequests:
-                    description: A decoder holds this many requests beyond --max-num-seqs, of text and with media each. More
-                      get a 503.
+                    description: Maximum number of requests that a decoder accepts beyond --max-num-seqs. Text-only requests
+                      and requests with media are counted separately. Further requests get a 503.
                     minimum: 0
                     type: integer
                     default: 1024
                   maxEncodingRequests:
                     exclusiveMinimum: true
                     type: integer
-                    description: 'A decoder holds this many requests with media that have no first token yet. More get a 503.
-                      Default: as many as it holds with media.'
+                    description: 'Maximum number of requests with images or video, per decoder, that are still waiting for
+                      their first token. Further ones get a 503. Default: --max-num-seqs plus --max-queued-requests.'
                     minimum: 0
                   maxBufferedMib:
-                    description: Memory for the bodies, media, prompts and unsent replies of all requests in one gateway or
-                      decoder. When it is full, requests that need more than 64 KiB get a 503.
+                    description: Memory limit, in MiB, for the bodies, media, prompts and unsent replies of all requests in
+                      one gateway or decoder. When it is reached, requests that need more than 64 KiB get a 503.
                     exclusiveMinimum: true
                     type: integer
                     minimum: 0
                     default: 1024
                   maxEmbeddingMib:
-                    description: Memory for the image and video embeddings that a decoder holds. Requests wait their turn
-                      for it, and one that needs more runs alone.
+                    description: Memory limit, in MiB, for the image and video embeddings that a decoder holds. Requests wait
+                      until theirs fit, and a request that needs more than the limit gets it alone.
                     exclusiveMinimum: true
                     type: integer
                     minimum: 0
                     default: 1024
                   grammarMemoryMib:
-                    description: Memory for the processes that enforce JSON schemas and tool calls. Half is for compiling
-                      and caching grammars, and half for running requests.
+                    description: Memory limit, in MiB, for the worker processes that enforce structured output and tool-call
+                      grammars. Half is for compiling and caching grammars, and half for running requests.
                     minimum: 64
                     type: integer
                     default: 1024
                   grammarTimeout:
-                    description: Seconds of processor time allowed for compiling a request's grammar, and for each of its
-                      steps.
+                    description: CPU seconds allowed for compiling a request's structured-output grammar, and for each step
+                      of matching it.
                     minimum: 1
                     type: integer
                     default: 10
                   maxNumBatchedTokens:
                     exclusiveMinimum: true
                     type: integer
-                    description: 'The most tokens in one step. Default: 256 on a CPU, 8192 on a GPU.'
+                    description: 'Maximum number of tokens that a decoder processes in one step. Longer prompts are prefilled
+                      in chunks. Default: 256 on a CPU, 8192 on a GPU.'
                     minimum: 0
                   blockSize:
-                    description: Tokens in one block of the KV cache.
+                    description: Number of tokens in one block of the paged KV cache.
                     maximum: 1024
                     minimum: 1
                     type: integer
@@ -630,25 +657,27 @@ spec:
                   kvCacheTokens:
                     exclusiveMinimum: true
                     type: integer
-                    description: 'The size of the KV cache, in tokens. Default on a CPU: a quarter of the free memory up to
-                      4 GiB, or one full context if that is more.'
+                    description: 'The capacity of the KV cache, in tokens. Default: on a GPU, what --gpu-memory-utilization
+                      allows; on a CPU, a quarter of the free memory up to 4 GiB, but at least one full context.'
                     minimum: 0
                   gpuMemoryUtilization:
-                    description: The share of a GPU's memory that may be in use once the KV cache is made.
+                    description: The fraction of the GPU's memory that may be in use, by all processes together, once the
+                      KV cache is allocated.
                     exclusiveMinimum: true
                     maximum: 1
                     type: number
                     minimum: 0
                     default: 0.9
                   enforceEager:
-                    description: Decode on a GPU without CUDA graphs.
+                    description: Disable CUDA graphs, and run every decode step eagerly.
                     type: boolean
                     default: false
                   chatTemplate:
                     type: string
-                    description: A Jinja template, or a file with one, to use in place of the checkpoint's.
+                    description: A Jinja chat template, or the path to one, to use in place of the checkpoint's.
                   gpus:
-                    description: For each pod. It is also the tensor-parallel size.
+                    description: GPUs per decoder pod, which is also the tensor-parallel size. With 0 the decoder runs on
+                      the CPU.
                     maximum: 64
                     minimum: 0
                     type: integer
@@ -658,14 +687,15 @@ spec:
                     x-kubernetes-validations:
                     - message: max is required, unless mode is external
                       rule: self.mode == 'external' || has(self.max)
-                    - message: with external, the HPA has min and max
+                    - message: with mode external, set min and max on the HPA
                       rule: self.mode != 'external' || (!has(self.max) && !has(self.min))
                     - message: min must not be above max
                       rule: '!has(self.min) || !has(self.max) || self.min <= self.max'
-                    description: Follows the queue and the KV cache.
+                    description: Scale the decoders by their waiting sequences and their KV cache use.
                     properties:
                       mode:
-                        description: external leaves the Deployment's replicas to an HPA or KEDA.
+                        description: 'Who sets the replica count: the operator, from the pods'' load, or an external autoscaler
+                          such as an HPA or KEDA.'
                         enum:
                         - operator
                         - external
@@ -675,79 +705,83 @@ spec:
                         maximum: 10000
                         minimum: 0
                         type: integer
-                        description: 'With 0 it sleeps when idle, and a request wakes it. Default: 1.'
+                        description: 'Minimum replicas. With 0, the role scales to zero when idle, and a request wakes it.
+                          Default: 1.'
                       max:
                         maximum: 10000
                         minimum: 1
                         type: integer
-                        description: The most replicas.
+                        description: Maximum replicas. Required unless mode is external.
                       scaleUpSeconds:
-                        description: How long load must last before replicas are added.
+                        description: Seconds that high load must last before replicas are added.
                         maximum: 604800
                         minimum: 1
                         type: integer
                         default: 10
                       scaleDownSeconds:
-                        description: How long it must be gone before they are removed.
+                        description: Seconds that load must stay low before replicas are removed.
                         maximum: 604800
                         minimum: 1
                         type: integer
                         default: 300
                       targetQueue:
-                        description: Sequences waiting for each replica.
+                        description: Target number of waiting sequences per decoder.
                         minimum: 1
                         type: integer
                         default: 4
                       targetKvUse:
-                        description: The share of each KV cache in use.
+                        description: Target fraction of each decoder's KV cache in use.
                         exclusiveMinimum: true
                         maximum: 1
                         type: number
                         minimum: 0
                         default: 0.7
               drainSeconds:
-                description: How long a stopping pod may finish its requests.
+                description: Seconds that a terminating pod gives its running requests to finish.
                 maximum: 604800
                 minimum: 1
                 type: integer
                 default: 120
               rollout:
                 type: object
-                description: How one revision replaces another.
+                description: How a new revision is checked, and how it replaces the active one.
                 properties:
                   strategy:
-                    description: Surge starts a revision beside the active one. Recreate stops that one first.
+                    description: Surge starts a new revision beside the active one. Recreate stops the active one first, and
+                      so needs no spare GPUs.
                     enum:
                     - Surge
                     - Recreate
                     type: string
                     default: Surge
                   checks:
-                    description: Requests to compare revisions on, besides the built-in ones.
+                    description: Requests on which a new revision is compared with the active one before it gets traffic,
+                      in addition to the built-in checks.
                     items:
+                      description: A chat request whose prompt and answer must stay the same from one revision to the next.
                       required:
                       - name
                       - messages
                       type: object
                       properties:
                         name:
-                          description: Shown when it fails.
+                          description: The check's name, which is shown when it fails.
                           maxLength: 63
                           pattern: ^[A-Za-z0-9][A-Za-z0-9 ._-]*$
                           type: string
                         messages:
-                          description: As in a chat completion.
+                          description: The messages to send, as in a chat completion request.
                           items:
                             type: object
                             x-kubernetes-preserve-unknown-fields: true
                           minItems: 1
                           type: array
                         options:
-                          description: More fields of the request, such as tools.
+                          description: Further fields of the chat completion request, such as tools.
                           type: object
                           x-kubernetes-preserve-unknown-fields: true
                         maxTokens:
-                          description: The longest answer, with its reasoning.
+                          description: Maximum tokens to generate, reasoning included.
                           maximum: 8192
                           minimum: 1
                           type: integer
@@ -755,50 +789,53 @@ spec:
                         expect:
                           type: object
                           x-kubernetes-validations:
-                          - message: expect is empty
+                          - message: expect needs contains, excludes or equals
                             rule: has(self.contains) || has(self.excludes) || has(self.equals)
-                          description: What must hold of the answer, whatever the model.
+                          description: Conditions on the answer, without its reasoning. They apply even with no earlier revision
+                            to compare with.
                           properties:
                             contains:
                               maxLength: 4096
                               minLength: 1
                               type: string
-                              description: Text that the answer must have, in any case.
+                              description: Text that the answer must contain, ignoring case.
                             excludes:
                               maxLength: 4096
                               minLength: 1
                               type: string
-                              description: Text that it must not have, in any case.
+                              description: Text that the answer must not contain, ignoring case.
                             equals:
                               maxLength: 4096
                               minLength: 1
                               type: string
-                              description: The whole answer, apart from spaces around it.
+                              description: The exact answer, ignoring white space around it.
                     maxItems: 32
                     type: array
                     x-kubernetes-list-map-keys:
                     - name
                     x-kubernetes-list-type: map
                   tolerance:
-                    description: How far the log-probability of any token of a recorded answer may move, in nats.
+                    description: The largest change, in nats, that a check allows in the log-probability of any token of the
+                      recorded answer.
                     minimum: 0
                     type: number
                     default: 0.25
                   progressDeadlineSeconds:
-                    description: How long a revision may take to start and be checked, before Recreate rolls it back.
+                    description: Seconds that a new revision may take to start and finish its checks. After that, Surge reports
+                      DeadlineExceeded and Recreate rolls back.
                     maximum: 604800
                     minimum: 1
                     type: integer
                     default: 3600
           status:
-            description: What the operator has made of it.
+            description: The state that the operator last observed.
             type: object
             properties:
               observedGeneration:
-                description: The generation that the operator last acted on.
+                description: The metadata.generation that the operator last reconciled.
                 type: integer
               conditions:
-                description: How the model is, and why.
+                description: Whether the model is Ready, UpToDate and Degraded, each with its cause.
                 items:
                   required:
                   - type
@@ -810,22 +847,22 @@ spec:
                   type: object
                   properties:
                     type:
-                      description: Ready, UpToDate or Degraded.
+                      description: 'The kind of condition: Ready, UpToDate or Degraded.'
                       type: string
                     status:
-                      description: True or False.
+                      description: 'Whether the condition holds: True or False.'
                       type: string
                     reason:
-                      description: The cause, in one word.
+                      description: The cause of the condition's status, as one CamelCase word.
                       type: string
                     message:
-                      description: The cause, in full.
+                      description: The cause of the condition's status, in a sentence.
                       type: string
                     observedGeneration:
-                      description: The generation that it describes.
+                      description: The metadata.generation that the condition describes.
                       type: integer
                     lastTransitionTime:
-                      description: When its status last changed.
+                      description: When the condition last changed between True and False.
                       format: date-time
                       type: string
                 type: array
@@ -833,6 +870,7 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               active:
+                description: The revision that gets the traffic.
                 required: &id004
                 - name
                 - number
@@ -843,355 +881,368 @@ spec:
                 - image
                 - servedNames
                 type: object
-                description: The revision that gets the traffic.
                 properties:
                   name:
-                    description: The value of its chiasm.dev/revision label.
+                    description: The revision's name, which its pods carry in the chiasm.dev/revision label.
                     type: string
                   number:
-                    description: Counts from 1.
+                    description: The revision's sequence number, counted from 1.
                     type: integer
                   phase:
-                    description: Queued, Recording, Starting, Checking, Held, RolledBack, Active or Draining.
+                    description: 'The rollout phase: Queued, Recording, Starting, Checking, Held, RolledBack, Active or Draining.'
                     type: string
                   since:
-                    description: When it entered that phase. Checking counts from Starting.
+                    description: When the revision entered its phase. In Checking, this is when it entered Starting.
                     format: date-time
                     type: string
                   specDigest:
-                    description: Of the images, and of the parts of the spec that decide its pods.
+                    description: A hash of the container images and of the spec fields that determine the revision's pods.
                     type: string
                   source:
-                    description: The model's source.
+                    description: The spec.model.source that the revision serves.
                     type: string
                   ref:
                     type: string
-                    description: The branch, tag or commit that was asked for.
+                    description: The Hub branch, tag or commit that spec.model.revision asked for.
                   commit:
                     type: string
-                    description: The commit that it is pinned to.
+                    description: The Hub commit that the revision's pods load.
                   image:
-                    description: The decoder's image.
+                    description: The container image of the revision's decoder.
                     type: string
                   servedNames:
-                    description: The names that it answers to.
+                    description: The model names under which the revision is served.
                     items:
                       type: string
                     minItems: 1
                     type: array
                   takesMedia:
                     type: boolean
-                    description: Whether it needs an encoder, once that is known.
+                    description: Whether the model takes images or videos, and so needs an encoder. Unset until that is known.
                   colocated:
-                    description: Whether its encoder runs in the decoder's container.
+                    description: Whether the encoder runs in the decoder's container.
                     type: boolean
                   holdsRequests:
-                    description: Whether the gateway waits for it when it has no pod.
+                    description: Whether the gateway holds requests, instead of failing them, while the revision has no ready
+                      pod.
                     type: boolean
                   description:
+                    description: The limits and parsers that the revision's decoder reported.
                     required: &id005
                     - maxModelLen
                     type: object
-                    description: What its decoder said of itself.
                     properties:
                       maxModelLen:
-                        description: The most tokens in a prompt and its answer.
+                        description: 'The context length: maximum tokens in a prompt and its answer together.'
                         type: integer
                       mediaLimits:
                         additionalProperties:
                           type: integer
-                        description: The most items of each kind in a request.
+                        description: Maximum images and videos in one request, by kind.
                         type: object
                       reasoningParser:
                         type: string
-                        description: How reasoning is marked.
+                        description: The reasoning parser in use, if any.
                       toolCallParser:
                         type: string
-                        description: How tool calls are written.
+                        description: The tool call parser in use, if any.
                       dtype:
-                        description: The decoder's precision.
+                        description: The data type in which the decoder computes.
                         type: string
                       systemFingerprint:
-                        description: As in the replies.
+                        description: The system_fingerprint that the revision's replies carry.
                         type: string
                   judgedBy:
                     type: string
-                    description: A digest of a candidate's rollout settings and approval.
+                    description: For a candidate, a hash of spec.rollout and of its approval. When that changes, the checks
+                      run again.
                   findings:
-                    description: Why it was held or rolled back.
+                    description: The failed checks for which the revision was held or rolled back.
                     items:
+                      description: The report of one failed check.
                       required: &id006
                       - check
                       - problem
                       type: object
                       properties:
                         check:
-                          description: The check that failed.
+                          description: The name of the check that failed.
                           type: string
                         problem:
-                          description: How it failed.
+                          description: Why the check failed.
                           type: string
                         promptDifference:
                           type: string
-                          description: 'Where the prompts differ: [-before-]{+after+}.'
+                          description: Where the old and new prompts differ, marked as [-before-]{+after+}.
                         answerBefore:
                           type: string
-                          description: The active or recorded answer.
+                          description: The recorded answer that the new one was compared with.
                         answerAfter:
                           type: string
                           description: The new answer.
                     type: array
               candidate:
+                description: The new revision that is being rolled out, or that has failed its checks.
                 required: *id004
                 type: object
-                description: The revision that is to replace it.
                 properties:
                   name:
-                    description: The value of its chiasm.dev/revision label.
+                    description: The revision's name, which its pods carry in the chiasm.dev/revision label.
                     type: string
                   number:
-                    description: Counts from 1.
+                    description: The revision's sequence number, counted from 1.
                     type: integer
                   phase:
-                    description: Queued, Recording, Starting, Checking, Held, RolledBack, Active or Draining.
+                    description: 'The rollout phase: Queued, Recording, Starting, Checking, Held, RolledBack, Active or Draining.'
                     type: string
                   since:
-                    description: When it entered that phase. Checking counts from Starting.
+                    description: When the revision entered its phase. In Checking, this is when it entered Starting.
                     format: date-time
                     type: string
                   specDigest:
-                    description: Of the images, and of the parts of the spec that decide its pods.
+                    description: A hash of the container images and of the spec fields that determine the revision's pods.
                     type: string
                   source:
-                    description: The model's source.
+                    description: The spec.model.source that the revision serves.
                     type: string
                   ref:
                     type: string
-                    description: The branch, tag or commit that was asked for.
+                    description: The Hub branch, tag or commit that spec.model.revision asked for.
                   commit:
                     type: string
-                    description: The commit that it is pinned to.
+                    description: The Hub commit that the revision's pods load.
                   image:
-                    description: The decoder's image.
+                    description: The container image of the revision's decoder.
                     type: string
                   servedNames:
-                    description: The names that it answers to.
+                    description: The model names under which the revision is served.
                     items:
                       type: string
                     minItems: 1
                     type: array
                   takesMedia:
                     type: boolean
-                    description: Whether it needs an encoder, once that is known.
+                    description: Whether the model takes images or videos, and so needs an encoder. Unset until that is known.
                   colocated:
-                    description: Whether its encoder runs in the decoder's container.
+                    description: Whether the encoder runs in the decoder's container.
                     type: boolean
                   holdsRequests:
-                    description: Whether the gateway waits for it when it has no pod.
+                    description: Whether the gateway holds requests, instead of failing them, while the revision has no ready
+                      pod.
                     type: boolean
                   description:
+                    description: The limits and parsers that the revision's decoder reported.
                     required: *id005
                     type: object
-                    description: What its decoder said of itself.
                     properties:
                       maxModelLen:
-                        description: The most tokens in a prompt and its answer.
+                        description: 'The context length: maximum tokens in a prompt and its answer together.'
                         type: integer
                       mediaLimits:
                         additionalProperties:
                           type: integer
-                        description: The most items of each kind in a request.
+                        description: Maximum images and videos in one request, by kind.
                         type: object
                       reasoningParser:
                         type: string
-                        description: How reasoning is marked.
+                        description: The reasoning parser in use, if any.
                       toolCallParser:
                         type: string
-                        description: How tool calls are written.
+                        description: The tool call parser in use, if any.
                       dtype:
-                        description: The decoder's precision.
+                        description: The data type in which the decoder computes.
                         type: string
                       systemFingerprint:
-                        description: As in the replies.
+                        description: The system_fingerprint that the revision's replies carry.
                         type: string
                   judgedBy:
                     type: string
-                    description: A digest of a candidate's rollout settings and approval.
+                    description: For a candidate, a hash of spec.rollout and of its approval. When that changes, the checks
+                      run again.
                   findings:
-                    description: Why it was held or rolled back.
+                    description: The failed checks for which the revision was held or rolled back.
                     items:
+                      description: The report of one failed check.
                       required: *id006
                       type: object
                       properties:
                         check:
-                          description: The check that failed.
+                          description: The name of the check that failed.
                           type: string
                         problem:
-                          description: How it failed.
+                          description: Why the check failed.
                           type: string
                         promptDifference:
                           type: string
-                          description: 'Where the prompts differ: [-before-]{+after+}.'
+                          description: Where the old and new prompts differ, marked as [-before-]{+after+}.
                         answerBefore:
                           type: string
-                          description: The active or recorded answer.
+                          description: The recorded answer that the new one was compared with.
                         answerAfter:
                           type: string
                           description: The new answer.
                     type: array
               draining:
-                description: Revisions that are finishing their requests.
+                description: Replaced or abandoned revisions whose pods are finishing their requests.
                 items:
+                  description: One version of a model's encoder and decoder, with its pod templates frozen.
                   required: *id004
                   type: object
                   properties:
                     name:
-                      description: The value of its chiasm.dev/revision label.
+                      description: The revision's name, which its pods carry in the chiasm.dev/revision label.
                       type: string
                     number:
-                      description: Counts from 1.
+                      description: The revision's sequence number, counted from 1.
                       type: integer
                     phase:
-                      description: Queued, Recording, Starting, Checking, Held, RolledBack, Active or Draining.
+                      description: 'The rollout phase: Queued, Recording, Starting, Checking, Held, RolledBack, Active or
+                        Draining.'
                       type: string
                     since:
-                      description: When it entered that phase. Checking counts from Starting.
+                      description: When the revision entered its phase. In Checking, this is when it entered Starting.
                       format: date-time
                       type: string
                     specDigest:
-                      description: Of the images, and of the parts of the spec that decide its pods.
+                      description: A hash of the container images and of the spec fields that determine the revision's pods.
                       type: string
                     source:
-                      description: The model's source.
+                      description: The spec.model.source that the revision serves.
                       type: string
                     ref:
                       type: string
-                      description: The branch, tag or commit that was asked for.
+                      description: The Hub branch, tag or commit that spec.model.revision asked for.
                     commit:
                       type: string
-                      description: The commit that it is pinned to.
+                      description: The Hub commit that the revision's pods load.
                     image:
-                      description: The decoder's image.
+                      description: The container image of the revision's decoder.
                       type: string
                     servedNames:
-                      description: The names that it answers to.
+                      description: The model names under which the revision is served.
                       items:
                         type: string
                       minItems: 1
                       type: array
                     takesMedia:
                       type: boolean
-                      description: Whether it needs an encoder, once that is known.
+                      description: Whether the model takes images or videos, and so needs an encoder. Unset until that is
+                        known.
                     colocated:
-                      description: Whether its encoder runs in the decoder's container.
+                      description: Whether the encoder runs in the decoder's container.
                       type: boolean
                     holdsRequests:
-                      description: Whether the gateway waits for it when it has no pod.
+                      description: Whether the gateway holds requests, instead of failing them, while the revision has no
+                        ready pod.
                       type: boolean
                     description:
+                      description: The limits and parsers that the revision's decoder reported.
                       required: *id005
                       type: object
-                      description: What its decoder said of itself.
                       properties:
                         maxModelLen:
-                          description: The most tokens in a prompt and its answer.
+                          description: 'The context length: maximum tokens in a prompt and its answer together.'
                           type: integer
                         mediaLimits:
                           additionalProperties:
                             type: integer
-                          description: The most items of each kind in a request.
+                          description: Maximum images and videos in one request, by kind.
                           type: object
                         reasoningParser:
                           type: string
-                          description: How reasoning is marked.
+                          description: The reasoning parser in use, if any.
                         toolCallParser:
                           type: string
-                          description: How tool calls are written.
+                          description: The tool call parser in use, if any.
                         dtype:
-                          description: The decoder's precision.
+                          description: The data type in which the decoder computes.
                           type: string
                         systemFingerprint:
-                          description: As in the replies.
+                          description: The system_fingerprint that the revision's replies carry.
                           type: string
                     judgedBy:
                       type: string
-                      description: A digest of a candidate's rollout settings and approval.
+                      description: For a candidate, a hash of spec.rollout and of its approval. When that changes, the checks
+                        run again.
                     findings:
-                      description: Why it was held or rolled back.
+                      description: The failed checks for which the revision was held or rolled back.
                       items:
+                        description: The report of one failed check.
                         required: *id006
                         type: object
                         properties:
                           check:
-                            description: The check that failed.
+                            description: The name of the check that failed.
                             type: string
                           problem:
-                            description: How it failed.
+                            description: Why the check failed.
                             type: string
                           promptDifference:
                             type: string
-                            description: 'Where the prompts differ: [-before-]{+after+}.'
+                            description: Where the old and new prompts differ, marked as [-before-]{+after+}.
                           answerBefore:
                             type: string
-                            description: The active or recorded answer.
+                            description: The recorded answer that the new one was compared with.
                           answerAfter:
                             type: string
                             description: The new answer.
                       type: array
                 type: array
               revisionCount:
-                description: How many revisions there have been.
+                description: The number of revisions created so far.
                 type: integer
               rolling:
-                description: Whether it counts against the operator's limit on rollouts.
+                description: Whether the model now counts against the operator's --max-rollouts.
                 type: boolean
               decoder:
                 type: object
-                description: The decoders.
+                description: The replica counts and address of the decoders.
                 properties:
                   desired:
-                    description: How many the active revision should have.
+                    description: The number of pods that the active revision should have in this role.
                     type: integer
                   replicas:
-                    description: How many it has.
+                    description: The number of pods that the active revision has in this role.
                     type: integer
                   ready:
-                    description: How many of those are ready.
+                    description: The number of the active revision's pods in this role that are ready.
                     type: integer
                   requested:
                     type: integer
-                    description: The spec's replicas when last read.
+                    description: The role's replicas in the spec when the operator last read it. A difference means that it
+                      was edited.
                   deployment:
                     type: string
-                    description: The active revision's Deployment.
+                    description: The name of the active revision's Deployment for this role.
                   selector:
                     type: string
-                    description: Selects its pods.
+                    description: The label selector of the active revision's pods in this role.
                   address:
                     type: string
-                    description: The gRPC Service, which follows the active revision.
+                    description: The host and port of the role's gRPC Service, which always leads to the active revision.
               encoder:
                 type: object
-                description: The encoders.
+                description: The replica counts and address of the encoders.
                 properties:
                   desired:
-                    description: How many the active revision should have.
+                    description: The number of pods that the active revision should have in this role.
                     type: integer
                   replicas:
-                    description: How many it has.
+                    description: The number of pods that the active revision has in this role.
                     type: integer
                   ready:
-                    description: How many of those are ready.
+                    description: The number of the active revision's pods in this role that are ready.
                     type: integer
                   requested:
                     type: integer
-                    description: The spec's replicas when last read.
+                    description: The role's replicas in the spec when the operator last read it. A difference means that it
+                      was edited.
                   deployment:
                     type: string
-                    description: The active revision's Deployment.
+                    description: The name of the active revision's Deployment for this role.
                   selector:
                     type: string
-                    description: Selects its pods.
+                    description: The label selector of the active revision's pods in this role.
                   address:
                     type: string
-                    description: The gRPC Service, which follows the active revision.
+                    description: The host and port of the role's gRPC Service, which always leads to the active revision.

@@ -26,13 +26,13 @@ class _Kind:
 class _KindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Kind.ValueType], builtins.type):
     DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
     KIND_UNSPECIFIED: _Kind.ValueType  # 0
-    """A picture."""
+    """An image."""
     KIND_VIDEO: _Kind.ValueType  # 1
 
 class Kind(_Kind, metaclass=_KindEnumTypeWrapper): ...
 
 KIND_UNSPECIFIED: Kind.ValueType  # 0
-"""A picture."""
+"""An image."""
 KIND_VIDEO: Kind.ValueType  # 1
 global___Kind = Kind
 
@@ -43,21 +43,21 @@ class _Detail:
 class _DetailEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Detail.ValueType], builtins.type):
     DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
     DETAIL_UNSPECIFIED: _Detail.ValueType  # 0
-    """As many tiles as the model's makers use."""
+    """Use as many tiles as the model authors' preprocessing does."""
     DETAIL_LOW: _Detail.ValueType  # 1
-    """One tile, or as many pixels as one, for a picture or a frame."""
+    """Use one tile, or as many pixels as one tile has, for an image or a video frame."""
 
 class Detail(_Detail, metaclass=_DetailEnumTypeWrapper): ...
 
 DETAIL_UNSPECIFIED: Detail.ValueType  # 0
-"""As many tiles as the model's makers use."""
+"""Use as many tiles as the model authors' preprocessing does."""
 DETAIL_LOW: Detail.ValueType  # 1
-"""One tile, or as many pixels as one, for a picture or a frame."""
+"""Use one tile, or as many pixels as one tile has, for an image or a video frame."""
 global___Detail = Detail
 
 @typing.final
 class Media(google.protobuf.message.Message):
-    """One picture or video. Its format is found from its bytes."""
+    """One image or video file. Its format is detected from its bytes."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -68,15 +68,15 @@ class Media(google.protobuf.message.Message):
     MAX_FRAMES_FIELD_NUMBER: builtins.int
     MAX_UNIT_SLOTS_FIELD_NUMBER: builtins.int
     data: builtins.bytes
-    """The file as saved. A service that holds it already, as after Upload, needs only the digest."""
+    """The file's bytes. May be empty if `digest` is set and the service already holds the file, as after Upload."""
     digest: builtins.str
-    """SHA-256 of the file, in lower-case hex. Optional beside `data`, and then checked."""
+    """The file's SHA-256, in lower-case hex. If `data` is set too, the digest is optional, and is verified."""
     detail: global___Detail.ValueType
     kind: global___Kind.ValueType
     max_frames: builtins.int
-    """For a video, a limit below the encoder's own."""
+    """For a video, the maximum number of frames to sample. It cannot raise the encoder's own limit. 0 means unset."""
     max_unit_slots: builtins.int
-    """For a video, the most slots in a unit. A model with tiles of one size cannot follow it."""
+    """For a video, the maximum number of image tokens in one unit. Models with fixed-size tiles cannot honour it."""
     def __init__(
         self,
         *,
@@ -93,8 +93,8 @@ global___Media = Media
 
 @typing.final
 class UploadRequest(google.protobuf.message.Message):
-    """The next piece of a file. When `size` bytes have come, the service answers once, and then holds the file until the
-    caller closes or cancels the call.
+    """The next chunk of a file. After `size` bytes the service responds once, and then holds the file until the caller
+    closes or cancels the call.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -103,7 +103,7 @@ class UploadRequest(google.protobuf.message.Message):
     SIZE_FIELD_NUMBER: builtins.int
     DATA_FIELD_NUMBER: builtins.int
     cache_salt: builtins.str
-    """These two are read from the first piece. Only requests with the same salt can name the file."""
+    """`cache_salt` and `size` are read from the first chunk only. Only requests with the same salt can refer to the file."""
     size: builtins.int
     data: builtins.bytes
     def __init__(
@@ -123,6 +123,7 @@ class UploadResponse(google.protobuf.message.Message):
 
     DIGEST_FIELD_NUMBER: builtins.int
     digest: builtins.str
+    """The file's SHA-256, for use as Media.digest."""
     def __init__(
         self,
         *,
@@ -134,7 +135,7 @@ global___UploadResponse = UploadResponse
 
 @typing.final
 class Origin(google.protobuf.message.Message):
-    """The request on whose behalf a call is made."""
+    """Identifies the client request that a call is made for."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -144,7 +145,7 @@ class Origin(google.protobuf.message.Message):
     request_id: builtins.str
     """Appears in logs."""
     traceparent: builtins.str
-    """The parent of the call's span, in W3C's format."""
+    """The parent of the call's trace span, as a W3C traceparent."""
     cache_salt: builtins.str
     """Calls share cached files and embeddings only if they have the same salt."""
     def __init__(
@@ -160,7 +161,9 @@ global___Origin = Origin
 
 @typing.final
 class Fingerprint(google.protobuf.message.Message):
-    """What decides the model's input. An encoder and a decoder work together only if every part is equal."""
+    """Summarizes everything that determines the model's input. An encoder and a decoder work together only if all parts of
+    their fingerprints are equal.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -183,7 +186,7 @@ class Fingerprint(google.protobuf.message.Message):
     PARTS_FIELD_NUMBER: builtins.int
     @property
     def parts(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
-        """By name, such as "config" or "preprocessing": a digest, or a setting's value."""
+        """Maps a part's name, such as "config" or "preprocessing", to a digest or to a setting's value."""
 
     def __init__(
         self,

@@ -27,27 +27,29 @@ class _Phase:
 class _PhaseEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Phase.ValueType], builtins.type):
     DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
     PHASE_UNSPECIFIED: _Phase.ValueType  # 0
-    """In its answer, where reasoning markers are plain text."""
+    """In the answer, where reasoning markers are plain text."""
     PHASE_UNDECIDED: _Phase.ValueType  # 1
-    """It may open a thought, or answer at once."""
+    """The model may open a reasoning block, or answer directly."""
     PHASE_OPENED: _Phase.ValueType  # 2
-    """A thought is open and still empty."""
+    """A reasoning block is open and still empty."""
     PHASE_REASONING: _Phase.ValueType  # 3
+    """Inside a reasoning block that already has text."""
     PHASE_CLOSED: _Phase.ValueType  # 4
-    """A thought is over, and the answer has not begun."""
+    """The reasoning block is closed, and the answer has not begun."""
 
 class Phase(_Phase, metaclass=_PhaseEnumTypeWrapper):
-    """Where the prompt leaves the model."""
+    """Where the prompt ends, relative to the model's reasoning block."""
 
 PHASE_UNSPECIFIED: Phase.ValueType  # 0
-"""In its answer, where reasoning markers are plain text."""
+"""In the answer, where reasoning markers are plain text."""
 PHASE_UNDECIDED: Phase.ValueType  # 1
-"""It may open a thought, or answer at once."""
+"""The model may open a reasoning block, or answer directly."""
 PHASE_OPENED: Phase.ValueType  # 2
-"""A thought is open and still empty."""
+"""A reasoning block is open and still empty."""
 PHASE_REASONING: Phase.ValueType  # 3
+"""Inside a reasoning block that already has text."""
 PHASE_CLOSED: Phase.ValueType  # 4
-"""A thought is over, and the answer has not begun."""
+"""The reasoning block is closed, and the answer has not begun."""
 global___Phase = Phase
 
 class _Ending:
@@ -57,18 +59,19 @@ class _Ending:
 class _EndingEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Ending.ValueType], builtins.type):
     DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
     ENDING_UNSPECIFIED: _Ending.ValueType  # 0
-    """The template opens the assistant's turn."""
+    """The template opens a new assistant turn (add_generation_prompt)."""
     ENDING_CONTINUE: _Ending.ValueType  # 1
-    """The last message is the assistant's, and the model goes on from its text."""
+    """The last message is the assistant's, and the model continues its text (continue_final_message)."""
     ENDING_BARE: _Ending.ValueType  # 2
     """Nothing follows the last message."""
 
-class Ending(_Ending, metaclass=_EndingEnumTypeWrapper): ...
+class Ending(_Ending, metaclass=_EndingEnumTypeWrapper):
+    """How the prompt ends after the last message."""
 
 ENDING_UNSPECIFIED: Ending.ValueType  # 0
-"""The template opens the assistant's turn."""
+"""The template opens a new assistant turn (add_generation_prompt)."""
 ENDING_CONTINUE: Ending.ValueType  # 1
-"""The last message is the assistant's, and the model goes on from its text."""
+"""The last message is the assistant's, and the model continues its text (continue_final_message)."""
 ENDING_BARE: Ending.ValueType  # 2
 """Nothing follows the last message."""
 global___Ending = Ending
@@ -131,7 +134,7 @@ class DecoderDescribeResponse(google.protobuf.message.Message):
     GENERATES_MANY_FIELD_NUMBER: builtins.int
     FEATURES_FIELD_NUMBER: builtins.int
     max_model_len: builtins.int
-    """The most tokens in a prompt and its answer together."""
+    """The context length: the maximum number of tokens in a prompt and its output together."""
     dtype: builtins.str
     device: builtins.str
     system_fingerprint: builtins.str
@@ -140,20 +143,20 @@ class DecoderDescribeResponse(google.protobuf.message.Message):
     """False in releases that lack GenerateMany."""
     @property
     def served_names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """The names under which the model is served; replies carry the first."""
+        """The names under which the model is served. Responses carry the first."""
 
     @property
     def fingerprint(self) -> chiasm.v1.common_pb2.Fingerprint: ...
     @property
     def media_limits(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
-        """The most items of each kind in one request, such as "image". A kind that is absent is not accepted."""
+        """The maximum number of items in one request, by kind ("image" or "video"). A kind that is absent is not accepted."""
 
     @property
     def output_format(self) -> global___OutputFormat: ...
     @property
     def features(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Every request field and enum value that this decoder knows, such as "Sampling.min_p". It refuses any other with
-        INVALID_ARGUMENT. The first release leaves this empty, and ignores the fields that it does not know.
+        """Every request field and enum value that this decoder supports, such as "Sampling.min_p". It rejects any other with
+        INVALID_ARGUMENT. The first release leaves this empty, and ignores fields that it does not know.
         """
 
     def __init__(
@@ -177,14 +180,14 @@ global___DecoderDescribeResponse = DecoderDescribeResponse
 
 @typing.final
 class OutputFormat(google.protobuf.message.Message):
-    """How the text comes apart. `chiasm.output` in the Python package does that."""
+    """How the model marks reasoning and tool calls in its text. The Python package `chiasm.output` parses them."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     REASONING_FIELD_NUMBER: builtins.int
     TOOL_SYNTAX_FIELD_NUMBER: builtins.int
     tool_syntax: builtins.str
-    """Such as "hermes". Empty if tools are refused."""
+    """The name of the tool-call format, such as "hermes". Empty if the decoder rejects requests with tools."""
     @property
     def reasoning(self) -> global___ReasoningMarkers:
         """Absent for a model that does not reason."""
@@ -202,6 +205,8 @@ global___OutputFormat = OutputFormat
 
 @typing.final
 class ReasoningMarkers(google.protobuf.message.Message):
+    """The tags that the model writes around its reasoning, such as <think> and </think>."""
+
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     NAME_FIELD_NUMBER: builtins.int
@@ -213,7 +218,7 @@ class ReasoningMarkers(google.protobuf.message.Message):
     start: builtins.str
     end: builtins.str
     answer_start: builtins.str
-    """A wrapper around the answer, if the model writes one."""
+    """Tags around the answer, if the model writes any."""
     answer_end: builtins.str
     def __init__(
         self,
@@ -254,22 +259,22 @@ class DecoderLoadResponse(google.protobuf.message.Message):
     EMBEDDING_BYTES_FIELD_NUMBER: builtins.int
     BUFFERED_BYTES_FIELD_NUMBER: builtins.int
     running: builtins.int
-    """Sequences with and without KV blocks. A request has one sequence for each choice."""
+    """`running` sequences hold KV cache blocks, and `waiting` ones do not. A request has one sequence for each choice."""
     waiting: builtins.int
     total_blocks: builtins.int
     used_blocks: builtins.int
-    """Blocks that sequences hold. The rest are free, whether or not they keep a cached prefix."""
+    """KV cache blocks that sequences hold. All others are free, even if they still store a cached prefix."""
     encoder_problem: builtins.str
-    """Why pictures cannot be served now. Empty if they can, or if the model takes none."""
+    """Why images and videos cannot be served now. Empty if they can, or if the model is text-only."""
     generated_tokens: builtins.int
-    """Counts since the start."""
+    """These two are totals since the decoder started."""
     preemptions: builtins.int
     queued: builtins.int
-    """Of the waiting sequences, those that lack nothing from an encoder."""
+    """The number of `waiting` sequences that need nothing more from an encoder."""
     blocks_awaiting_media: builtins.int
-    """Of the used blocks, those of sequences that still wait for embeddings."""
+    """The number of `used_blocks` that belong to sequences still waiting for embeddings."""
     embedding_bytes: builtins.int
-    """What requests hold of --max-embedding-mib and of --max-buffered-mib."""
+    """The bytes in use that count against --max-embedding-mib and --max-buffered-mib, respectively."""
     buffered_bytes: builtins.int
     def __init__(
         self,
@@ -300,15 +305,17 @@ class Chat(google.protobuf.message.Message):
     ENDING_FIELD_NUMBER: builtins.int
     TEMPLATE_DATE_FIELD_NUMBER: builtins.int
     template_variables: builtins.str
-    """A JSON object of variables for the template, such as enable_thinking."""
+    """A JSON object of extra variables for the chat template, such as enable_thinking."""
     ending: global___Ending.ValueType
     template_date: builtins.str
-    """The day that the template takes for today, as YYYY-MM-DD. Left out, it reads the clock."""
+    """The date that the template uses as today's, as YYYY-MM-DD. If empty, the decoder's clock is used."""
     @property
     def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Message]: ...
     @property
     def tools(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Tool]:
-        """Offered to the model: through its template, or else described in the system message."""
+        """The tools that the model may call. They are passed to the chat template, or described in the system message if the
+        template does not support tools.
+        """
 
     def __init__(
         self,
@@ -336,9 +343,9 @@ class Message(google.protobuf.message.Message):
     role: builtins.str
     """"system", "user", "assistant" or "tool"."""
     reasoning: builtins.str
-    """An assistant's. The template decides whether old reasoning is shown."""
+    """An assistant message's reasoning. The chat template decides whether earlier reasoning appears in the prompt."""
     tool_call_id: builtins.str
-    """In a tool's result, the call that it answers."""
+    """In a tool message, the ID of the call that it answers."""
     name: builtins.str
     @property
     def content(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Part]: ...
@@ -371,7 +378,7 @@ class Tool(google.protobuf.message.Message):
     parameters: builtins.str
     """A JSON schema. Empty for a tool that takes no arguments."""
     strict: builtins.bool
-    """Enforce the schema even when the model is free not to call."""
+    """Enforce the schema on the arguments even when the model is not required to call a tool."""
     def __init__(
         self,
         *,
@@ -413,10 +420,10 @@ class Part(google.protobuf.message.Message):
     TEXT_FIELD_NUMBER: builtins.int
     MEDIA_FIELD_NUMBER: builtins.int
     text: builtins.str
-    """Stays text, even if it spells a special token."""
+    """Always tokenized as plain text, even if it contains the text of a special token."""
     @property
     def media(self) -> chiasm.v1.common_pb2.Media:
-        """Must carry its bytes, or the digest of an open Upload."""
+        """Must have either the file's bytes or the digest of an Upload call that is still open."""
 
     def __init__(
         self,
@@ -453,9 +460,9 @@ class RawText(google.protobuf.message.Message):
     TEXT_FIELD_NUMBER: builtins.int
     OMIT_SPECIAL_TOKENS_FIELD_NUMBER: builtins.int
     text: builtins.str
-    """No template is applied, and special tokens are read as such."""
+    """No chat template is applied, and special tokens in the text are parsed as special tokens."""
     omit_special_tokens: builtins.bool
-    """Leave out what the tokenizer adds by itself, such as a token for the beginning."""
+    """Omit the tokens that the tokenizer adds by itself, such as BOS."""
     def __init__(
         self,
         *,
@@ -486,21 +493,21 @@ class GenerateRequest(google.protobuf.message.Message):
     TRACEPARENT_FIELD_NUMBER: builtins.int
     EARLY_USAGE_FIELD_NUMBER: builtins.int
     n: builtins.int
-    """The number of choices; 1 if left out."""
+    """The number of choices to generate. Default: 1."""
     top_logprobs: builtins.int
-    """If set, each token comes with its log-probability and this many alternatives."""
+    """If set, each token comes with its log-probability and this many of the most likely tokens."""
     request_id: builtins.str
     """Appears in logs."""
     thinking_budget: builtins.int
-    """The thought is closed after this many tokens."""
+    """The maximum number of reasoning tokens. After that, the decoder closes the reasoning block."""
     cache_salt: builtins.str
-    """Requests share KV blocks and embeddings only if they have the same salt."""
+    """Requests share cached KV blocks and embeddings only if they have the same salt."""
     priority: builtins.int
-    """A lower number is scheduled sooner and preempted later."""
+    """A request with a lower number is scheduled sooner and preempted later."""
     traceparent: builtins.str
-    """The parent of the request's span, in W3C's format."""
+    """The parent of the request's trace span, as a W3C traceparent."""
     early_usage: builtins.bool
-    """Send a response with only `usage` as soon as the prompt is built, so that the caller can count a request that
+    """Send a response with only `usage` as soon as the prompt is built, so that the caller can account for a request that
     ends before its first token.
     """
     @property
@@ -517,9 +524,9 @@ class GenerateRequest(google.protobuf.message.Message):
     def structure(self) -> global___Structure: ...
     @property
     def so_far(self) -> global___GenerateResponse:
-        """To go on from where another call with this request broke off: all its responses, merged as protobuf merges.
-        Log-probabilities may be left out. Only what is new comes back, with usage for the whole answer. A decoder that
-        would have begun with another Start fails with FAILED_PRECONDITION.
+        """Resumes an interrupted call of this same request. Set it to all responses received so far, combined by protobuf's
+        merge; log-probabilities may be omitted. Only new output is returned, with usage for the whole answer. A decoder
+        that would have sent a different Start fails with FAILED_PRECONDITION.
         """
 
     def __init__(
@@ -556,7 +563,7 @@ global___GenerateRequest = GenerateRequest
 
 @typing.final
 class Structure(google.protobuf.message.Message):
-    """Enforced token by token, from the point where reasoning ends."""
+    """Structured output. It is enforced token by token, starting where reasoning ends."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -565,11 +572,11 @@ class Structure(google.protobuf.message.Message):
     TOOL_NAME_FIELD_NUMBER: builtins.int
     AT_MOST_ONE_CALL_FIELD_NUMBER: builtins.int
     json_schema: builtins.str
-    """An answer that is no tool call must match this JSON schema."""
+    """An answer that is not a tool call must match this JSON schema."""
     must_call: builtins.bool
-    """The answer must be tool calls."""
+    """The answer must consist of tool calls."""
     tool_name: builtins.str
-    """The answer must be one call of this tool."""
+    """The answer must be exactly one call of this tool."""
     at_most_one_call: builtins.bool
     def __init__(
         self,
@@ -585,7 +592,7 @@ global___Structure = Structure
 
 @typing.final
 class Sampling(google.protobuf.message.Message):
-    """A value left out comes from the checkpoint's generation config, or else changes nothing."""
+    """Sampling parameters. An unset one takes its value from the checkpoint's generation config, or else has no effect."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -618,13 +625,13 @@ class Sampling(google.protobuf.message.Message):
     """0 is greedy."""
     top_p: builtins.float
     top_k: builtins.int
-    """0 or -1 keeps all."""
+    """0 or -1 disables top-k."""
     min_p: builtins.float
     presence_penalty: builtins.float
     frequency_penalty: builtins.float
     repetition_penalty: builtins.float
     seed: builtins.int
-    """A draw depends only on the seed, the choice and the position."""
+    """The randomness for each token depends only on the seed, the choice's index and the token's position."""
     @property
     def logit_bias(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.float]: ...
     def __init__(
@@ -671,17 +678,19 @@ class Stopping(google.protobuf.message.Message):
     TOKEN_IDS_FIELD_NUMBER: builtins.int
     IGNORE_EOS_FIELD_NUMBER: builtins.int
     max_tokens: builtins.int
-    """The rest of the context if left out."""
+    """The maximum number of tokens to generate. Default: the rest of the context."""
     min_tokens: builtins.int
-    """Nothing but max_tokens ends a choice before this many tokens."""
+    """Until a choice has this many tokens, only max_tokens can end it."""
     ignore_eos: builtins.bool
-    """Go on past the checkpoint's own stop tokens."""
+    """Keep generating past the checkpoint's own stop tokens."""
     @property
     def strings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Looked for in the answer, not in reasoning. Never part of the text."""
+        """Stop strings. They are matched in the answer, not in reasoning, and are never included in the text."""
 
     @property
-    def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Additional stop tokens."""
+
     def __init__(
         self,
         *,
@@ -699,7 +708,7 @@ global___Stopping = Stopping
 
 @typing.final
 class GenerateResponse(google.protobuf.message.Message):
-    """What is new since the last message. Steps are merged when the reader is behind."""
+    """The output since the previous message. Several steps are merged into one message when the client reads slowly."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -714,7 +723,7 @@ class GenerateResponse(google.protobuf.message.Message):
 
     @property
     def start(self) -> global___Start:
-        """In the first message that has choices."""
+        """Set in the first message that has choices."""
 
     def __init__(
         self,
@@ -735,10 +744,10 @@ class GenerateManyRequest(google.protobuf.message.Message):
     CALL_FIELD_NUMBER: builtins.int
     REQUEST_FIELD_NUMBER: builtins.int
     call: builtins.int
-    """The client's number for the call. Use each only once on a stream."""
+    """An ID that the client chooses for the call. Use each ID only once on a stream."""
     @property
     def request(self) -> global___GenerateRequest:
-        """Left out, the call is cancelled, and nothing more need be read of it."""
+        """If unset, the call is cancelled, and the client may ignore any further events for it."""
 
     def __init__(
         self,
@@ -794,7 +803,7 @@ global___CallEvent = CallEvent
 
 @typing.final
 class CallEnd(google.protobuf.message.Message):
-    """What Generate would give as its status and trailers."""
+    """The status and trailers with which Generate would have ended."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -803,7 +812,7 @@ class CallEnd(google.protobuf.message.Message):
     PARAM_FIELD_NUMBER: builtins.int
     CODE_FIELD_NUMBER: builtins.int
     status: builtins.int
-    """A gRPC status code, and so 0 if all went well."""
+    """A gRPC status code: 0 on success."""
     message: builtins.str
     param: builtins.str
     code: builtins.str
@@ -821,7 +830,7 @@ global___CallEnd = CallEnd
 
 @typing.final
 class Start(google.protobuf.message.Message):
-    """What a reader needs to take the text apart, and another decoder to go on with it."""
+    """What a client needs to parse the output, and another decoder to resume it."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -834,7 +843,9 @@ class Start(google.protobuf.message.Message):
     phase: global___Phase.ValueType
     system_fingerprint: builtins.str
     prompt_fingerprint: builtins.str
-    """Generate alone sets these: the prompt's digest, and the values in force, whether or not the request gave them."""
+    """Only Generate sets these three: the prompt's digest, and the seed and date in use, whether or not the request
+    specified them.
+    """
     seed: builtins.int
     template_date: builtins.str
     @property
@@ -867,8 +878,8 @@ class ChoiceDelta(google.protobuf.message.Message):
     STOP_STRING_FIELD_NUMBER: builtins.int
     index: builtins.int
     text: builtins.str
-    """Whole characters, with the output format's markers and no other special tokens. It lags the tokens while a
-    marker or a stop string may be forming.
+    """New text, in whole characters. It includes the output format's markers, but no other special tokens. It lags behind
+    the tokens while they may be the start of a marker or a stop string.
     """
     finish_reason: global___FinishReason.ValueType
     """Set in a choice's last delta."""
@@ -878,7 +889,7 @@ class ChoiceDelta(google.protobuf.message.Message):
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
     def logprobs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Logprobs]:
-        """One for each token, if asked for."""
+        """One for each token, if the request set top_logprobs."""
 
     def __init__(
         self,
@@ -899,7 +910,7 @@ global___ChoiceDelta = ChoiceDelta
 
 @typing.final
 class Logprobs(google.protobuf.message.Message):
-    """The model's own distribution, before bias, penalties and temperature."""
+    """Log-probabilities under the model's raw distribution, before logit bias, penalties and temperature."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -908,17 +919,19 @@ class Logprobs(google.protobuf.message.Message):
     HIDDEN_BYTES_FIELD_NUMBER: builtins.int
     DROPS_PARTIAL_CHARACTER_FIELD_NUMBER: builtins.int
     hidden_bytes: builtins.int
-    """How many bytes at the start of the chosen token are not in the output: all of a stop token or another special
-    token, or the space before an answer's first word. The rest are decoded as UTF-8 into the deltas' text, up to a
-    stop string. It is set in every reply to Generate, except by decoders of the first release.
+    """The number of leading bytes of the chosen token that are not in the output text: the whole of a stop token or
+    another special token, or the space before an answer's first word. The remaining bytes are decoded as UTF-8 into
+    the deltas' text, up to a stop string. Every Generate response sets it, except those from the first release.
     """
     drops_partial_character: builtins.bool
-    """After this token the output had half a character, which was dropped because the thinking budget was spent."""
+    """After this token the output ended in an incomplete UTF-8 character, which was dropped because the thinking budget
+    ran out.
+    """
     @property
     def chosen(self) -> global___Token: ...
     @property
     def top(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Token]:
-        """The most likely first."""
+        """The most likely tokens, in descending order."""
 
     def __init__(
         self,
@@ -943,7 +956,7 @@ class Token(google.protobuf.message.Message):
     LOGPROB_FIELD_NUMBER: builtins.int
     id: builtins.int
     piece: builtins.bytes
-    """UTF-8, perhaps only a part of a character."""
+    """The token's bytes. They are UTF-8, but may be only part of a character."""
     logprob: builtins.float
     def __init__(
         self,
@@ -967,13 +980,13 @@ class Usage(google.protobuf.message.Message):
     REASONING_TOKENS_FIELD_NUMBER: builtins.int
     prompt_tokens: builtins.int
     completion_tokens: builtins.int
-    """Over all choices, stop tokens included."""
+    """Summed over all choices, including stop tokens."""
     cached_tokens: builtins.int
-    """Prompt tokens that the prefix cache supplied."""
+    """Prompt tokens that were found in the prefix cache."""
     image_tokens: builtins.int
-    """Embedding slots of pictures and videos, without the markers around them."""
+    """Prompt tokens that hold image and video embeddings, excluding the markers around them."""
     reasoning_tokens: builtins.int
-    """Completion tokens inside a thought, without its markers."""
+    """Completion tokens inside a reasoning block, excluding its markers."""
     def __init__(
         self,
         *,
@@ -1003,22 +1016,22 @@ class ExplainResponse(google.protobuf.message.Message):
     THINKING_BUDGET_FIELD_NUMBER: builtins.int
     IS_CONSTRAINED_FIELD_NUMBER: builtins.int
     prompt: builtins.str
-    """The rendered template. A run of slots is written as its placeholder and a count: <image>×64."""
+    """The rendered chat template. A run of image tokens is shown as the placeholder and a count: <image>×64."""
     prompt_fingerprint: builtins.str
-    """A digest of the tokens, and of the picture behind each slot."""
+    """A digest of the tokens, and of the image or video behind each placeholder token."""
     max_tokens: builtins.int
     thinking_budget: builtins.int
     is_constrained: builtins.bool
-    """Whether a grammar holds the answer to a structure."""
+    """Whether a grammar constrains the answer."""
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """Every position; a slot holds the placeholder's id."""
+        """The whole prompt. Each image token has the placeholder token's ID."""
 
     @property
     def images(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ExplainedImage]: ...
     @property
     def sampling(self) -> global___Sampling:
-        """With the defaults filled in, but for a seed that was left out."""
+        """The sampling parameters with defaults filled in. A seed that the request did not set stays unset."""
 
     @property
     def stop_tokens(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Token]: ...
@@ -1060,17 +1073,21 @@ class ExplainedImage(google.protobuf.message.Message):
     SLOTS_FIELD_NUMBER: builtins.int
     FRAMES_FIELD_NUMBER: builtins.int
     place: builtins.str
-    """Its place in the request, such as messages[0].content[1]."""
+    """Where the image or video is in the request, such as messages[0].content[1]."""
     digest: builtins.str
     width: builtins.int
-    """In pixels, once upright."""
+    """The size in pixels, after rotating the image upright."""
     height: builtins.int
     units: builtins.int
+    """The number of parts that are encoded independently: tiles, or groups of frames."""
     slots: builtins.int
+    """The number of image tokens."""
     frames: builtins.int
-    """How many are taken from a video; 0 for a picture."""
+    """The number of frames sampled from a video; 0 for an image."""
     @property
-    def corrections(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def corrections(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Describes in words each step needed to turn the file into upright RGB."""
+
     def __init__(
         self,
         *,
@@ -1095,7 +1112,7 @@ class ScoreRequest(google.protobuf.message.Message):
     ANSWER_TOKEN_IDS_FIELD_NUMBER: builtins.int
     @property
     def request(self) -> global___GenerateRequest:
-        """Its prompt, max_tokens, top_logprobs and priority apply. Sampling never changes a log-probability."""
+        """Only its prompt, max_tokens, top_logprobs and priority apply. Sampling parameters never affect log-probabilities."""
 
     @property
     def answer_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
@@ -1146,7 +1163,7 @@ class TokenizeRequest(google.protobuf.message.Message):
     with_pieces: builtins.bool
     """Also return each token's bytes."""
     cache_salt: builtins.str
-    """As in GenerateRequest, for the files that encoders keep."""
+    """As in GenerateRequest. Here it applies to the files that encoders cache."""
     @property
     def chat(self) -> global___Chat: ...
     @property
@@ -1207,7 +1224,7 @@ class DetokenizeResponse(google.protobuf.message.Message):
 
     TEXT_FIELD_NUMBER: builtins.int
     text: builtins.str
-    """With special tokens."""
+    """Includes special tokens."""
     def __init__(
         self,
         *,

@@ -7,12 +7,12 @@ from chiasm.v1 import decoder_pb2 as chiasm_dot_v1_dot_decoder__pb2
 
 
 class DecoderStub(object):
-    """Builds the prompt, pulls embeddings from encoders, and runs the language model.
+    """Builds the prompt, fetches embeddings from encoders, and runs the language model.
 
-    A bad request fails with INVALID_ARGUMENT. The trailers `chiasm-param` and `chiasm-code` may name the
-    field and the kind of fault. Pictures fail with UNAVAILABLE while no encoder answers, and with
-    FAILED_PRECONDITION when the encoders have another fingerprint. A decoder that is full refuses with UNAVAILABLE
-    and the code `overloaded`.
+    A bad request fails with INVALID_ARGUMENT. The trailers `chiasm-param` and `chiasm-code` may name the field and the
+    kind of error. Requests with images or video fail with UNAVAILABLE while no encoder responds, and with
+    FAILED_PRECONDITION if the encoders' fingerprint differs from the decoder's. A decoder that is full rejects requests
+    with UNAVAILABLE and the code `overloaded`.
     """
 
     def __init__(self, channel):
@@ -69,52 +69,53 @@ class DecoderStub(object):
 
 
 class DecoderServicer(object):
-    """Builds the prompt, pulls embeddings from encoders, and runs the language model.
+    """Builds the prompt, fetches embeddings from encoders, and runs the language model.
 
-    A bad request fails with INVALID_ARGUMENT. The trailers `chiasm-param` and `chiasm-code` may name the
-    field and the kind of fault. Pictures fail with UNAVAILABLE while no encoder answers, and with
-    FAILED_PRECONDITION when the encoders have another fingerprint. A decoder that is full refuses with UNAVAILABLE
-    and the code `overloaded`.
+    A bad request fails with INVALID_ARGUMENT. The trailers `chiasm-param` and `chiasm-code` may name the field and the
+    kind of error. Requests with images or video fail with UNAVAILABLE while no encoder responds, and with
+    FAILED_PRECONDITION if the encoders' fingerprint differs from the decoder's. A decoder that is full rejects requests
+    with UNAVAILABLE and the code `overloaded`.
     """
 
     def Describe(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Returns the model's names, limits and output format.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Load(self, request, context):
-        """How busy this replica is.
+        """Returns how busy this replica is.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Explain(self, request, context):
-        """What Generate would do with this request. Nothing is encoded or generated.
+        """Returns the prompt and parameters that Generate would use for this request. Nothing is encoded or generated.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Generate(self, request, context):
-        """Cancelling the call, or its deadline, stops both decoding and encoding.
+        """Streams a completion. Cancelling the call, or reaching its deadline, stops both decoding and encoding.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GenerateMany(self, request_iterator, context):
-        """Any number of Generate calls on one stream. A step's deltas share a message, which costs far less for each token.
-        It ends once the client has closed its side and every call is over. A decoder that is shutting down ends new
-        calls with UNAVAILABLE and the code `stopping`.
+        """Multiplexes any number of Generate calls on one stream. All deltas of an engine step share one message, which costs
+        far less per token. The stream ends once the client has closed its side and every call has finished. A decoder that
+        is shutting down ends new calls with UNAVAILABLE and the code `stopping`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Score(self, request, context):
-        """How likely a given answer is, token by token. It is computed afresh, past the prefix cache.
+        """Returns the log-probability of each token of a given answer. It bypasses the prefix cache.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -133,8 +134,8 @@ class DecoderServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Upload(self, request_iterator, context):
-        """Sends a file in pieces, for other calls to name by its digest. A file of many megabytes inside a request pauses
-        the decoder's other streams while it is copied.
+        """Sends a file in chunks, so that other calls can refer to it by its digest. Use it for files of many megabytes,
+        which inside a request would pause the decoder's other streams while they are copied.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -196,12 +197,12 @@ def add_DecoderServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Decoder(object):
-    """Builds the prompt, pulls embeddings from encoders, and runs the language model.
+    """Builds the prompt, fetches embeddings from encoders, and runs the language model.
 
-    A bad request fails with INVALID_ARGUMENT. The trailers `chiasm-param` and `chiasm-code` may name the
-    field and the kind of fault. Pictures fail with UNAVAILABLE while no encoder answers, and with
-    FAILED_PRECONDITION when the encoders have another fingerprint. A decoder that is full refuses with UNAVAILABLE
-    and the code `overloaded`.
+    A bad request fails with INVALID_ARGUMENT. The trailers `chiasm-param` and `chiasm-code` may name the field and the
+    kind of error. Requests with images or video fail with UNAVAILABLE while no encoder responds, and with
+    FAILED_PRECONDITION if the encoders' fingerprint differs from the decoder's. A decoder that is full rejects requests
+    with UNAVAILABLE and the code `overloaded`.
     """
 
     @staticmethod

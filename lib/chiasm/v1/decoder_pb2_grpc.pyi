@@ -19,12 +19,12 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
     ...
 
 class DecoderStub:
-    """Builds the prompt, pulls embeddings from encoders, and runs the language model.
+    """Builds the prompt, fetches embeddings from encoders, and runs the language model.
 
-    A bad request fails with INVALID_ARGUMENT. The trailers `chiasm-param` and `chiasm-code` may name the
-    field and the kind of fault. Pictures fail with UNAVAILABLE while no encoder answers, and with
-    FAILED_PRECONDITION when the encoders have another fingerprint. A decoder that is full refuses with UNAVAILABLE
-    and the code `overloaded`.
+    A bad request fails with INVALID_ARGUMENT. The trailers `chiasm-param` and `chiasm-code` may name the field and the
+    kind of error. Requests with images or video fail with UNAVAILABLE while no encoder responds, and with
+    FAILED_PRECONDITION if the encoders' fingerprint differs from the decoder's. A decoder that is full rejects requests
+    with UNAVAILABLE and the code `overloaded`.
     """
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
@@ -32,39 +32,40 @@ class DecoderStub:
         chiasm.v1.decoder_pb2.DecoderDescribeRequest,
         chiasm.v1.decoder_pb2.DecoderDescribeResponse,
     ]
+    """Returns the model's names, limits and output format."""
 
     Load: grpc.UnaryUnaryMultiCallable[
         chiasm.v1.decoder_pb2.DecoderLoadRequest,
         chiasm.v1.decoder_pb2.DecoderLoadResponse,
     ]
-    """How busy this replica is."""
+    """Returns how busy this replica is."""
 
     Explain: grpc.UnaryUnaryMultiCallable[
         chiasm.v1.decoder_pb2.GenerateRequest,
         chiasm.v1.decoder_pb2.ExplainResponse,
     ]
-    """What Generate would do with this request. Nothing is encoded or generated."""
+    """Returns the prompt and parameters that Generate would use for this request. Nothing is encoded or generated."""
 
     Generate: grpc.UnaryStreamMultiCallable[
         chiasm.v1.decoder_pb2.GenerateRequest,
         chiasm.v1.decoder_pb2.GenerateResponse,
     ]
-    """Cancelling the call, or its deadline, stops both decoding and encoding."""
+    """Streams a completion. Cancelling the call, or reaching its deadline, stops both decoding and encoding."""
 
     GenerateMany: grpc.StreamStreamMultiCallable[
         chiasm.v1.decoder_pb2.GenerateManyRequest,
         chiasm.v1.decoder_pb2.GenerateManyResponse,
     ]
-    """Any number of Generate calls on one stream. A step's deltas share a message, which costs far less for each token.
-    It ends once the client has closed its side and every call is over. A decoder that is shutting down ends new
-    calls with UNAVAILABLE and the code `stopping`.
+    """Multiplexes any number of Generate calls on one stream. All deltas of an engine step share one message, which costs
+    far less per token. The stream ends once the client has closed its side and every call has finished. A decoder that
+    is shutting down ends new calls with UNAVAILABLE and the code `stopping`.
     """
 
     Score: grpc.UnaryUnaryMultiCallable[
         chiasm.v1.decoder_pb2.ScoreRequest,
         chiasm.v1.decoder_pb2.ScoreResponse,
     ]
-    """How likely a given answer is, token by token. It is computed afresh, past the prefix cache."""
+    """Returns the log-probability of each token of a given answer. It bypasses the prefix cache."""
 
     Tokenize: grpc.UnaryUnaryMultiCallable[
         chiasm.v1.decoder_pb2.TokenizeRequest,
@@ -80,56 +81,57 @@ class DecoderStub:
         chiasm.v1.common_pb2.UploadRequest,
         chiasm.v1.common_pb2.UploadResponse,
     ]
-    """Sends a file in pieces, for other calls to name by its digest. A file of many megabytes inside a request pauses
-    the decoder's other streams while it is copied.
+    """Sends a file in chunks, so that other calls can refer to it by its digest. Use it for files of many megabytes,
+    which inside a request would pause the decoder's other streams while they are copied.
     """
 
 class DecoderAsyncStub:
-    """Builds the prompt, pulls embeddings from encoders, and runs the language model.
+    """Builds the prompt, fetches embeddings from encoders, and runs the language model.
 
-    A bad request fails with INVALID_ARGUMENT. The trailers `chiasm-param` and `chiasm-code` may name the
-    field and the kind of fault. Pictures fail with UNAVAILABLE while no encoder answers, and with
-    FAILED_PRECONDITION when the encoders have another fingerprint. A decoder that is full refuses with UNAVAILABLE
-    and the code `overloaded`.
+    A bad request fails with INVALID_ARGUMENT. The trailers `chiasm-param` and `chiasm-code` may name the field and the
+    kind of error. Requests with images or video fail with UNAVAILABLE while no encoder responds, and with
+    FAILED_PRECONDITION if the encoders' fingerprint differs from the decoder's. A decoder that is full rejects requests
+    with UNAVAILABLE and the code `overloaded`.
     """
 
     Describe: grpc.aio.UnaryUnaryMultiCallable[
         chiasm.v1.decoder_pb2.DecoderDescribeRequest,
         chiasm.v1.decoder_pb2.DecoderDescribeResponse,
     ]
+    """Returns the model's names, limits and output format."""
 
     Load: grpc.aio.UnaryUnaryMultiCallable[
         chiasm.v1.decoder_pb2.DecoderLoadRequest,
         chiasm.v1.decoder_pb2.DecoderLoadResponse,
     ]
-    """How busy this replica is."""
+    """Returns how busy this replica is."""
 
     Explain: grpc.aio.UnaryUnaryMultiCallable[
         chiasm.v1.decoder_pb2.GenerateRequest,
         chiasm.v1.decoder_pb2.ExplainResponse,
     ]
-    """What Generate would do with this request. Nothing is encoded or generated."""
+    """Returns the prompt and parameters that Generate would use for this request. Nothing is encoded or generated."""
 
     Generate: grpc.aio.UnaryStreamMultiCallable[
         chiasm.v1.decoder_pb2.GenerateRequest,
         chiasm.v1.decoder_pb2.GenerateResponse,
     ]
-    """Cancelling the call, or its deadline, stops both decoding and encoding."""
+    """Streams a completion. Cancelling the call, or reaching its deadline, stops both decoding and encoding."""
 
     GenerateMany: grpc.aio.StreamStreamMultiCallable[
         chiasm.v1.decoder_pb2.GenerateManyRequest,
         chiasm.v1.decoder_pb2.GenerateManyResponse,
     ]
-    """Any number of Generate calls on one stream. A step's deltas share a message, which costs far less for each token.
-    It ends once the client has closed its side and every call is over. A decoder that is shutting down ends new
-    calls with UNAVAILABLE and the code `stopping`.
+    """Multiplexes any number of Generate calls on one stream. All deltas of an engine step share one message, which costs
+    far less per token. The stream ends once the client has closed its side and every call has finished. A decoder that
+    is shutting down ends new calls with UNAVAILABLE and the code `stopping`.
     """
 
     Score: grpc.aio.UnaryUnaryMultiCallable[
         chiasm.v1.decoder_pb2.ScoreRequest,
         chiasm.v1.decoder_pb2.ScoreResponse,
     ]
-    """How likely a given answer is, token by token. It is computed afresh, past the prefix cache."""
+    """Returns the log-probability of each token of a given answer. It bypasses the prefix cache."""
 
     Tokenize: grpc.aio.UnaryUnaryMultiCallable[
         chiasm.v1.decoder_pb2.TokenizeRequest,
@@ -145,17 +147,17 @@ class DecoderAsyncStub:
         chiasm.v1.common_pb2.UploadRequest,
         chiasm.v1.common_pb2.UploadResponse,
     ]
-    """Sends a file in pieces, for other calls to name by its digest. A file of many megabytes inside a request pauses
-    the decoder's other streams while it is copied.
+    """Sends a file in chunks, so that other calls can refer to it by its digest. Use it for files of many megabytes,
+    which inside a request would pause the decoder's other streams while they are copied.
     """
 
 class DecoderServicer(metaclass=abc.ABCMeta):
-    """Builds the prompt, pulls embeddings from encoders, and runs the language model.
+    """Builds the prompt, fetches embeddings from encoders, and runs the language model.
 
-    A bad request fails with INVALID_ARGUMENT. The trailers `chiasm-param` and `chiasm-code` may name the
-    field and the kind of fault. Pictures fail with UNAVAILABLE while no encoder answers, and with
-    FAILED_PRECONDITION when the encoders have another fingerprint. A decoder that is full refuses with UNAVAILABLE
-    and the code `overloaded`.
+    A bad request fails with INVALID_ARGUMENT. The trailers `chiasm-param` and `chiasm-code` may name the field and the
+    kind of error. Requests with images or video fail with UNAVAILABLE while no encoder responds, and with
+    FAILED_PRECONDITION if the encoders' fingerprint differs from the decoder's. A decoder that is full rejects requests
+    with UNAVAILABLE and the code `overloaded`.
     """
 
     @abc.abstractmethod
@@ -163,7 +165,8 @@ class DecoderServicer(metaclass=abc.ABCMeta):
         self,
         request: chiasm.v1.decoder_pb2.DecoderDescribeRequest,
         context: _ServicerContext,
-    ) -> typing.Union[chiasm.v1.decoder_pb2.DecoderDescribeResponse, collections.abc.Awaitable[chiasm.v1.decoder_pb2.DecoderDescribeResponse]]: ...
+    ) -> typing.Union[chiasm.v1.decoder_pb2.DecoderDescribeResponse, collections.abc.Awaitable[chiasm.v1.decoder_pb2.DecoderDescribeResponse]]:
+        """Returns the model's names, limits and output format."""
 
     @abc.abstractmethod
     def Load(
@@ -171,7 +174,7 @@ class DecoderServicer(metaclass=abc.ABCMeta):
         request: chiasm.v1.decoder_pb2.DecoderLoadRequest,
         context: _ServicerContext,
     ) -> typing.Union[chiasm.v1.decoder_pb2.DecoderLoadResponse, collections.abc.Awaitable[chiasm.v1.decoder_pb2.DecoderLoadResponse]]:
-        """How busy this replica is."""
+        """Returns how busy this replica is."""
 
     @abc.abstractmethod
     def Explain(
@@ -179,7 +182,7 @@ class DecoderServicer(metaclass=abc.ABCMeta):
         request: chiasm.v1.decoder_pb2.GenerateRequest,
         context: _ServicerContext,
     ) -> typing.Union[chiasm.v1.decoder_pb2.ExplainResponse, collections.abc.Awaitable[chiasm.v1.decoder_pb2.ExplainResponse]]:
-        """What Generate would do with this request. Nothing is encoded or generated."""
+        """Returns the prompt and parameters that Generate would use for this request. Nothing is encoded or generated."""
 
     @abc.abstractmethod
     def Generate(
@@ -187,7 +190,7 @@ class DecoderServicer(metaclass=abc.ABCMeta):
         request: chiasm.v1.decoder_pb2.GenerateRequest,
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[chiasm.v1.decoder_pb2.GenerateResponse], collections.abc.AsyncIterator[chiasm.v1.decoder_pb2.GenerateResponse]]:
-        """Cancelling the call, or its deadline, stops both decoding and encoding."""
+        """Streams a completion. Cancelling the call, or reaching its deadline, stops both decoding and encoding."""
 
     @abc.abstractmethod
     def GenerateMany(
@@ -195,9 +198,9 @@ class DecoderServicer(metaclass=abc.ABCMeta):
         request_iterator: _MaybeAsyncIterator[chiasm.v1.decoder_pb2.GenerateManyRequest],
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[chiasm.v1.decoder_pb2.GenerateManyResponse], collections.abc.AsyncIterator[chiasm.v1.decoder_pb2.GenerateManyResponse]]:
-        """Any number of Generate calls on one stream. A step's deltas share a message, which costs far less for each token.
-        It ends once the client has closed its side and every call is over. A decoder that is shutting down ends new
-        calls with UNAVAILABLE and the code `stopping`.
+        """Multiplexes any number of Generate calls on one stream. All deltas of an engine step share one message, which costs
+        far less per token. The stream ends once the client has closed its side and every call has finished. A decoder that
+        is shutting down ends new calls with UNAVAILABLE and the code `stopping`.
         """
 
     @abc.abstractmethod
@@ -206,7 +209,7 @@ class DecoderServicer(metaclass=abc.ABCMeta):
         request: chiasm.v1.decoder_pb2.ScoreRequest,
         context: _ServicerContext,
     ) -> typing.Union[chiasm.v1.decoder_pb2.ScoreResponse, collections.abc.Awaitable[chiasm.v1.decoder_pb2.ScoreResponse]]:
-        """How likely a given answer is, token by token. It is computed afresh, past the prefix cache."""
+        """Returns the log-probability of each token of a given answer. It bypasses the prefix cache."""
 
     @abc.abstractmethod
     def Tokenize(
@@ -228,8 +231,8 @@ class DecoderServicer(metaclass=abc.ABCMeta):
         request_iterator: _MaybeAsyncIterator[chiasm.v1.common_pb2.UploadRequest],
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[chiasm.v1.common_pb2.UploadResponse], collections.abc.AsyncIterator[chiasm.v1.common_pb2.UploadResponse]]:
-        """Sends a file in pieces, for other calls to name by its digest. A file of many megabytes inside a request pauses
-        the decoder's other streams while it is copied.
+        """Sends a file in chunks, so that other calls can refer to it by its digest. Use it for files of many megabytes,
+        which inside a request would pause the decoder's other streams while they are copied.
         """
 
 def add_DecoderServicer_to_server(servicer: DecoderServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

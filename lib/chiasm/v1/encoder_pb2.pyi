@@ -19,8 +19,9 @@ class EncoderDescribeRequest(google.protobuf.message.Message):
 
     SAMPLED_WEIGHTS_FIELD_NUMBER: builtins.int
     sampled_weights: builtins.bool
-    """Asks for the fingerprint that decoders report, with the part "vision weights". Without it, the encoder hashes every
-    weight file in the background, and once that is done reports the first release's part "weights" instead.
+    """Requests the fingerprint in the form that decoders report, with the part "vision weights". If false, the encoder
+    hashes every weight file in the background, and once that is done reports the first release's part "weights"
+    instead.
     """
     def __init__(
         self,
@@ -43,14 +44,14 @@ class EncoderDescribeResponse(google.protobuf.message.Message):
     FEATURES_FIELD_NUMBER: builtins.int
     model: builtins.str
     hidden_size: builtins.int
-    """Columns of an embedding row."""
+    """The number of values in one embedding row."""
     dtype: builtins.str
     device: builtins.str
     @property
     def fingerprint(self) -> chiasm.v1.common_pb2.Fingerprint: ...
     @property
     def features(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """As in DecoderDescribeResponse."""
+        """The request fields and enum values that this encoder supports. See DecoderDescribeResponse.features."""
 
     def __init__(
         self,
@@ -90,16 +91,17 @@ class EncoderLoadResponse(google.protobuf.message.Message):
     PLANS_FIELD_NUMBER: builtins.int
     MEDIA_WORKERS_FIELD_NUMBER: builtins.int
     queued_units: builtins.int
-    """Units that wait for the tower or are in it."""
+    """Units that are waiting for the vision tower or running in it."""
     cache_bytes: builtins.int
+    """The current size of the embedding cache."""
     encoded_units: builtins.int
-    """Counts since the start."""
+    """These five are totals since the encoder started."""
     cached_units: builtins.int
     batches: builtins.int
     received_media_bytes: builtins.int
     plans: builtins.int
     media_workers: builtins.int
-    """Processes that are reading or decoding a file now."""
+    """Worker processes that are currently reading or decoding a file."""
     def __init__(
         self,
         *,
@@ -125,12 +127,12 @@ class PlanRequest(google.protobuf.message.Message):
     ORIGIN_FIELD_NUMBER: builtins.int
     DECODE_FRAMES_FIELD_NUMBER: builtins.int
     decode_frames: builtins.bool
-    """Also decodes the frames that are taken from a video, so that `corrections` lists the damage that only this finds."""
+    """Also decode a video's sampled frames, so that `corrections` includes damage that only decoding reveals."""
     @property
     def media(self) -> chiasm.v1.common_pb2.Media: ...
     @property
     def fingerprint(self) -> chiasm.v1.common_pb2.Fingerprint:
-        """The caller's own. Left out, nothing is compared."""
+        """The caller's fingerprint, which must match the encoder's. If unset, nothing is compared."""
 
     @property
     def origin(self) -> chiasm.v1.common_pb2.Origin: ...
@@ -159,17 +161,19 @@ class PlanResponse(google.protobuf.message.Message):
     FRAMES_FIELD_NUMBER: builtins.int
     digest: builtins.str
     width: builtins.int
-    """In pixels, once upright."""
+    """The size in pixels, after rotating the image upright."""
     height: builtins.int
     frames: builtins.int
-    """How many are taken from a video."""
+    """The number of frames sampled from a video."""
     @property
     def layout(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Segment]:
-        """What replaces the picture in the prompt. Units are numbered from 0 as their slots appear here."""
+        """The token layout: what replaces the image or video in the prompt. Units are numbered from 0, in the order of the
+        segments that have `slots`.
+        """
 
     @property
     def corrections(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """What is done to make the file upright RGB, in words."""
+        """Describes in words each step needed to turn the file into upright RGB."""
 
     def __init__(
         self,
@@ -193,12 +197,12 @@ class Segment(google.protobuf.message.Message):
     SLOTS_FIELD_NUMBER: builtins.int
     GRID_FIELD_NUMBER: builtins.int
     text: builtins.str
-    """Markers, to be tokenized together with the text around them."""
+    """Marker text, to be tokenized together with the prompt text around it."""
     slots: builtins.int
-    """This many positions, filled by the rows of one unit."""
+    """The number of image tokens that one unit's embedding rows fill."""
     @property
     def grid(self) -> global___PositionGrid:
-        """Beside slots, for a model whose positions have three axes (M-RoPE)."""
+        """Set together with `slots`, for a model whose positions have three axes (M-RoPE)."""
 
     def __init__(
         self,
@@ -215,7 +219,9 @@ global___Segment = Segment
 
 @typing.final
 class PositionGrid(google.protobuf.message.Message):
-    """Slot i is at (time, i / columns, i % columns), counted from the next free position."""
+    """The M-RoPE positions of a unit. Its image token i is at (time, i / columns, i % columns), relative to the next free
+    position.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -225,7 +231,7 @@ class PositionGrid(google.protobuf.message.Message):
     columns: builtins.int
     time: builtins.int
     shares_origin: builtins.bool
-    """Count from where the previous unit did, as the frames of one clip may."""
+    """Use the previous unit's origin in place of the next free position, as the frames of one video may."""
     def __init__(
         self,
         *,
@@ -251,7 +257,7 @@ class EncodeRequest(google.protobuf.message.Message):
     def fingerprint(self) -> chiasm.v1.common_pb2.Fingerprint: ...
     @property
     def units(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """Empty means all."""
+        """The numbers of the units to encode. Empty means all."""
 
     @property
     def origin(self) -> chiasm.v1.common_pb2.Origin: ...
@@ -270,7 +276,7 @@ global___EncodeRequest = EncodeRequest
 
 @typing.final
 class EncodeResponse(google.protobuf.message.Message):
-    """Consecutive rows of one unit. A large unit takes several messages, each well under 4 MiB."""
+    """Consecutive embedding rows of one unit. A large unit is sent in several messages, each well under 4 MiB."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -285,7 +291,7 @@ class EncodeResponse(google.protobuf.message.Message):
     dtype: builtins.str
     """"float32", "bfloat16" or "float16"."""
     data: builtins.bytes
-    """[rows, hidden_size], row by row, little-endian."""
+    """A [rows, hidden_size] tensor, row-major and little-endian."""
     def __init__(
         self,
         *,

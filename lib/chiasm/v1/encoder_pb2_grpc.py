@@ -7,11 +7,12 @@ from chiasm.v1 import encoder_pb2 as chiasm_dot_v1_dot_encoder__pb2
 
 
 class EncoderStub(object):
-    """Turns pictures and videos into embeddings. Media is cut into units, such as tiles or groups of frames,
-    that are encoded independently.
+    """Turns images and videos into embeddings. Each file is split into units that are encoded independently: a unit is a
+    tile of an image, a whole image, or a group of video frames.
 
-    Plan and Encode fail with NOT_FOUND for a digest whose bytes they need and lack (call again with the
-    bytes), INVALID_ARGUMENT for a file that is no picture, and FAILED_PRECONDITION for another fingerprint.
+    Plan and Encode fail with NOT_FOUND if they get only a digest and do not hold the file (call again with its bytes),
+    with INVALID_ARGUMENT if the file is not a valid image or video, and with FAILED_PRECONDITION if the caller's
+    fingerprint differs from the encoder's.
     """
 
     def __init__(self, channel):
@@ -48,42 +49,46 @@ class EncoderStub(object):
 
 
 class EncoderServicer(object):
-    """Turns pictures and videos into embeddings. Media is cut into units, such as tiles or groups of frames,
-    that are encoded independently.
+    """Turns images and videos into embeddings. Each file is split into units that are encoded independently: a unit is a
+    tile of an image, a whole image, or a group of video frames.
 
-    Plan and Encode fail with NOT_FOUND for a digest whose bytes they need and lack (call again with the
-    bytes), INVALID_ARGUMENT for a file that is no picture, and FAILED_PRECONDITION for another fingerprint.
+    Plan and Encode fail with NOT_FOUND if they get only a digest and do not hold the file (call again with its bytes),
+    with INVALID_ARGUMENT if the file is not a valid image or video, and with FAILED_PRECONDITION if the caller's
+    fingerprint differs from the encoder's.
     """
 
     def Describe(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Returns the model, fingerprint and embedding format of this encoder.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Load(self, request, context):
-        """How busy this replica is.
+        """Returns how busy this replica is.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Plan(self, request, context):
-        """Lays media out in tokens, from a picture's header, or a video's packets and first frame.
+        """Returns a file's token layout without encoding it. It reads only an image's header, or a video's packets and first
+        frame.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Encode(self, request, context):
-        """Streams each unit as it is done, in the order asked. Cancelling drops those that no other call waits for.
+        """Streams each unit's embeddings as they are computed, in the requested order. Cancelling the call drops the units
+        that no other call is waiting for.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Upload(self, request_iterator, context):
-        """Sends a large file in pieces, for Plan and Encode to name by its digest.
+        """Sends a large file in chunks, so that Plan and Encode can refer to it by its digest.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -125,11 +130,12 @@ def add_EncoderServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Encoder(object):
-    """Turns pictures and videos into embeddings. Media is cut into units, such as tiles or groups of frames,
-    that are encoded independently.
+    """Turns images and videos into embeddings. Each file is split into units that are encoded independently: a unit is a
+    tile of an image, a whole image, or a group of video frames.
 
-    Plan and Encode fail with NOT_FOUND for a digest whose bytes they need and lack (call again with the
-    bytes), INVALID_ARGUMENT for a file that is no picture, and FAILED_PRECONDITION for another fingerprint.
+    Plan and Encode fail with NOT_FOUND if they get only a digest and do not hold the file (call again with its bytes),
+    with INVALID_ARGUMENT if the file is not a valid image or video, and with FAILED_PRECONDITION if the caller's
+    fingerprint differs from the encoder's.
     """
 
     @staticmethod

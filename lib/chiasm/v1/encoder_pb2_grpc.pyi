@@ -19,11 +19,12 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
     ...
 
 class EncoderStub:
-    """Turns pictures and videos into embeddings. Media is cut into units, such as tiles or groups of frames,
-    that are encoded independently.
+    """Turns images and videos into embeddings. Each file is split into units that are encoded independently: a unit is a
+    tile of an image, a whole image, or a group of video frames.
 
-    Plan and Encode fail with NOT_FOUND for a digest whose bytes they need and lack (call again with the
-    bytes), INVALID_ARGUMENT for a file that is no picture, and FAILED_PRECONDITION for another fingerprint.
+    Plan and Encode fail with NOT_FOUND if they get only a digest and do not hold the file (call again with its bytes),
+    with INVALID_ARGUMENT if the file is not a valid image or video, and with FAILED_PRECONDITION if the caller's
+    fingerprint differs from the encoder's.
     """
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
@@ -31,74 +32,86 @@ class EncoderStub:
         chiasm.v1.encoder_pb2.EncoderDescribeRequest,
         chiasm.v1.encoder_pb2.EncoderDescribeResponse,
     ]
+    """Returns the model, fingerprint and embedding format of this encoder."""
 
     Load: grpc.UnaryUnaryMultiCallable[
         chiasm.v1.encoder_pb2.EncoderLoadRequest,
         chiasm.v1.encoder_pb2.EncoderLoadResponse,
     ]
-    """How busy this replica is."""
+    """Returns how busy this replica is."""
 
     Plan: grpc.UnaryUnaryMultiCallable[
         chiasm.v1.encoder_pb2.PlanRequest,
         chiasm.v1.encoder_pb2.PlanResponse,
     ]
-    """Lays media out in tokens, from a picture's header, or a video's packets and first frame."""
+    """Returns a file's token layout without encoding it. It reads only an image's header, or a video's packets and first
+    frame.
+    """
 
     Encode: grpc.UnaryStreamMultiCallable[
         chiasm.v1.encoder_pb2.EncodeRequest,
         chiasm.v1.encoder_pb2.EncodeResponse,
     ]
-    """Streams each unit as it is done, in the order asked. Cancelling drops those that no other call waits for."""
+    """Streams each unit's embeddings as they are computed, in the requested order. Cancelling the call drops the units
+    that no other call is waiting for.
+    """
 
     Upload: grpc.StreamStreamMultiCallable[
         chiasm.v1.common_pb2.UploadRequest,
         chiasm.v1.common_pb2.UploadResponse,
     ]
-    """Sends a large file in pieces, for Plan and Encode to name by its digest."""
+    """Sends a large file in chunks, so that Plan and Encode can refer to it by its digest."""
 
 class EncoderAsyncStub:
-    """Turns pictures and videos into embeddings. Media is cut into units, such as tiles or groups of frames,
-    that are encoded independently.
+    """Turns images and videos into embeddings. Each file is split into units that are encoded independently: a unit is a
+    tile of an image, a whole image, or a group of video frames.
 
-    Plan and Encode fail with NOT_FOUND for a digest whose bytes they need and lack (call again with the
-    bytes), INVALID_ARGUMENT for a file that is no picture, and FAILED_PRECONDITION for another fingerprint.
+    Plan and Encode fail with NOT_FOUND if they get only a digest and do not hold the file (call again with its bytes),
+    with INVALID_ARGUMENT if the file is not a valid image or video, and with FAILED_PRECONDITION if the caller's
+    fingerprint differs from the encoder's.
     """
 
     Describe: grpc.aio.UnaryUnaryMultiCallable[
         chiasm.v1.encoder_pb2.EncoderDescribeRequest,
         chiasm.v1.encoder_pb2.EncoderDescribeResponse,
     ]
+    """Returns the model, fingerprint and embedding format of this encoder."""
 
     Load: grpc.aio.UnaryUnaryMultiCallable[
         chiasm.v1.encoder_pb2.EncoderLoadRequest,
         chiasm.v1.encoder_pb2.EncoderLoadResponse,
     ]
-    """How busy this replica is."""
+    """Returns how busy this replica is."""
 
     Plan: grpc.aio.UnaryUnaryMultiCallable[
         chiasm.v1.encoder_pb2.PlanRequest,
         chiasm.v1.encoder_pb2.PlanResponse,
     ]
-    """Lays media out in tokens, from a picture's header, or a video's packets and first frame."""
+    """Returns a file's token layout without encoding it. It reads only an image's header, or a video's packets and first
+    frame.
+    """
 
     Encode: grpc.aio.UnaryStreamMultiCallable[
         chiasm.v1.encoder_pb2.EncodeRequest,
         chiasm.v1.encoder_pb2.EncodeResponse,
     ]
-    """Streams each unit as it is done, in the order asked. Cancelling drops those that no other call waits for."""
+    """Streams each unit's embeddings as they are computed, in the requested order. Cancelling the call drops the units
+    that no other call is waiting for.
+    """
 
     Upload: grpc.aio.StreamStreamMultiCallable[
         chiasm.v1.common_pb2.UploadRequest,
         chiasm.v1.common_pb2.UploadResponse,
     ]
-    """Sends a large file in pieces, for Plan and Encode to name by its digest."""
+    """Sends a large file in chunks, so that Plan and Encode can refer to it by its digest."""
 
 class EncoderServicer(metaclass=abc.ABCMeta):
-    """Turns pictures and videos into embeddings. Media is cut into units, such as tiles or groups of frames,
-    that are encoded independently.
+    """Turns images and videos into embeddings. Each file is split into units that are encoded independently: a unit is a
+    tile of an image, a whole image, or a group of video frames.
 
-    Plan and Encode fail with NOT_FOUND for a digest whose bytes they need and lack (call again with the
-    bytes), INVALID_ARGUMENT for a file that is no picture, and FAILED_PRECONDITION for another fingerprint.
+    Plan and Encode fail with NOT_FOUND if they get only a digest and do not hold the file (call again with its bytes),
+    with INVALID_ARGUMENT if the file is not a valid image or video, and with FAILED_PRECONDITION if the caller's
+    fingerprint differs from the encoder's.
     """
 
     @abc.abstractmethod
@@ -106,7 +119,8 @@ class EncoderServicer(metaclass=abc.ABCMeta):
         self,
         request: chiasm.v1.encoder_pb2.EncoderDescribeRequest,
         context: _ServicerContext,
-    ) -> typing.Union[chiasm.v1.encoder_pb2.EncoderDescribeResponse, collections.abc.Awaitable[chiasm.v1.encoder_pb2.EncoderDescribeResponse]]: ...
+    ) -> typing.Union[chiasm.v1.encoder_pb2.EncoderDescribeResponse, collections.abc.Awaitable[chiasm.v1.encoder_pb2.EncoderDescribeResponse]]:
+        """Returns the model, fingerprint and embedding format of this encoder."""
 
     @abc.abstractmethod
     def Load(
@@ -114,7 +128,7 @@ class EncoderServicer(metaclass=abc.ABCMeta):
         request: chiasm.v1.encoder_pb2.EncoderLoadRequest,
         context: _ServicerContext,
     ) -> typing.Union[chiasm.v1.encoder_pb2.EncoderLoadResponse, collections.abc.Awaitable[chiasm.v1.encoder_pb2.EncoderLoadResponse]]:
-        """How busy this replica is."""
+        """Returns how busy this replica is."""
 
     @abc.abstractmethod
     def Plan(
@@ -122,7 +136,9 @@ class EncoderServicer(metaclass=abc.ABCMeta):
         request: chiasm.v1.encoder_pb2.PlanRequest,
         context: _ServicerContext,
     ) -> typing.Union[chiasm.v1.encoder_pb2.PlanResponse, collections.abc.Awaitable[chiasm.v1.encoder_pb2.PlanResponse]]:
-        """Lays media out in tokens, from a picture's header, or a video's packets and first frame."""
+        """Returns a file's token layout without encoding it. It reads only an image's header, or a video's packets and first
+        frame.
+        """
 
     @abc.abstractmethod
     def Encode(
@@ -130,7 +146,9 @@ class EncoderServicer(metaclass=abc.ABCMeta):
         request: chiasm.v1.encoder_pb2.EncodeRequest,
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[chiasm.v1.encoder_pb2.EncodeResponse], collections.abc.AsyncIterator[chiasm.v1.encoder_pb2.EncodeResponse]]:
-        """Streams each unit as it is done, in the order asked. Cancelling drops those that no other call waits for."""
+        """Streams each unit's embeddings as they are computed, in the requested order. Cancelling the call drops the units
+        that no other call is waiting for.
+        """
 
     @abc.abstractmethod
     def Upload(
@@ -138,6 +156,6 @@ class EncoderServicer(metaclass=abc.ABCMeta):
         request_iterator: _MaybeAsyncIterator[chiasm.v1.common_pb2.UploadRequest],
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[chiasm.v1.common_pb2.UploadResponse], collections.abc.AsyncIterator[chiasm.v1.common_pb2.UploadResponse]]:
-        """Sends a large file in pieces, for Plan and Encode to name by its digest."""
+        """Sends a large file in chunks, so that Plan and Encode can refer to it by its digest."""
 
 def add_EncoderServicer_to_server(servicer: EncoderServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...
