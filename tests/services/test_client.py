@@ -9,12 +9,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
+import grpc
 import pytest
 
 from chiasm import errors
 from chiasm.client import Arguments, Call, Content, DecoderClient, Reasoning, Reply, message, tool, tool_result
 from chiasm.system.resources import free_ports
 from chiasm.v1.decoder_pb2 import GenerateResponse, Sampling, Stopping, Structure, ToolCall
+from chiasm.v1.decoder_pb2_grpc import DecoderServicer, add_DecoderServicer_to_server
 from tests.support import faulty
 from tests.support.processes import Service, wait_until
 from tests.support.reciter import PICTURE
@@ -167,6 +169,26 @@ def test_the_examples_in_the_docs_run(reciter, tmp_path):
         assert re.search(expected, result.stdout, re.DOTALL), result.stdout
 
 
+def test_an_overloaded_decoder_is_not_waited_for():
+    class Overloaded(DecoderServicer):
+        def Generate(self, request, context):
+            context.set_trailing_metadata([("chiasm-code", "overloaded"), ("chiasm-answered", "1")])
+            context.abort(grpc.StatusCode.UNAVAILABLE, "The decoder is full.")
+
+    server = grpc.server(ThreadPoolExecutor(1))
+    add_DecoderServicer_to_server(Overloaded(), server)
+    port = server.add_insecure_port("127.0.0.1:0")
+    server.start()
+    try:
+        with (
+            DecoderClient(f"127.0.0.1:{port}", timeout=30, resume_timeout=300) as client,
+            pytest.raises(errors.UnavailableError, match="is full"),
+        ):
+            client.chat(user("think"))
+    finally:
+        server.stop(None)
+
+
 class Replicas:
     """Two decoders on fixed ports. A request's seed can slow them down or crash them (tests/support/faulty.py)."""
 
@@ -256,6 +278,7 @@ def test_answers_continue_on_another_decoder(replicas):
     assert responses[-1].usage.completion_tokens == 200
 
 
+@pytest.mark.slow
 def test_an_answer_waits_for_a_restart_but_not_past_its_timeouts(replicas):
     replicas.start(1)
     address, long = replicas.addresses[1], Stopping(max_tokens=4000, ignore_eos=True)

@@ -7,8 +7,7 @@ from chiasm.client.decoder import DecoderClient
 from chiasm.client.encoder import EncoderClient
 from chiasm.client.messages import RequestOptions, message, tool, tool_result
 from chiasm.client.reply import Reply
-from chiasm.output.calls import Arguments, Call, Content
-from chiasm.output.parser import Reasoning
+from chiasm.output import Arguments, Call, Content, Reasoning
 
 __all__ = [
     "Arguments",

@@ -9,7 +9,7 @@ from chiasm.client.failover import Failover
 from chiasm.client.messages import RequestOptions, build_request
 from chiasm.client.reply import Reply, ReplyParser
 from chiasm.client.resumption import ResumableCall
-from chiasm.output.parser import Event
+from chiasm.output import Event
 from chiasm.v1 import decoder_pb2 as wire
 from chiasm.v1.decoder_pb2_grpc import DecoderStub
 

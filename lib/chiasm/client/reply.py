@@ -6,9 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from chiasm.client.messages import message
-from chiasm.output.calls import Call, Content
-from chiasm.output.parser import Event, OutputParser, Reasoning
-from chiasm.output.wire import later_release, parser_for
+from chiasm.output import Call, Content, Event, OutputParser, Reasoning, parser_for
+from chiasm.output.wire import later_release
 from chiasm.v1 import decoder_pb2 as wire
 
 
