@@ -9,6 +9,7 @@ import signal
 import sys
 from contextlib import suppress
 from importlib.metadata import version
+from importlib.util import find_spec
 from typing import Any, cast
 
 import uvloop
@@ -32,6 +33,7 @@ def main() -> None:
     arguments = _parser().parse_args()
     command, supervisor = COMMANDS[arguments.command], SupervisorChannel.inherit()
     try:
+        _require_installed(command)
         settings = read_flags(arguments, command.settings, command.positional)
         set_up_logging(supervisor.name if supervisor else arguments.command, getattr(settings, "log_format", "text"))
         if isinstance(settings, Process):
@@ -77,6 +79,16 @@ def _parser() -> argparse.ArgumentParser:
         subparser = commands.add_parser(name, help=command.summary, description=command.summary, allow_abbrev=False)
         add_flags(subparser, command.settings, command.positional)
     return parser
+
+
+def _require_installed(command: Command) -> None:
+    """Refuses a server command in the client-only build (client/pyproject.toml), which has no service's package."""
+    is_client = command.module.startswith(("chiasm_cli.clients.", "chiasm_cli.models"))
+    if not is_client and find_spec("chiasm_gateway") is None:
+        raise StartupError(
+            "Only Chiasm's client is installed, so install the full package with `pip install .` in the root of its "
+            "repository."
+        )
 
 
 def _require_ports(settings: Process) -> None:

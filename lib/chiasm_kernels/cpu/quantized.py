@@ -36,7 +36,7 @@ class QuantizedLinear(PanelLinear):
             codes = codes[..., :LANES] | codes[..., LANES:] << 4
         epilogue = torch.stack([torch.ones(outputs), torch.zeros(outputs) if bias is None else bias.float()], 1)
         arrays = codes, as_panels(matrix.scales), as_panels(matrix.zeros), in_panel_order(epilogue, halves, 2).T
-        self._arguments = (
+        self._quantized_arguments = (
             *(each.contiguous().numpy() for each in arrays),
             matrix.group_size,
             ACTIVATIONS[activation],
@@ -47,7 +47,7 @@ class QuantizedLinear(PanelLinear):
     def matmul_into(self, out: Floats, x: Floats, accumulate: bool) -> None:
         if self._norm:
             x = self._norm(torch.from_numpy(x)).numpy()
-        _matmul(out, x, accumulate, *self._arguments)
+        _matmul(out, x, accumulate, *self._quantized_arguments)
 
 
 @threaded_kernel
