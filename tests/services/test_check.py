@@ -11,6 +11,8 @@ from chiasm.client import message
 from tests.support.pictures import blotches, image_part, saved, user
 from tests.support.processes import chiasm
 
+pytestmark = pytest.mark.slow
+
 IMAGE = saved(blotches(90, 60, seed=77))
 
 

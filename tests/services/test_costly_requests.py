@@ -24,6 +24,8 @@ from tests.support.pictures import blotches, image_part, saved, user
 from tests.support.processes import Stack, wait_until
 from tests.support.videos import clip_frames, encode_video, repeated, video_part
 
+pytestmark = pytest.mark.slow
+
 CHAT = "/v1/chat/completions"
 BRIEF = {"messages": [user("Hi")], "max_tokens": 5, "temperature": 0}
 FLAGS = ["--dtype=float32", "--max-embedding-mib=1", "--grammar-timeout=3", "--media-decode-timeout=3"]

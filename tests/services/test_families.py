@@ -26,6 +26,8 @@ from tests.support.pictures import image_part, saved, user
 from tests.support.processes import Stack
 from tests.support.videos import clip_frames, encode_video, video_part, with_bad_frames
 
+pytestmark = pytest.mark.slow
+
 RECORDED = json.loads((Path(__file__).parents[1] / "recorded_prompts.json").read_text())
 REFUSED_BY_TRANSFORMERS = {  # clips that are too short for its processor, so no prompt is recorded
     ("qwen2_vl", "one frame"),
@@ -217,7 +219,6 @@ def test_a_config_alone_is_served_with_random_weights(tmp_path):
         assert not any("libavcodec" in region.path for child in stack.children() for region in child.memory_maps())
 
 
-@pytest.mark.slow
 def test_the_real_smolvlm2_describes_a_video(data):
     video = video_part((data / "video/bottle-detection.mp4").read_bytes())
     with Stack("HuggingFaceTB/SmolVLM2-256M-Video-Instruct", "--max-video-frames=4") as stack:

@@ -21,6 +21,8 @@ from tests.support.pictures import blotches, image_part, saved, user
 from tests.support.processes import Service, fetch, wait_until
 from tests.support.reciter import PICTURE
 
+pytestmark = pytest.mark.slow
+
 FAULTY = {"prefix": [sys.executable, "-m"], "program": "tests.support.faulty"}
 CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Köln"]}}, "required": ["city"]}
 QUESTIONS = [

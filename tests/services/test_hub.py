@@ -16,6 +16,8 @@ from chiasm.system.resources import free_ports
 from tests.support.pictures import blotches, image_part, saved, user
 from tests.support.processes import CHIASM, Service, Stack, wait_until
 
+pytestmark = pytest.mark.slow
+
 COMMIT = "c" * 40
 OPEN = "from chiasm.models import checkpoint, hub; hub._RETRY_SECONDS = 2; checkpoint.Checkpoint.open('a/b')"
 

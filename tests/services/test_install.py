@@ -18,6 +18,8 @@ from chiasm.system.resources import free_ports
 from tests.support.pictures import blotches, saved
 from tests.support.processes import Stack
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 PACKAGES = [each.parent for each in (*ROOT.glob("*/chiasm*/__init__.py"), *ROOT.glob("services/*/*/__init__.py"))]
 PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
@@ -99,7 +101,7 @@ def test_the_client_build_keeps_step_with_the_full_package():
         assert client[key] == full[key]
 
 
-@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_copy_serves(tmp_path, tiny_vlm_folder, tool, source):
     """To save their download, the copy borrows its dependencies from this environment."""
     repository = copy_checkout(tmp_path / "repository")
@@ -126,7 +128,6 @@ def test_an_installed_copy_serves(tmp_path, tiny_vlm_folder, tool, source):
         assert answer.strip()
 
 
-@pytest.mark.slow
 def test_the_client_build_works_without_torch(tmp_path, reciter, reciter_folder, tool):
     repository = copy_checkout(tmp_path / "repository")
     commit_all(tool("git"), repository)

@@ -8,6 +8,8 @@ from chiasm.v1 import decoder_pb2 as wire
 from chiasm.v1.decoder_pb2_grpc import DecoderStub
 from tests.support.reciter import PICTURE
 
+pytestmark = pytest.mark.slow
+
 SCHEMA = '{"type": "object", "properties": {"city": {"enum": ["Oslo", "Köln"]}}, "required": ["city"]}'
 
 

@@ -2,6 +2,10 @@ import re
 import subprocess
 import sys
 
+import pytest
+
+pytestmark = pytest.mark.slow
+
 
 def test_a_short_soak():
     result = subprocess.run([sys.executable, "-m", "benchmarks.soak", "--requests=300"], capture_output=True, text=True)

@@ -18,6 +18,8 @@ from tests.support import families, models, quantized, tiny
 from tests.support.pictures import image_part, user
 from tests.support.processes import Stack, wait_until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def checkpoints(family_folders, tmp_path_factory):
@@ -29,9 +31,7 @@ def checkpoints(family_folders, tmp_path_factory):
     return family_folders | made
 
 
-@pytest.mark.parametrize(
-    "size", [2, pytest.param(4, marks=pytest.mark.slow)], ids=["two ranks", "more ranks than KV heads"]
-)
+@pytest.mark.parametrize("size", [2, 4], ids=["two ranks", "more ranks than KV heads"])
 def test_ranks_give_the_logprobs_of_one_for_every_family(checkpoints, tmp_path, size):
     shared = list(map(str, [size, tmp_path, *checkpoints.values()]))
     ranks = [subprocess.Popen([sys.executable, "-m", "tests.support.rank", str(rank), *shared]) for rank in range(size)]

@@ -21,6 +21,8 @@ from tests.support import families, models, tiny
 from tests.support.models import DEVICE
 from tests.support.pictures import blotches
 
+pytestmark = pytest.mark.slow
+
 DTYPES = [torch.float32, torch.float16]
 if DEVICE.type == "cuda":  # the interpreter has no bfloat16
     DTYPES.append(torch.bfloat16)
@@ -86,7 +88,7 @@ def test_a_wrong_or_broken_kernel_falls_back_to_pytorch_with_a_warning(tmp_path,
 @pytest.mark.skipif(DEVICE.type == "cuda", reason="The other tests compile the kernels for this GPU")
 @pytest.mark.parametrize(
     ("capability", "shared_kib"),
-    [(80, 99), pytest.param(90, 227, marks=pytest.mark.slow)],  # sm_86 and sm_89 have 99
+    [(80, 99), (90, 227)],  # sm_86 and sm_89 have 99
 )
 def test_every_kernel_compiles_and_fits_its_shared_memory(tmp_path, capability, shared_kib):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}

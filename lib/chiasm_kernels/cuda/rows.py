@@ -25,7 +25,7 @@ def normalize(x: Tensor, norm: Norm) -> Tensor:
 def _normalize(
     out: tl.tensor,
     x: tl.tensor,
-    params: tl.tensor,
+    affine: tl.tensor,
     eps: tl.tensor,
     width: tl.constexpr,
     is_layer_norm: tl.constexpr,
@@ -36,9 +36,9 @@ def _normalize(
     row = tl.load(x + start + columns, inside, 0).to(tl.float32)
     if is_layer_norm:
         row = tl.where(inside, row - tl.sum(row) / width, 0)
-    row *= tl.rsqrt(tl.sum(row * row) / width + eps) * tl.load(params + columns, inside).to(tl.float32)
+    row *= tl.rsqrt(tl.sum(row * row) / width + eps) * tl.load(affine + columns, inside).to(tl.float32)
     if is_layer_norm:
-        row += tl.load(params + width + columns, inside).to(tl.float32)
+        row += tl.load(affine + width + columns, inside).to(tl.float32)
     tl.store(out + start + columns, row, inside)
 
 
