@@ -42,7 +42,8 @@ def test_images_add_encoders_only_and_an_idle_model_sleeps_until_a_request_comes
     wait_until(lambda: not model.children(objects.POD), interval=0.5)
     assert [each.id for each in model.client.models.list()] == ["elastic"]
 
-    model.patch(decoder={"autoscaling": {"scaleDownSeconds": 3600}})
+    # On a busy machine, the tiles of the one image that wakes it would queue for long enough to add an encoder.
+    model.patch(decoder={"autoscaling": {"scaleDownSeconds": 3600}}, encoder={"autoscaling": {"targetQueue": 64}})
     model.wait_for("Ready", "Asleep")
     assert model.ask(image_seed=1).usage.prompt_tokens_details.image_tokens
     assert (model.status["decoder"]["desired"], model.status["encoder"]["desired"]) == (1, 1)
